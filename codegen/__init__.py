@@ -1,0 +1,1 @@
+"""Turns an op spec into Python. A leaf: it imports nothing else from minphi."""

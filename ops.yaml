@@ -1,0 +1,320 @@
+# Every built-in op: signature, shape rule, gradient and kernel keys. See docs/spec.md.
+# After an edit, run `python -m codegen` from the repository root.
+
+- op : lerp
+  doc : >-
+    Interpolate linearly from x to y: x + weight * (y - x).
+    On finite inputs the result is exactly x at weight 0, y at weight 1, and x where x equals y.
+  args : (Tensor x, Tensor y, Tensor weight)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : lerp, data_type : x}
+  register :
+    - backend : [CPU, GPU]
+      layout : STRIDED
+      dtypes : &floats [float16, bfloat16, float32, float64]
+      impl : "minphi.kernels.formulas:lerp"
+  inplace : (x -> out)
+  backward : [lerp_grad, lerp_weight_grad]
+
+- backward_op : lerp_grad
+  doc : Gradients of lerp for x and y.
+  forward : lerp (Tensor x, Tensor y, Tensor weight) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor weight, Tensor out, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta : {func : GeneralBinaryGradInferMeta, param : [x, y]}
+  kernel : {func : lerp_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:lerp_grad"}
+  no_need_buffer : x, y, out
+
+- backward_op : lerp_weight_grad
+  doc : Gradient of lerp for weight.
+  forward : lerp (Tensor x, Tensor y, Tensor weight) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor weight, Tensor out_grad)
+  output : Tensor(weight_grad)
+  infer_meta : {func : GeneralUnaryGradInferMeta, param : [weight]}
+  kernel : {func : lerp_weight_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:lerp_weight_grad"}
+  no_need_buffer : weight
+
+- op : kthvalue
+  doc : >-
+    The k-th smallest value along an axis, and its int64 index. k counts from 1 and NaN sorts last.
+    The index is entry k-1 of a stable argsort.
+  args : (Tensor x, int64_t k, int axis = -1, bool keepdim = false)
+  output : Tensor(out), Tensor(indices)
+  infer_meta : {func : KthvalueInferMeta}
+  kernel : {func : kthvalue, data_type : x}
+  register :
+    - backend : CPU
+      layout : STRIDED
+      dtypes : &numbers [float16, bfloat16, float32, float64, int32, int64]
+      impl : "minphi.kernels.cpu.kthvalue:kthvalue"
+    - {backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:kthvalue"}
+  backward : kthvalue_grad
+
+- backward_op : kthvalue_grad
+  doc : Gradient of kthvalue, which is out_grad where the position equals the index and 0 elsewhere.
+  forward : kthvalue (Tensor x, int64_t k, int axis, bool keepdim) -> Tensor(out), Tensor(indices)
+  args : (Tensor x, Tensor indices, Tensor out_grad, int64_t k, int axis = -1, bool keepdim = false)
+  output : Tensor(x_grad)
+  infer_meta : {func : KthvalueGradInferMeta}
+  kernel : {func : kthvalue_grad, data_type : out_grad}
+  register :
+    - {backend : CPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cpu.kthvalue:kthvalue_grad"}
+    - {backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:kthvalue_grad"}
+  no_need_buffer : x
+
+- op : add
+  doc : x + y.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : add}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:add"}
+  inplace : (x -> out)
+  backward : add_grad
+
+- backward_op : add_grad
+  doc : Gradient of add.
+  forward : add (Tensor x, Tensor y) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta : {func : GeneralBinaryGradInferMeta, param : [x, y]}
+  kernel : {func : add_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:add_grad"}
+  no_need_buffer : x, y
+
+- op : subtract
+  doc : x - y.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : subtract}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:subtract"}
+  inplace : (x -> out)
+  backward : subtract_grad
+
+- backward_op : subtract_grad
+  doc : Gradient of subtract.
+  forward : subtract (Tensor x, Tensor y) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta : {func : GeneralBinaryGradInferMeta, param : [x, y]}
+  kernel : {func : subtract_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:subtract_grad"}
+  no_need_buffer : x, y
+
+- op : multiply
+  doc : x * y.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : multiply}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:multiply"}
+  inplace : (x -> out)
+  backward : multiply_grad
+
+- backward_op : multiply_grad
+  doc : Gradient of multiply.
+  forward : multiply (Tensor x, Tensor y) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta : {func : GeneralBinaryGradInferMeta, param : [x, y]}
+  kernel : {func : multiply_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:multiply_grad"}
+
+- op : divide
+  doc : x / y. Division by zero follows IEEE 754.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : divide}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:divide"}
+  inplace : (x -> out)
+  backward : divide_grad
+
+- backward_op : divide_grad
+  doc : Gradient of divide.
+  forward : divide (Tensor x, Tensor y) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor out, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta : {func : GeneralBinaryGradInferMeta, param : [x, y]}
+  kernel : {func : divide_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:divide_grad"}
+  no_need_buffer : out
+
+- op : elementwise_pow
+  doc : x to the power y.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : elementwise_pow}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:elementwise_pow"}
+  backward : elementwise_pow_grad
+
+- backward_op : elementwise_pow_grad
+  doc : Gradient of elementwise_pow.
+  forward : elementwise_pow (Tensor x, Tensor y) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta : {func : GeneralBinaryGradInferMeta, param : [x, y]}
+  kernel : {func : elementwise_pow_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:elementwise_pow_grad"}
+
+- op : maximum
+  doc : The larger of x and y, or NaN if either is NaN.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : maximum}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:maximum"}
+  backward : maximum_grad
+
+- backward_op : maximum_grad
+  doc : Gradient of maximum. A tie splits it evenly.
+  forward : maximum (Tensor x, Tensor y) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta : {func : GeneralBinaryGradInferMeta, param : [x, y]}
+  kernel : {func : maximum_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:maximum_grad"}
+
+- op : minimum
+  doc : The smaller of x and y, or NaN if either is NaN.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : minimum}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:minimum"}
+  backward : minimum_grad
+
+- backward_op : minimum_grad
+  doc : Gradient of minimum. A tie splits it evenly.
+  forward : minimum (Tensor x, Tensor y) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta : {func : GeneralBinaryGradInferMeta, param : [x, y]}
+  kernel : {func : minimum_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:minimum_grad"}
+
+- op : fmax
+  doc : The larger of x and y, ignoring NaN.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : fmax}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:fmax"}
+  backward : fmax_grad
+
+- backward_op : fmax_grad
+  doc : Gradient of fmax. A tie goes to x.
+  forward : fmax (Tensor x, Tensor y) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta : {func : GeneralBinaryGradInferMeta, param : [x, y]}
+  kernel : {func : fmax_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:fmax_grad"}
+
+- op : fmin
+  doc : The smaller of x and y, ignoring NaN.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : fmin}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:fmin"}
+  backward : fmin_grad
+
+- backward_op : fmin_grad
+  doc : Gradient of fmin. A tie goes to x.
+  forward : fmin (Tensor x, Tensor y) -> Tensor(out)
+  args : (Tensor x, Tensor y, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(y_grad)
+  infer_meta : {func : GeneralBinaryGradInferMeta, param : [x, y]}
+  kernel : {func : fmin_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:fmin_grad"}
+
+- op : abs
+  doc : The absolute value of x.
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : abs}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:absolute"}
+  backward : abs_grad
+
+- backward_op : abs_grad
+  doc : Gradient of abs, which is 0 at 0.
+  forward : abs (Tensor x) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad)
+  output : Tensor(x_grad)
+  infer_meta : {func : GeneralUnaryGradInferMeta, param : [x]}
+  kernel : {func : abs_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:absolute_grad"}
+
+- op : sum
+  doc : Sum over one axis or several; over all if axis is None or empty. Integer sums give int64.
+  args : (Tensor x, IntArray axis = none, bool keepdim = false)
+  output : Tensor(out)
+  infer_meta : {func : SumInferMeta}
+  kernel : {func : sum, data_type : x}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:total"}
+  backward : sum_grad
+
+- backward_op : sum_grad
+  doc : Gradient of sum, which is out_grad repeated along the summed axes.
+  forward : sum (Tensor x, IntArray axis, bool keepdim) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad, IntArray axis = none, bool keepdim = false)
+  output : Tensor(x_grad)
+  infer_meta : {func : SumGradInferMeta}
+  kernel : {func : sum_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:total_grad"}
+  no_need_buffer : x
+
+- op : cast
+  doc : A copy of x in another dtype. Float to integer truncates and saturates, and NaN gives 0.
+  args : (Tensor x, DataType dtype)
+  output : Tensor(out)
+  infer_meta : {func : CastInferMeta}
+  kernel : {func : cast, data_type : x}
+  register :
+    - backend : [CPU, GPU]
+      layout : STRIDED
+      dtypes : &all [float16, bfloat16, float32, float64, bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64]
+      impl : "minphi.kernels.formulas:cast"
+  backward : cast_grad
+
+- backward_op : cast_grad
+  doc : Gradient of cast, which is out_grad in x's dtype.
+  forward : cast (Tensor x, DataType dtype) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad)
+  output : Tensor(x_grad)
+  infer_meta : {func : CastGradInferMeta}
+  kernel : {func : cast_grad, data_type : out_grad}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *all, impl : "minphi.kernels.formulas:cast_grad"}
+  no_need_buffer : x
