@@ -1,0 +1,1 @@
+"""Built-in kernels. Importing this package imports neither Numba nor CUDA."""

@@ -1,0 +1,101 @@
+"""The CPU elementwise engine: cuts a loop into tasks and packs the kernel's words."""
+
+import struct
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minphi.backends.cpu import address_of
+from minphi.core.backend import Backend
+from minphi.core.kernel import Launch
+from minphi.kernels.cpu.native import load_kernel
+from minphi.kernels.cpu.threads import runner
+from minphi.kernels.funcs.loops import Body, Loop
+from minphi.kernels.funcs.sizes import ceil_div
+from minphi.kernels.funcs.spaces import count, space_words
+
+TASK_ELEMENTS = 1 << 15
+COLUMN_TILE = 1024  # sums that a column task keeps in L1 at once
+COMBINE = -1  # the task that adds up partial sums
+_ENOUGH_TASKS = 64
+_MAX_PARTIALS = 1 << 16
+
+
+class Step(Enum):
+    """How an operand moves along the innermost dimension. UNIT and NONE vectorise."""
+
+    UNIT = 1
+    NONE = 0
+    ANY = None
+
+
+class Variant(NamedTuple):
+    """All that the machine code depends on. Ranks, sizes and strides are run-time words."""
+
+    body: Body
+    steps: tuple[Step, ...]
+    by_columns: bool
+
+
+class Schedule(NamedTuple):
+    """A unit is one sum, or a tile of column sums. Each is swept in `splits` pieces."""
+
+    units: int
+    units_per_task: int
+    splits: int
+    split_length: int
+    swept: int
+    kept: int
+
+
+def bind_loop(loop: Loop, backend: Backend) -> Launch:
+    body, schedule = loop.body, plan_schedule(loop)
+    kernel = load_kernel("minphi.kernels.cpu.elementwise_code:build", _variant(loop))
+    run = runner(kernel, ceil_div(schedule.units, schedule.units_per_task) * schedule.splits)
+
+    # The words: operands, the partial sums' address, the schedule, then the two spaces.
+    itemsizes = [operand.dtype.itemsize for operand in body.operands]
+    words = [*schedule, *space_words(loop.kept, itemsizes), *space_words(loop.swept, itemsizes)]
+    constants = struct.pack(f"{len(words)}q", *words)
+    codes = "".join(operand.struct_code for operand in body.operands)
+    pack = struct.Struct(f"{codes}Q{len(constants)}s").pack
+    sources = [(p, op.by_value) for p, op in zip(loop.positions, body.operands, strict=True)]
+    has_partials = body.sums and schedule.splits > 1
+
+    def launch(*buffers: Any) -> None:
+        operands = [buffers[p] if by_value else address_of(buffers[p]) for p, by_value in sources]
+        if not has_partials:
+            run(pack(*operands, 0, constants))
+        else:
+            partials = np.empty(schedule.splits * schedule.kept, body.dtype)
+            run(packed := pack(*operands, address_of(partials), constants))
+            kernel(packed, COMBINE)
+
+    return launch
+
+
+def plan_schedule(loop: Loop) -> Schedule:
+    kept, swept = count(loop.kept), count(loop.swept)
+    units, unit_width = kept, 1
+    if loop.inner_is_kept:
+        columns = loop.kept[0].size
+        units, unit_width = (
+            kept // columns * ceil_div(columns, COLUMN_TILE),
+            min(columns, COLUMN_TILE),
+        )
+    splits = swept * unit_width // TASK_ELEMENTS
+    if loop.body.sums:
+        splits = min(splits, ceil_div(_ENOUGH_TASKS, units), _MAX_PARTIALS // kept)
+    # Whole cache lines, so that neighbouring tasks do not write to the same one.
+    granule = 1 if loop.inner_is_kept else 64
+    length = max(ceil_div(swept, max(splits, 1) * granule), 1) * granule
+    per_task = max(TASK_ELEMENTS // max(min(length, swept) * unit_width, 1), 1)
+    return Schedule(units, per_task, max(ceil_div(swept, length), 1), length, swept, kept)
+
+
+def _variant(loop: Loop) -> Variant:
+    strides = (loop.kept if loop.inner_is_kept else loop.swept)[0].strides
+    regular = all(stride in (0, 1) for stride in strides)
+    steps = tuple(Step(stride) if regular else Step.ANY for stride in strides)
+    return Variant(loop.body, steps, loop.inner_is_kept)

@@ -1,0 +1,89 @@
+"""Compiles a CPU kernel to object code, and loads it without Numba.
+
+Every kernel is a C function of (pointer to 64-bit words, task number). ctypes drops the GIL for it.
+"""
+
+import ctypes
+import os
+import pkgutil
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from minphi.kernels.funcs.cache import cached_code, compile_lock
+
+ENTRY = "minphi_kernel"
+NativeKernel = Callable[[Any, int], None]
+_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+# Numba's own C wrapper reports exceptions through its runtime, which may not be loaded.
+_WRAPPER = f"""
+declare i32 @body(ptr, ptr, ptr, i64)
+define void @{ENTRY}(ptr %words, i64 %task) {{
+  %unused = alloca ptr
+  call i32 @body(ptr %unused, ptr %unused, ptr %words, i64 %task)
+  ret void
+}}
+"""
+
+
+@cache
+def load_kernel(builder: str, variant: Hashable) -> NativeKernel:
+    """`builder` is the import path of a function from `variant` to the kernel's Python source."""
+    with compile_lock:
+        key = (builder, variant, target())
+        code = cached_code(key, lambda: _compile(pkgutil.resolve_name(builder)(variant)))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        address = engine.get_function_address(ENTRY)
+        engine.detach()  # never freed: at exit, a worker thread may still be inside the code
+    return _PROTOTYPE(address)
+
+
+@cache
+def target() -> tuple[str, str]:
+    """The CPU model and features that Numba compiles for, its environment variables included."""
+    name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        try:
+            features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
+        except RuntimeError:
+            features = ""
+    return llvm.get_host_cpu_name() if name is None else name, features
+
+
+def has_feature(name: str) -> bool:
+    return f"+{name}" in target()[1].split(",")
+
+
+def _target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name, features = target()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=name, features=features, opt=3, codemodel="jitdefault", jit=True
+    )
+
+
+def _compile(function: Callable[..., None]) -> bytes:
+    import numba
+
+    signature = numba.void(numba.types.CPointer(numba.int64), numba.int64)
+    compiled = numba.cfunc(signature, error_model="numpy")(function)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module.get_function(compiled.native_name.removeprefix("cfunc.")).name = "body"
+    module.link_in(llvm.parse_assembly(_WRAPPER))
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != ENTRY:
+            value.linkage = "internal"
+    machine = _target_machine()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    # Loading code that needs a symbol from Numba's runtime would abort a process that lacks it.
+    missing = [f.name for f in module.functions if f.name.startswith(("numba_", "NRT_"))]
+    if missing:
+        raise TypeError(f"a CPU kernel cannot raise or allocate, but this one calls {missing}")
+    return bytes(machine.emit_object(module))

@@ -1,0 +1,94 @@
+"""Spreads a kernel's tasks over threads.
+
+Numba's `parallel=True` breaks forked children or concurrent callers, and waking Python threads
+costs more than a small kernel. So the workers are Python threads that claim tasks in native code,
+spin there briefly for the next call, and come back to Python only to sleep. The caller works too,
+and never waits for a sleeper. Tasks are cut by shape alone, so the thread count changes no bits.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+from minphi.core.settings import integer_setting
+from minphi.kernels.cpu.native import NativeKernel, load_kernel
+
+
+class Slot(IntEnum):
+    """Words of the state that the threads share. Contended ones have a cache line each."""
+
+    KERNEL = 0
+    WORDS = 1
+    UNCLAIMED = 8
+    UNFINISHED = 16
+
+
+WORKER = 0  # given to the native loop in place of a task count
+
+
+@cache
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return integer_setting("MINPHI_NUM_THREADS", cores or 1, minimum=1)
+
+
+class _Team:
+    def __init__(self) -> None:
+        self.state = (ctypes.c_int64 * 24)()
+        self.kernel = ctypes.c_void_p.from_buffer(self.state, 8 * Slot.KERNEL)
+        self.words = ctypes.c_char_p.from_buffer(self.state, 8 * Slot.WORDS)
+        self.in_use = threading.Lock()
+        self.sleepers: list[threading.Lock] = []
+        self.started = 0
+
+    def wake(self, count: int, serve: NativeKernel) -> None:
+        """Sees to it that `count` workers are awake."""
+        for _ in range(count - self.started + len(self.sleepers)):
+            if self.sleepers:
+                self.sleepers.pop().release()
+            else:
+                self.started += 1
+                name = "minphi-worker"
+                threading.Thread(target=self._work, args=(serve,), name=name, daemon=True).start()
+
+    def _work(self, serve: NativeKernel) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        while True:
+            serve(self.state, WORKER)
+            self.sleepers.append(alarm)
+            alarm.acquire()
+
+
+_team = cache(_Team)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_team.cache_clear)
+
+
+def runner(kernel: NativeKernel, tasks: int) -> Callable[[bytes], None]:
+    """A function that runs tasks 0..tasks-1 of `kernel` on the words given to it."""
+    # Loaded even for one task, so that a larger shape later compiles nothing.
+    serve = load_kernel("minphi.kernels.cpu.threads_code:build", None)
+    if tasks == 1:
+        return lambda words: kernel(words, 0)
+    address: Any = ctypes.cast(kernel, ctypes.c_void_p).value  # type: ignore[arg-type]
+    helpers = min(tasks, thread_count()) - 1
+
+    def run(words: bytes) -> None:
+        team = _team()
+        if helpers <= 0 or not team.in_use.acquire(blocking=False):
+            for task in range(tasks):
+                kernel(words, task)
+            return
+        try:
+            team.kernel.value, team.words.value = address, words
+            team.wake(helpers, serve)
+            serve(team.state, tasks)
+        finally:
+            team.in_use.release()
+
+    return run

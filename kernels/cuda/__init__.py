@@ -1,0 +1,1 @@
+"""GPU kernels. A `*_code` module holds Numba code, and is imported only to compile."""

@@ -1,0 +1,75 @@
+"""Block-wide steps of radix select."""
+
+from typing import Any
+
+from minphi.kernels.cuda.primitives_code import ALL_LANES, warp_total
+from minphi.kernels.cuda.selection import DIGIT_BITS
+from minphi.kernels.cuda.toolchain import cuda, device, intrinsic, types
+
+int32 = types.int32
+BINS = 1 << DIGIT_BITS
+# A block's notes. After each warp's total come the bits that have been seen set, and seen clear,
+# in any candidate; then what `choose_bin` found.
+ONES, ZEROS, BIN, BELOW, INSIDE, SEEN_ONES, SEEN_ZEROS, NOTES = range(32, 40)
+
+
+@intrinsic
+def digit_of(_: Any, key: Any, base: Any, shift: Any) -> Any:
+    """(key - base) >> shift, unsigned and at the key's width: huge for a key below `base`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.lshr(builder.sub(args[0], args[1]), args[2])
+
+    return types.Integer.from_bitwidth(key.bitwidth, signed=False)(key, key, key), emit
+
+
+def bin_chooser(count_type: Any, threads: int) -> Any:
+    share = BINS // threads
+
+    @device
+    def choose_bin(histogram: Any, notes: Any, rank: int) -> None:
+        """Notes the bin that holds `rank`, with the counts below and inside it. Clears the bins."""
+        thread = cuda.threadIdx.x & (threads - 1)
+        first, lane, own = thread * share, thread & 31, count_type(0)
+        # Each thread starts at a different place in its bins, to avoid bank conflicts.
+        for j in range(share):
+            own = count_type(own + histogram[first + ((j + (first >> 5)) & (share - 1))])
+        through = own
+        for level in range(5):
+            other = cuda.shfl_up_sync(ALL_LANES, through, 1 << level)
+            if lane >= 1 << level:
+                through = count_type(through + other)
+        if lane == 31:
+            notes[thread >> 5] = through
+        cuda.syncthreads()
+        earlier_warps = count_type(notes[lane] if lane < thread >> 5 else 0)
+        below = count_type(warp_total(earlier_warps) + through - own)
+        if below <= count_type(rank) < count_type(below + own):
+            chosen = int32(first)
+            while count_type(below + histogram[chosen]) <= count_type(rank):
+                below, chosen = count_type(below + histogram[chosen]), int32(chosen + 1)
+            notes[BIN], notes[BELOW], notes[INSIDE] = chosen, below, histogram[chosen]
+            notes[SEEN_ONES], notes[SEEN_ZEROS] = notes[ONES], notes[ZEROS]
+            notes[ONES] = notes[ZEROS] = 0
+        for j in range(share):
+            histogram[first + ((j + (first >> 5)) & (share - 1))] = 0
+        cuda.syncthreads()
+
+    return choose_bin
+
+
+def index_at_rank(candidates: Any, count: int, rank: int) -> int:
+    """Of (key, index) pairs, the index at `rank`, in one lane of the block; -1 in the others."""
+    found, mine = -1, int32(cuda.threadIdx.x >> 5)
+    while mine < int32(count):
+        key, index = candidates[2 * mine], candidates[2 * mine + 1]
+        other, before = int32(cuda.laneid), int32(0)
+        while other < int32(count):
+            other_key, other_index = candidates[2 * other], candidates[2 * other + 1]
+            if (other_key < key) | ((other_key == key) & (other_index < index)):
+                before = int32(before + 1)
+            other = int32(other + 32)
+        if warp_total(before) == rank and cuda.laneid == 0:
+            found = index
+        mine = int32(mine + (cuda.blockDim.x >> 5))
+    return found

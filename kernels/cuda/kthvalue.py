@@ -1,0 +1,82 @@
+"""kthvalue and its gradient on the GPU: binds the planner's choice to its launch arguments."""
+
+import struct
+from typing import cast
+
+from minphi.backends.cuda.backend import CudaBackend
+from minphi.backends.cuda.launch import launcher
+from minphi.core.backend import Memory
+from minphi.core.kernel import Launch, PlannedKernel, Signature
+from minphi.kernels.cuda.native import load_cubin
+from minphi.kernels.cuda.selection import Variant, plan_selection
+from minphi.kernels.funcs.rows import Rows, plan_gradient, plan_rows
+from minphi.kernels.funcs.sizes import ceil_div
+from minphi.kernels.funcs.spaces import divisor_words
+
+SCATTER_THREADS = 256
+
+
+def _constants(rows: Rows, *first: int) -> bytes:
+    sizes, geometry = (*first, rows.total, rows.length, rows.step), divisor_words(rows.space, 64)
+    return struct.pack(f"<{len(sizes)}q{len(geometry)}Q", *sizes, *geometry)
+
+
+class _Kthvalue(PlannedKernel):
+    def plan(self, signature: Signature) -> Launch:
+        rows = plan_rows(signature.attributes["axis"], signature.inputs["x"], *signature.outputs)
+        if rows.total == 0:
+            return lambda *_: None
+        backend = cast(CudaBackend, signature.backend)
+        k = signature.attributes["k"]
+        choice = plan_selection(rows, k, backend.multiprocessors)
+        variant = Variant(
+            signature.dtype, len(rows.space), choice.items, choice.threads, rows.step == 1
+        )
+        cubin = load_cubin(choice.method.value, variant, backend.capability)
+        constants = _constants(rows, k - 1, choice.lanes.bit_length() - 1)
+        run = launcher(backend, cubin, choice.grid, choice.threads, "QQQQQq", constants)
+
+        def launch_once(x: Memory, out: Memory, indices: Memory) -> None:
+            run(x.pointer, out.pointer, indices.pointer, 0, 0, 0)
+
+        def launch_steps(x: Memory, out: Memory, indices: Memory) -> None:
+            records, counters = (
+                backend.allocate(choice.scratch_bytes),
+                backend.thread.stream.counters,
+            )
+            for stage in range(choice.launches):
+                run(
+                    x.pointer,
+                    out.pointer,
+                    indices.pointer,
+                    records.pointer,
+                    counters.pointer,
+                    stage,
+                )
+
+        return launch_once if choice.launches == 1 else launch_steps
+
+
+class _KthvalueGrad(PlannedKernel):
+    def plan(self, signature: Signature) -> Launch:
+        fill, rows = plan_gradient(signature)
+        if rows.total == 0:
+            return lambda *_: None
+        backend, variant = (
+            cast(CudaBackend, signature.backend),
+            (signature.dtype.itemsize, len(rows.space)),
+        )
+        cubin = load_cubin(
+            "minphi.kernels.cuda.rows_code:build_scatter", variant, backend.capability
+        )
+        grid = ceil_div(rows.total, SCATTER_THREADS), 1
+        scatter = launcher(backend, cubin, grid, SCATTER_THREADS, "QQQ", _constants(rows))
+
+        def launch(x: Memory, indices: Memory, out_grad: Memory, x_grad: Memory) -> None:
+            fill(0, x_grad)
+            scatter(x_grad.pointer, indices.pointer, out_grad.pointer)
+
+        return launch
+
+
+kthvalue, kthvalue_grad = _Kthvalue(), _KthvalueGrad()

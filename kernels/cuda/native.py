@@ -1,0 +1,22 @@
+"""Compiles a GPU kernel to a cubin, through the disk cache."""
+
+import pkgutil
+from collections.abc import Hashable
+from functools import cache
+
+from minphi.kernels.funcs.cache import cached_code
+
+Capability = tuple[int, int]
+
+
+@cache
+def load_cubin(builder: str, variant: Hashable, capability: Capability) -> bytes:
+    """`builder` is the import path of a function from `variant` to a `toolchain.Source`."""
+
+    def compile_cubin() -> bytes:
+        from minphi.kernels.cuda import toolchain
+
+        source = pkgutil.resolve_name(builder)(variant)
+        return toolchain.assemble(toolchain.compile_ptx(source, capability), capability)
+
+    return cached_code((builder, variant, capability), compile_cubin)

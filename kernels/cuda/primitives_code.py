@@ -1,0 +1,196 @@
+"""GPU instructions that Numba does not offer."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from minphi.kernels.cuda.toolchain import cgutils, intrinsic, target_capability, types
+from minphi.kernels.funcs import scalar_code as scalar
+from minphi.kernels.funcs.scalar_code import F32, I16, I32, I64, Value
+
+ALL_LANES = 0xFFFFFFFF
+_GLOBAL = 1  # the address space
+
+
+def asm(builder: Any, returns: Any, text: str, constraints: str, *args: Value) -> Value:
+    """Inline PTX. One that names memory among its constraints is neither moved nor dropped."""
+    kind = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.asm(kind, text, constraints, args, side_effect="memory" in constraints)
+
+
+def global_pointer(builder: Any, address: Value, kind: Any, offset: Value) -> Value:
+    return builder.gep(builder.inttoptr(address, kind.as_pointer(_GLOBAL)), [offset], inbounds=True)
+
+
+def unpack_dims(builder: Any, geometry: Value, tensors: int) -> list[list[Value]]:
+    """The words of `spaces.divisor_words`, one list for each dimension."""
+    words = cgutils.unpack_tuple(builder, geometry)
+    return [words[start : start + 3 + tensors] for start in range(0, len(words), 3 + tensors)]
+
+
+def flat_offset(builder: Any, dims: list[list[Value]], index: Value, tensor: int) -> Value:
+    """Each tensor repeats the same divisions here; the optimiser keeps one copy."""
+    kind = index.type
+    name = "llvm.nvvm.mulhi." + ("ui" if kind == I32 else "ull")
+    high = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind, kind]), name)
+    offset = kind(0)
+    for axis, (size, multiplier, shift, *strides) in enumerate(dims):
+        position = index
+        if axis < len(dims) - 1:
+            index = builder.lshr(builder.add(builder.call(high, [index, multiplier]), index), shift)
+            position = builder.sub(position, builder.mul(index, size))
+        offset = builder.add(offset, builder.mul(position, strides[tensor]))
+    return offset
+
+
+def load_pack(builder: Any, pointer: Value, width: int) -> list[Value]:
+    """`width` consecutive values by one aligned access."""
+    vector = ir.VectorType(pointer.type.pointee, width)
+    if _needs_ptx(vector):
+        text = "ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"
+        address, words = builder.ptrtoint(pointer, I64), ir.LiteralStructType([I32] * 4)
+        loaded = asm(builder, words, text, "=r,=r,=r,=r,l,~{memory}", address)
+        pack = _vector(builder, [builder.extract_value(loaded, i) for i in range(4)])
+    else:
+        source = builder.bitcast(pointer, vector.as_pointer(_GLOBAL))
+        pack = builder.load(source, align=_size(vector))
+    return _lanes(builder, builder.bitcast(pack, vector))
+
+
+def store_pack(builder: Any, pointer: Value, values: list[Value]) -> None:
+    pack = _vector(builder, values)
+    if _needs_ptx(pack.type):
+        words = _lanes(builder, builder.bitcast(pack, ir.VectorType(I32, 4)))
+        text, address = "st.global.v4.b32 [$0], {$1, $2, $3, $4};", builder.ptrtoint(pointer, I64)
+        asm(builder, ir.VoidType(), text, "l,r,r,r,r,~{memory}", address, *words)
+    else:
+        target = builder.bitcast(pointer, pack.type.as_pointer(_GLOBAL))
+        builder.store(pack, target, align=_size(pack.type))
+
+
+def _needs_ptx(vector: Any) -> bool:
+    """NVVM splits a vector of eight halves into two 8-byte accesses."""
+    return bool(vector == ir.VectorType(I16, 8))
+
+
+def _size(vector: Any) -> int:
+    bits = getattr(vector.element, "width", 32 if vector.element == F32 else 64)
+    return int(vector.count * bits // 8)
+
+
+def _vector(builder: Any, values: list[Value]) -> Value:
+    vector = ir.VectorType(values[0].type, len(values))(ir.Undefined)
+    for lane, value in enumerate(values):
+        vector = builder.insert_element(vector, value, I32(lane))
+    return vector
+
+
+def _lanes(builder: Any, vector: Value) -> list[Value]:
+    return [builder.extract_element(vector, I32(lane)) for lane in range(vector.type.count)]
+
+
+class Converter(scalar.Converter):
+    def from_float16(self, bits: Value) -> Value:
+        return asm(self.builder, F32, "cvt.f32.f16 $0, $1;", "=f,h", bits)
+
+    def to_float16(self, value: Value) -> Value:
+        return asm(self.builder, I16, "cvt.rn.f16.f32 $0, $1;", "=h,f", value)
+
+    def to_bfloat16(self, value: Value) -> Value:
+        if target_capability() < (8, 0):
+            return super().to_bfloat16(value)
+        return asm(self.builder, I16, "cvt.rn.bf16.f32 $0, $1;", "=h,f", value)
+
+
+@intrinsic
+def wait_for_previous_kernel(_: Any) -> Any:
+    """Starts every kernel: from sm_90, a launch may overlap the end of the one before it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if target_capability() >= (9, 0):
+            text = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+            asm(builder, ir.VoidType(), text, "~{memory}")
+
+    return types.void(), emit
+
+
+@intrinsic
+def is_last_to_arrive(_: Any, counters: Any, index: Any, expected: Any) -> Any:
+    """Counts this block in; the last arrival resets the counter, and sees what the others wrote.
+
+    Call it from one thread, between two barriers.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
+        address = builder.add(args[0], builder.mul(args[1], I64(4)))
+        last = builder.sub(builder.trunc(args[2], I32), I32(1))
+        text = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
+        ticket = asm(builder, I32, text, "=r,l,r,~{memory}", address, last)
+        return builder.icmp_unsigned("==", ticket, last)
+
+    return types.boolean(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def pointer_to(_: Any, memory: Any, offset: Any) -> Any:
+    """A pointer into an array or past another pointer. Unlike arrays, pointers index directly."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        is_array = isinstance(memory, types.Array)
+        start = context.make_array(memory)(context, builder, args[0]).data if is_array else args[0]
+        return builder.gep(start, [args[1]])
+
+    return types.CPointer(memory.dtype)(memory, types.int64), emit
+
+
+def _atomic(operation: str) -> Any:
+    @intrinsic
+    def update(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
+            target = builder.gep(args[0], [args[1]])
+            return builder.atomic_rmw(operation, target, args[2], "monotonic")
+
+        return pointer.dtype(pointer, types.int32, pointer.dtype), emit
+
+    return update
+
+
+def _across_warp(operation: str) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
+        (value,) = args
+
+        def wordwise(text: str, value: Value) -> Value:
+            words = builder.bitcast(value, ir.VectorType(I32, value.type.width // 32))
+            results = [asm(builder, I32, text, "=r,r,~{memory}", w) for w in _lanes(builder, words)]
+            return builder.bitcast(_vector(builder, results), value.type)
+
+        if target_capability() >= (8, 0) and (operation == "or" or value.type == I32):
+            kind = "b32" if operation == "or" else "s32"
+            return wordwise(f"redux.sync.{operation}.{kind} $0, $1, {ALL_LANES};", value)
+        for level in range(5):
+            other = wordwise(f"shfl.sync.bfly.b32 $0, $1, {1 << level}, 31, {ALL_LANES};", value)
+            value = (builder.or_ if operation == "or" else builder.add)(value, other)
+        return value
+
+    @intrinsic
+    def combine(_: Any, value: Any) -> Any:
+        return value(value), emit
+
+    return combine
+
+
+atomic_add, atomic_or = _atomic("add"), _atomic("or")
+warp_total, warp_or = _across_warp("add"), _across_warp("or")
+
+
+@intrinsic
+def add_compensated(_: Any, total: Any, error: Any, term: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
+        return scalar.make_tuple(builder, scalar.add_compensated(builder, *args))
+
+    return types.UniTuple(total, 2)(total, total, total), emit
+
+
+@intrinsic
+def settle(_: Any, total: Any, error: Any) -> Any:
+    return total(total, total), lambda context, builder, _, args: scalar.settle(builder, *args)

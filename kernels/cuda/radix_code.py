@@ -1,0 +1,305 @@
+"""kthvalue by radix select.
+
+Each step counts the remaining candidates by their next 11 bits and keeps the bin that holds the
+answer. When the key's bits run out, the index's bits follow, which is exactly the stable order.
+Bits that all candidates share are skipped, so that ties cost a few steps at any key width.
+Once few candidates are left, they are gathered and ranked directly.
+
+A block that has a row to itself loops over the steps, with the keys in registers if they fit.
+Blocks that share a row take one step a launch: the last of them to finish chooses the bin, and
+leaves the state in the row's record.
+"""
+
+from typing import Any
+
+from minphi.kernels.cuda.histogram_code import (
+    BELOW,
+    BIN,
+    BINS,
+    INSIDE,
+    NOTES,
+    ONES,
+    SEEN_ONES,
+    SEEN_ZEROS,
+    ZEROS,
+    bin_chooser,
+    digit_of,
+    index_at_rank,
+)
+from minphi.kernels.cuda.primitives_code import (
+    atomic_add,
+    atomic_or,
+    is_last_to_arrive,
+    pointer_to,
+    wait_for_previous_kernel,
+    warp_or,
+)
+from minphi.kernels.cuda.rows_code import (
+    GROUP,
+    key_function,
+    locate_row,
+    selection_arguments,
+    tile_loader,
+)
+from minphi.kernels.cuda.selection import (
+    DIGIT_BITS,
+    RADIX_THREADS,
+    RECORD_WORDS,
+    STATE_WORDS,
+    THREADS_PER_CANDIDATE,
+    Variant,
+)
+from minphi.kernels.cuda.toolchain import Source, cuda, device, types
+
+int32, uint32, int64 = types.int32, types.uint32, types.int64
+
+# The candidates have keys in base..base + 2^key_bits - 1, and indices likewise from `first`.
+BASE, KEY_BITS, FIRST, INDEX_BITS, RANK, COUNT = range(6)
+# The rest of a shared row's state.
+GATHERED, ALL_ONES, ALL_ZEROS = range(6, 9)
+
+
+@device
+def _narrowed(state: Any, notes: Any) -> Any:
+    base, key_bits, first, index_bits, rank, _ = state
+    if key_bits:
+        key_bits = max(key_bits - DIGIT_BITS, 0)
+        base += notes[BIN] << key_bits
+        ones, zeros = notes[SEEN_ONES], notes[SEEN_ZEROS]
+        varying = int64(64 - cuda.clz(ones & zeros))
+        if ones | zeros and varying < key_bits:
+            base, key_bits = ones >> varying << varying, varying
+    else:
+        index_bits = max(index_bits - DIGIT_BITS, 0)
+        first += notes[BIN] << index_bits
+    return base, key_bits, first, index_bits, rank - notes[BELOW], notes[INSIDE]
+
+
+def _steps(variant: Variant) -> tuple[Any, Any, Any, Any]:
+    _, key_type, least, _ = key_function(variant.dtype)
+    items, threads = variant.items, variant.threads
+    all_key_bits, tile = 8 * variant.dtype.itemsize, items * threads
+
+    @device
+    def whole_row(length: int, rank: int) -> Any:
+        return (
+            int64(least),
+            int64(all_key_bits),
+            int64(0),
+            int64(64 - cuda.clz(length - 1)),
+            rank,
+            length,
+        )
+
+    @device
+    def note_bits(keys: Any, base: int, shift: int, bins: int, left: int, notes: Any) -> None:
+        ones = zeros = key_type(0)
+        for j in range(items):
+            if (digit_of(keys[j], base, shift) < bins) & (j * threads < left):
+                ones, zeros = key_type(ones | keys[j]), key_type(zeros | ~keys[j])
+        ones, zeros = warp_or(ones), warp_or(zeros)
+        if cuda.laneid == 0 and ones | zeros:
+            atomic_or(notes, ONES, ones)
+            atomic_or(notes, ZEROS, zeros)
+
+    @device
+    def scan_tile(
+        keys: Any,
+        start: int,
+        length: int,
+        state: Any,
+        histogram: Any,
+        notes: Any,
+        gathered: Any,
+        candidates: Any,
+    ) -> None:
+        """Counts the tile's candidates into the histogram, or gathers them if they are few."""
+        base, key_bits, first, index_bits, _, count = state
+        shift, gathers = max(key_bits - DIGIT_BITS, 0), count <= threads // THREADS_PER_CANDIDATE
+        bins, thread = uint32(1 << (key_bits - shift)), cuda.threadIdx.x & (threads - 1)
+        size = int32(min(length - start, tile))
+        left = int32(size - thread)
+        if key_bits and not gathers:
+            for group in range(items // GROUP):
+                if group * GROUP * threads < size:
+                    for j in range(GROUP):
+                        digit = digit_of(keys[group * GROUP + j], base, shift)
+                        if (digit < bins) & ((group * GROUP + j) * threads < left):
+                            atomic_add(histogram, digit, 1)
+            # Over many tiles, noting costs the first step more than it is likely to save.
+            if key_bits > DIGIT_BITS and (key_bits < all_key_bits or length <= tile):
+                note_bits(keys, base, shift, bins, left, notes)
+            return
+
+        matches = uint32(0)
+        for j in range(items):
+            if digit_of(keys[j], base, shift) < bins:
+                matches = uint32(matches | (1 << j))
+        # Only the items with an index in range, that is from `low` and below `high`.
+        low = int32(max(first - start, 0) - thread + threads - 1) // threads
+        high = int32(min(first + (1 << index_bits) - start, size) - thread + threads - 1) // threads
+        matches = uint32(matches & ((1 << high) - (1 << low)))
+        if gathers:
+            for group in range(items // GROUP):
+                if matches >> (group * GROUP) & ((1 << GROUP) - 1):
+                    for j in range(GROUP):
+                        item = group * GROUP + j
+                        if matches >> item & 1:
+                            # The bound matters only if another stream is changing the input.
+                            slot = min(atomic_add(gathered, 0, 1), count - 1)
+                            candidates[2 * slot] = keys[item]
+                            candidates[2 * slot + 1] = start + item * threads + thread
+        else:
+            index_shift = max(index_bits - DIGIT_BITS, 0)
+            for j in range(items):
+                if matches >> j & 1:
+                    atomic_add(histogram, (start - first + j * threads + thread) >> index_shift, 1)
+
+    return key_type, whole_row, tile_loader(variant), scan_tile
+
+
+def build(variant: Variant) -> Source:
+    key_type, whole_row, load_tile, scan_tile = _steps(variant)
+    rank_directly = device(index_at_rank)
+    items, threads, choose_bin = variant.items, variant.threads, bin_chooser(int32, variant.threads)
+    tile, few = items * threads, threads // THREADS_PER_CANDIDATE
+    candidate_words = 2 * few
+
+    def kernel(
+        x: Any, out: Any, indices: Any, records: Any, counters: int, stage: int,
+        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Any,
+    ) -> None:  # fmt: skip
+        keys, notes = (
+            cuda.local.array(items, key_type),
+            pointer_to(cuda.shared.array(NOTES, int64), 0),
+        )
+        histogram = pointer_to(cuda.shared.array(BINS, int32), 0)
+        candidates = pointer_to(cuda.shared.array(candidate_words, int64), 0)
+        gathered = pointer_to(cuda.shared.array(1, int32), 0)
+        row_at, out_at, index_at = locate_row(geometry, cuda.blockIdx.x)
+        row, state = pointer_to(x, row_at), whole_row(length, rank)
+        for j in range(BINS // threads):
+            histogram[j * threads + cuda.threadIdx.x] = 0
+        if cuda.threadIdx.x == 0:
+            gathered[0] = notes[ONES] = notes[ZEROS] = 0
+        cuda.syncthreads()
+        wait_for_previous_kernel()
+
+        loaded = -1
+        while True:
+            start = state[FIRST] & -tile
+            while start < min(state[FIRST] + (1 << state[INDEX_BITS]), length):
+                if start != loaded:
+                    load_tile(keys, row, step, start, length)
+                scan_tile(keys, start, length, state, histogram, notes, gathered, candidates)
+                loaded, start = start, start + tile
+            cuda.syncthreads()
+            if state[COUNT] <= few:
+                break
+            choose_bin(histogram, notes, state[RANK])
+            state = _narrowed(state, notes)
+        index = rank_directly(candidates, min(gathered[0], state[COUNT]), state[RANK])
+        if index >= 0:
+            out[out_at], indices[index_at] = row[index * step], index
+
+    return Source(kernel, selection_arguments(variant), variant.threads)
+
+
+def build_shared(variant: Variant) -> Source:
+    key_type, whole_row, load_tile, scan_tile = _steps(variant)
+    rank_directly = device(index_at_rank)
+    items, tile, choose_bin = (
+        variant.items,
+        variant.items * RADIX_THREADS,
+        bin_chooser(int64, RADIX_THREADS),
+    )
+
+    @device
+    def save(record: Any, state: Any) -> None:
+        if cuda.threadIdx.x == 0:
+            record[BASE], record[KEY_BITS], record[FIRST] = state[:3]
+            record[INDEX_BITS], record[RANK], record[COUNT] = state[3:]
+
+    def kernel(
+        x: Any, out: Any, indices: Any, records: Any, counters: int, stage: int,
+        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Any,
+    ) -> None:  # fmt: skip
+        keys, notes = (
+            cuda.local.array(items, key_type),
+            pointer_to(cuda.shared.array(NOTES, int64), 0),
+        )
+        histogram, is_last = (
+            pointer_to(cuda.shared.array(BINS, int32), 0),
+            cuda.shared.array(1, int32),
+        )
+        record, thread = pointer_to(records, cuda.blockIdx.x * RECORD_WORDS), cuda.threadIdx.x
+        totals, candidates = pointer_to(record, STATE_WORDS), pointer_to(record, STATE_WORDS + BINS)
+        row_at, out_at, index_at = locate_row(geometry, cuda.blockIdx.x)
+        row = pointer_to(x, row_at)
+        for j in range(BINS // RADIX_THREADS):
+            histogram[j * RADIX_THREADS + thread] = 0
+        if thread == 0:
+            notes[ONES] = notes[ZEROS] = 0
+        cuda.syncthreads()
+        wait_for_previous_kernel()
+
+        if stage == 0:
+            if cuda.blockIdx.y == 0:
+                for j in range(BINS // RADIX_THREADS):
+                    totals[j * RADIX_THREADS + thread] = 0
+                if thread < STATE_WORDS - GATHERED:
+                    record[GATHERED + thread] = 0
+                save(record, whole_row(length, rank))
+            return
+        state = (
+            record[BASE],
+            record[KEY_BITS],
+            record[FIRST],
+            record[INDEX_BITS],
+            record[RANK],
+            record[COUNT],
+        )
+        if state[COUNT] == 0:  # an earlier launch found the answer
+            return
+        start = (state[FIRST] & -tile) + cuda.blockIdx.y * tile
+        while start < min(state[FIRST] + (1 << state[INDEX_BITS]), length):
+            load_tile(keys, row, step, start, length)
+            scan_tile(
+                keys,
+                start,
+                length,
+                state,
+                histogram,
+                notes,
+                pointer_to(record, GATHERED),
+                candidates,
+            )
+            start += cuda.gridDim.y * tile
+        cuda.syncthreads()
+        for j in range(BINS // RADIX_THREADS):
+            if histogram[j * RADIX_THREADS + thread]:
+                atomic_add(
+                    totals, j * RADIX_THREADS + thread, histogram[j * RADIX_THREADS + thread]
+                )
+        cuda.syncthreads()
+        if thread == 0:
+            if notes[ONES] | notes[ZEROS]:
+                atomic_or(record, ALL_ONES, notes[ONES])
+                atomic_or(record, ALL_ZEROS, notes[ZEROS])
+            is_last[0] = is_last_to_arrive(counters, cuda.blockIdx.x, cuda.gridDim.y)
+        cuda.syncthreads()
+        if not is_last[0]:
+            return
+
+        if state[COUNT] > RADIX_THREADS // THREADS_PER_CANDIDATE:
+            if thread == 0:
+                notes[ONES], notes[ZEROS] = record[ALL_ONES], record[ALL_ZEROS]
+                record[ALL_ONES] = record[ALL_ZEROS] = 0
+            choose_bin(totals, notes, state[RANK])
+            save(record, _narrowed(state, notes))
+            return
+        index = rank_directly(candidates, min(record[GATHERED], state[COUNT]), state[RANK])
+        if index >= 0:
+            out[out_at], indices[index_at], record[COUNT] = row[index * step], index, 0
+
+    return Source(kernel, selection_arguments(variant), variant.threads)

@@ -1,0 +1,81 @@
+"""Chooses how the GPU selects. Pure arithmetic: it needs no GPU.
+
+Short rows are bisected in the registers of a few lanes. Longer ones go to radix select, with a
+block to a row, or with several blocks and one launch a step. Radix select stops once few candidates
+are left, which near either end of a row is usually after its first step. The ends themselves, the
+minimum and the maximum, need only a reduction.
+"""
+
+from enum import Enum
+from typing import NamedTuple
+
+from minphi.core.dtypes import DType
+from minphi.kernels.funcs.rows import Rows
+from minphi.kernels.funcs.sizes import ceil_div, ceil_power_of_two
+
+BISECT_THREADS = 128
+LONGEST_BISECTED = 1024
+RADIX_THREADS = 1024  # at most
+RADIX_ITEMS = 16  # keys that a thread holds
+DIGIT_BITS = 11
+THREADS_PER_CANDIDATE = 4  # a block ranks the candidates directly once they are this few
+# 64-bit words of a shared row's record: its state, its histogram, then its candidates.
+STATE_WORDS = 16
+RECORD_WORDS = STATE_WORDS + (1 << DIGIT_BITS) + 2 * RADIX_THREADS // THREADS_PER_CANDIDATE
+SHARED_ROW_TILES = 4  # below this, the extra launches cost more than sharing saves
+
+
+class Method(Enum):
+    BISECT = "minphi.kernels.cuda.bisect_code:build"
+    EXTREME = "minphi.kernels.cuda.extreme_code:build"
+    RADIX = "minphi.kernels.cuda.radix_code:build"
+    SHARED_RADIX = "minphi.kernels.cuda.radix_code:build_shared"
+
+
+class Variant(NamedTuple):
+    dtype: DType
+    rank: int  # of the rows' space
+    items: int
+    threads: int
+    contiguous: bool
+
+
+class Selection(NamedTuple):
+    method: Method
+    items: int
+    grid: tuple[int, int]
+    threads: int
+    lanes: int  # threads of a block that work on one row
+    launches: int = 1
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 8 * RECORD_WORDS * self.grid[0] if self.method is Method.SHARED_RADIX else 0
+
+
+def plan_selection(rows: Rows, k: int, multiprocessors: int) -> Selection:
+    length, total = rows.length, rows.total
+    # Bisection is a long chain of dependent steps, which only many rows can hide.
+    if length <= (LONGEST_BISECTED if total > 2 * multiprocessors else 32):
+        items = 4 if length <= 4 else 16 if length <= 512 else 32
+        lanes = ceil_power_of_two(ceil_div(length, items))
+        grid = ceil_div(total * lanes, BISECT_THREADS), 1
+        return Selection(Method.BISECT, items, grid, BISECT_THREADS, lanes)
+
+    tiles = ceil_div(length, RADIX_THREADS * RADIX_ITEMS)
+    # A block counts in 32 bits, so it may see at most 2^30 elements.
+    splits = max(min(tiles, multiprocessors // total), ceil_div(length, 1 << 30))
+    if tiles >= SHARED_ROW_TILES and splits > 1:
+        candidates = RADIX_THREADS // THREADS_PER_CANDIDATE
+        index_bits = (ceil_div(length, candidates) - 1).bit_length()
+        steps = ceil_div(8 * rows.itemsizes[0], DIGIT_BITS) + ceil_div(index_bits, DIGIT_BITS)
+        splits = ceil_div(tiles, ceil_div(tiles, splits))
+        # One launch before the steps clears the records, and one after ranks the candidates.
+        shape = (total, splits), RADIX_THREADS, RADIX_THREADS
+        return Selection(Method.SHARED_RADIX, RADIX_ITEMS, *shape, launches=steps + 2)
+
+    # The fewest threads that hold the row, since every step waits for all of them.
+    fewest = 128 if total > multiprocessors else 256
+    threads = min(max(ceil_power_of_two(ceil_div(length, RADIX_ITEMS)), fewest), RADIX_THREADS)
+    method = Method.EXTREME if k in (1, length) else Method.RADIX
+    return Selection(method, RADIX_ITEMS, (total, 1), threads, threads)

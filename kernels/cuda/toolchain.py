@@ -1,0 +1,74 @@
+"""Python to PTX to cubin, with or without a GPU. Every use of numba-cuda's internals is here."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvjitlink
+from numba import cuda
+from numba.cuda import cgutils, compiler, dispatcher, types
+from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.extending import intrinsic
+from numba.cuda.np.numpy_support import from_dtype
+from numba.cuda.typing.typeof import typeof
+
+from minphi.backends.cuda.install import restore_row_stack
+from minphi.backends.cuda.launch import ENTRY
+from minphi.kernels.cuda.native import Capability
+
+__all__ = ["Source", "cgutils", "cuda", "device", "from_dtype", "intrinsic", "typeof", "types"]
+
+restore_row_stack()
+# A device function keeps its first target's code, so one that depends on the target is made anew
+# for each kernel.
+device = cuda.jit(device=True, forceinline=True)
+
+
+class Source(NamedTuple):
+    kernel: Callable[..., None]
+    argument_types: tuple[Any, ...]
+    threads: int  # the most in a block
+
+
+def target_capability() -> Capability:
+    """Valid while `compile_ptx` runs, which is when intrinsics emit their code."""
+    capability: Capability = dispatcher.get_current_device().compute_capability
+    return capability
+
+
+def compile_ptx(source: Source, capability: Capability) -> str:
+    with global_compiler_lock:
+        # Device functions ask the current device for the target, and there may be none.
+        ask_driver = dispatcher.get_current_device
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        try:
+            library, _ = compiler._compile_pyfunc_with_fixup(
+                source.kernel,
+                source.argument_types,
+                debug=False,
+                device=False,
+                cc=capability,
+                opt=True,
+                abi="numba",
+                launch_bounds=source.threads,
+            )
+            # Whether a multiply and an add fuse would differ between variants, and from the CPU.
+            library._nvvm_options["fma"] = False
+            return str(library.get_asm_str(cc=capability)).replace(library._entry_name, ENTRY)
+        finally:
+            dispatcher.get_current_device = ask_driver
+
+
+def assemble(ptx: str, capability: Capability) -> bytes:
+    """The driver could do this, but NVVM from PyPI may write newer PTX than the driver reads."""
+    options = ["-arch=sm_{}{}".format(*capability)]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        text = ptx.encode() + b"\0"
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), ENTRY)
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin)

@@ -1,0 +1,100 @@
+"""Machine code on disk, so that a kernel is compiled once and later runs need no Numba import.
+
+An entry's name hashes everything that shapes the code, so a stale entry is never found. Its first
+bytes hash the rest, so a damaged one is compiled again. Writes are atomic, and a directory that
+cannot be written only costs time.
+"""
+
+import hashlib
+import importlib.metadata
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import CodeType, FunctionType
+
+_DIGEST_BYTES = 32
+_TOOLCHAIN = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
+
+# Held while compiling and across a fork, so that no child inherits a half-done compilation.
+compile_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compile_lock.acquire,
+        after_in_parent=compile_lock.release,
+        after_in_child=compile_lock._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("MINPHI_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "minphi"
+
+
+def cached_code(key: object, compile_code: Callable[[], bytes]) -> bytes:
+    name = hashlib.sha256((_environment() + _describe(key)).encode()).hexdigest()
+    path = cache_directory() / name
+    with compile_lock:
+        code = _read(path)
+        if code is None:
+            code = compile_code()
+            with suppress(OSError):
+                _write(path, code)
+    return code
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            status, content = os.fstat(file.fileno()), file.read()
+    except OSError:
+        return None
+    # The entry will be executed, so it must be one that no other user could have written.
+    if hasattr(os, "getuid") and (status.st_uid not in (0, os.getuid()) or status.st_mode & 0o022):
+        return None
+    digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return code if digest == _digest(path, code) else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(_digest(path, code) + code)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def _digest(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+@cache
+def _environment() -> str:
+    digest = hashlib.sha256(repr(sys.version_info).encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    for package in _TOOLCHAIN:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            digest.update(f"{package} {importlib.metadata.version(package)}".encode())
+    return digest.hexdigest()
+
+
+def _describe(value: object) -> str:
+    """Text that is the same in every process exactly when the value is."""
+    if isinstance(value, tuple):
+        return f"({','.join(map(_describe, value))})"
+    if isinstance(value, CodeType):
+        return _describe((value.co_code, value.co_consts, value.co_names, value.co_argcount))
+    if isinstance(value, FunctionType):
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        captured += [value.__globals__.get(name) for name in value.__code__.co_names]
+        return _describe((value.__code__, *(item for item in captured if item is not value)))
+    return repr(value)

@@ -1,0 +1,47 @@
+"""A tensor seen as rows along one axis, each with one element in some smaller tensors."""
+
+from typing import NamedTuple
+
+from minphi.core.dtypes import INT64
+from minphi.core.kernel import Launch, Signature
+from minphi.core.meta import TensorMeta, number_meta
+from minphi.kernels.formulas import cast
+from minphi.kernels.funcs.spaces import Dim, Space, count, merge
+
+
+class Rows(NamedTuple):
+    length: int
+    step: int  # between a row's elements
+    space: Space  # finds a row's start, then its element in each of the smaller tensors
+    itemsizes: tuple[int, ...]
+
+    @property
+    def total(self) -> int:
+        return count(self.space)
+
+
+def plan_rows(axis: int, whole: TensorMeta | None, *per_row: TensorMeta | None) -> Rows:
+    assert whole
+    others = [meta for meta in per_row if meta]
+    itemsizes = tuple(meta.dtype.itemsize for meta in (whole, *others))
+    shape, strides = list(whole.shape or [1]), list(whole.strides or [1])
+    length, step = shape.pop(axis), strides.pop(axis)
+    columns = [strides]
+    for meta in others:
+        columns.append(list(meta.strides))
+        if len(meta.shape) > len(shape):  # keepdim
+            columns[-1].pop(axis)
+    dims = [Dim(size, tuple(c[i] for c in columns)) for i, size in enumerate(shape) if size != 1]
+    space = merge(sorted(dims, key=lambda dim: abs(dim.strides[0])))
+    return Rows(
+        length, step if length > 1 else 1, space or (Dim(1, (0,) * len(columns)),), itemsizes
+    )
+
+
+def plan_gradient(signature: Signature) -> tuple[Launch, Rows]:
+    """kthvalue_grad fills x_grad with a number, then scatters out_grad along these rows."""
+    (x_grad,), inputs = signature.outputs, signature.inputs
+    zero: dict[str, TensorMeta | None] = {"x": number_meta(INT64)}
+    fill = cast.plan(Signature(signature.backend, signature.dtype, zero, {}, (x_grad,)))
+    axis = signature.attributes["axis"]
+    return fill, plan_rows(axis, x_grad, inputs["indices"], inputs["out_grad"])

@@ -1,0 +1,177 @@
+"""LLVM IR for single values: dtypes, conversions and calls to a formula, on either backend.
+
+Numba has no half types on the CPU, so on both backends they are held as 16-bit integers.
+"""
+
+import math
+from types import FunctionType
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+
+from minphi.core.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, DType
+
+Value: TypeAlias = Any  # an llvmlite value
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+
+
+def storage_type(dtype: DType) -> Any:
+    return {FLOAT32: F32, FLOAT64: F64}.get(dtype) or ir.IntType(8 * dtype.itemsize)
+
+
+def arithmetic_dtype(dtype: DType) -> DType:
+    """Numba's bool is one bit wide, so a stored bool is handled as the byte that it is."""
+    return np.dtype(np.uint8) if dtype == BOOL else dtype
+
+
+def with_literals_as(formula: Any, dtype: DType) -> FunctionType:
+    """A copy whose float literals have `dtype`. Python's would widen float32 to float64."""
+
+    def retype(constant: object) -> object:
+        return dtype.type(constant) if isinstance(constant, float) else constant
+
+    code = formula.__code__.replace(co_consts=tuple(map(retype, formula.__code__.co_consts)))
+    return FunctionType(code, formula.__globals__, closure=formula.__closure__)
+
+
+def call_formula(
+    context: Any, builder: Any, formula_type: Any, value_type: Any, values: list[Value]
+) -> list[Value]:
+    """The results of a jitted formula, each as `value_type`."""
+    signature = formula_type.get_call_type(context.typing_context, (value_type,) * len(values), {})
+    returned = context.get_function(formula_type, signature)(builder, values)
+    types = getattr(signature.return_type, "types", None)
+    if types is None:
+        return [context.cast(builder, returned, signature.return_type, value_type)]
+    return [
+        context.cast(builder, builder.extract_value(returned, i), kind, value_type)
+        for i, kind in enumerate(types)
+    ]
+
+
+def make_tuple(builder: Any, values: list[Value]) -> Value:
+    result = ir.ArrayType(values[0].type, len(values))(ir.Undefined)
+    for i, value in enumerate(values):
+        result = builder.insert_value(result, value, i)
+    return result
+
+
+def from_word(builder: Any, word: Value, dtype: DType) -> Value:
+    """A number that was passed by value in a 64-bit integer's place."""
+    return builder.bitcast(word, F64) if dtype == FLOAT64 else word
+
+
+class Converter:
+    """Converts between dtypes with integer arithmetic. Backends override what hardware can do."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def convert(self, value: Value, source: DType, target: DType) -> Value:
+        b = self.builder
+        if source == target:
+            return value
+        if source in HALVES:
+            wide = self.from_bfloat16(value) if source == BFLOAT16 else self.from_float16(value)
+            return self.convert(wide, FLOAT32, target)
+        if source == BOOL or target == BOOL:
+            compare = b.fcmp_unordered if source in FLOATS else b.icmp_unsigned
+            flag = b.zext(compare("!=", value, value.type(0)), I8)
+            return flag if target == BOOL else self.convert(flag, arithmetic_dtype(BOOL), target)
+        if target in HALVES:
+            is_double = source == FLOAT64
+            single = (
+                self._round_to_odd(value) if is_double else self.convert(value, source, FLOAT32)
+            )
+            return self.to_bfloat16(single) if target == BFLOAT16 else self.to_float16(single)
+
+        kind, grows = storage_type(target), target.itemsize > source.itemsize
+        if source in FLOATS:
+            if target in FLOATS:
+                return (b.fpext if grows else b.fptrunc)(value, kind)
+            return self._saturate(value, target)
+        if target in FLOATS:
+            return (b.sitofp if source.kind == "i" else b.uitofp)(value, kind)
+        return ((b.sext if source.kind == "i" else b.zext) if grows else b.trunc)(value, kind)
+
+    def from_bfloat16(self, bits: Value) -> Value:
+        b = self.builder
+        return b.bitcast(b.shl(b.zext(bits, I32), I32(16)), F32)
+
+    def to_bfloat16(self, value: Value) -> Value:
+        b = self.builder
+        rounded = self._shift_to_even(b.bitcast(value, I32), 16)
+        return b.select(b.fcmp_unordered("uno", value, value), I16(0x7FC0), b.trunc(rounded, I16))
+
+    def from_float16(self, bits: Value) -> Value:
+        b = self.builder
+        word = b.zext(bits, I32)
+        magnitude = b.and_(word, I32(0x7FFF))
+        bias = b.select(
+            b.icmp_unsigned(">=", magnitude, I32(0x7C00)), I32(224 << 23), I32(112 << 23)
+        )
+        normal = b.add(b.shl(magnitude, I32(13)), bias)
+        subnormal = b.bitcast(b.fmul(b.sitofp(magnitude, F32), F32(2.0**-24)), I32)
+        unsigned = b.select(b.icmp_unsigned("<", magnitude, I32(0x400)), subnormal, normal)
+        return b.bitcast(b.or_(unsigned, b.shl(b.xor(word, magnitude), I32(16))), F32)
+
+    def to_float16(self, value: Value) -> Value:
+        b = self.builder
+        word = b.bitcast(value, I32)
+        magnitude = b.and_(word, I32(0x7FFFFFFF))
+        result = self._shift_to_even(b.sub(magnitude, I32(112 << 23)), 13)
+        # Floats just above 0.5 are 2^-24 apart, as subnormal halves are, so the adder rounds.
+        above_half = b.bitcast(b.fadd(b.bitcast(magnitude, F32), F32(0.5)), I32)
+        for test, limit, instead in (
+            ("<", 113 << 23, b.sub(above_half, I32(126 << 23))),
+            (">=", 143 << 23, I32(0x7C00)),
+            (">", 255 << 23, I32(0x7E00)),
+        ):
+            result = b.select(b.icmp_unsigned(test, magnitude, I32(limit)), instead, result)
+        return b.trunc(b.or_(result, b.lshr(b.xor(word, magnitude), I32(16))), I16)
+
+    def _shift_to_even(self, word: Value, bits: int) -> Value:
+        b = self.builder
+        is_odd = b.and_(b.lshr(word, I32(bits)), I32(1))
+        return b.lshr(b.add(b.add(word, I32((1 << bits - 1) - 1)), is_odd), I32(bits))
+
+    def _round_to_odd(self, value: Value) -> Value:
+        """A float32 from which rounding to a half type gives what rounding the float64 would."""
+        b = self.builder
+        single = b.fptrunc(value, F32)
+        back = b.fpext(single, F64)
+        grew = b.icmp_unsigned(">", b.bitcast(back, I64), b.bitcast(value, I64))
+        truncated = b.sub(b.bitcast(single, I32), b.zext(grew, I32))
+        odd = b.bitcast(b.or_(truncated, I32(1)), F32)
+        return b.select(b.fcmp_ordered("!=", back, value), odd, single)
+
+    def _saturate(self, value: Value, target: DType) -> Value:
+        b, limits, kind = self.builder, np.iinfo(target), storage_type(target)
+        result = (b.fptosi if target.kind == "i" else b.fptoui)(value, kind)
+        above = value.type(math.ldexp(1, int(limits.max).bit_length()))
+        result = b.select(b.fcmp_ordered(">=", value, above), kind(int(limits.max)), result)
+        below = b.fcmp_ordered("<=", value, value.type(float(limits.min)))
+        result = b.select(below, kind(int(limits.min)), result)
+        return b.select(b.fcmp_unordered("uno", value, value), kind(0), result)
+
+
+def add_compensated(builder: Any, total: Value, error: Value, term: Value) -> list[Value]:
+    """Knuth's two-sum: the new total, and `error` plus what rounding took from that total."""
+    if isinstance(total.type, ir.IntType):
+        return [builder.add(total, term), error]
+    new_total = builder.fadd(total, term)
+    from_term = builder.fsub(new_total, total)
+    from_total = builder.fsub(new_total, from_term)
+    lost = builder.fadd(builder.fsub(total, from_total), builder.fsub(term, from_term))
+    return [new_total, builder.fadd(error, lost)]
+
+
+def settle(builder: Any, total: Value, error: Value) -> Value:
+    """The value of a compensated sum. Once the total is infinite, the error is NaN."""
+    if isinstance(total.type, ir.IntType):
+        return total
+    is_nan = builder.fcmp_unordered("uno", error, error)
+    return builder.select(is_nan, total, builder.fadd(total, error))

@@ -1,0 +1,1 @@
+"""Built-in devices: their memory, copies and streams. No kernels."""

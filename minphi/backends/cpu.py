@@ -1,0 +1,110 @@
+"""The host. Its buffers are NumPy arrays."""
+
+import ctypes
+import platform
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minphi.backends.pool import Pool
+from minphi.core.backend import Backend, Memory
+from minphi.core.meta import TensorMeta
+
+# From here up, malloc returns fresh pages, and faulting them in costs more than the kernel.
+_POOLED_BYTES = 128 << 10
+_CACHE_LINE = 64
+
+_word_at = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """`array.ctypes.data`, ten times sooner. NumPy's ABI puts it right after the object header."""
+    return _word_at(id(array) + _DATA_FIELD).value
+
+
+class _Exporter:
+    def __init__(self, memory: Memory, meta: TensorMeta) -> None:
+        self.memory = memory
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (memory.pointer, False),
+            "shape": meta.shape,
+            "strides": meta.byte_strides(),
+            "typestr": f"<u{meta.dtype.itemsize}",  # the protocol cannot name bfloat16
+        }
+
+
+def array_over(memory: Memory, meta: TensorMeta) -> NDArray[Any]:
+    """An array at `memory`'s address, which keeps `memory` alive."""
+    return np.asarray(_Exporter(memory, meta)).view(meta.dtype)
+
+
+@cache
+def _window_type(size: int) -> Any:
+    return ctypes.c_char * size
+
+
+class CpuBackend(Backend):
+    def __init__(self) -> None:
+        super().__init__("CPU")
+        self._storage: dict[int, NDArray[np.uint8]] = {}
+        # Coarse size classes cost nothing here: pages that are never touched are not resident.
+        self.pool = Pool(self._acquire, self._storage.pop, precision=4)
+
+    def allocate(self, nbytes: int) -> Memory:
+        return self.pool.take(self.pool.size_class(nbytes))
+
+    def copy_to_device(self, pointer: int, source: NDArray[np.uint8]) -> None:
+        ctypes.memmove(pointer, address_of(source), source.nbytes)
+
+    def copy_to_host(self, target: NDArray[np.uint8], pointer: int) -> None:
+        ctypes.memmove(address_of(target), pointer, target.nbytes)
+
+    def allocator(self, meta: TensorMeta) -> Callable[[], NDArray[Any]]:
+        nbytes = meta.size * meta.dtype.itemsize
+        shape, dtype, strides = meta.shape, meta.dtype, meta.byte_strides() if nbytes else None
+        if nbytes < _POOLED_BYTES:
+            return partial[Any](np.ndarray, shape, dtype, None, 0, strides)
+        take, size = self.pool.take, self.pool.size_class(nbytes)
+        window_at = _window_type(min(size, sys.maxsize)).from_address
+
+        def allocate() -> NDArray[Any]:
+            block = take(size)
+            window = window_at(block.pointer)
+            window.block = block  # back to the pool once the array and all its views are gone
+            return np.ndarray(shape, dtype, window, 0, strides)
+
+        return allocate
+
+    def address(self, buffer: NDArray[Any]) -> int:
+        return address_of(buffer)
+
+    def release_memory(self) -> None:
+        self.pool.trim()
+
+    def describe(self) -> str:
+        cpuinfo = Path("/proc/cpuinfo")
+        for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+        return platform.processor() or platform.machine()
+
+    def _acquire(self, size: int) -> int:
+        request = min(size + _CACHE_LINE, sys.maxsize)
+        try:
+            storage = np.empty(request, np.uint8)
+        except MemoryError:
+            self.pool.trim()
+            try:
+                storage = np.empty(request, np.uint8)
+            except MemoryError:
+                raise MemoryError(f"cannot allocate {size:,} bytes on cpu") from None
+        pointer = -(-address_of(storage) // _CACHE_LINE) * _CACHE_LINE
+        self._storage[pointer] = storage
+        return pointer

@@ -1,0 +1,127 @@
+"""One NVIDIA GPU."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minphi.backends.cpu import address_of
+from minphi.backends.cuda.driver import Context, checked, cu
+from minphi.backends.cuda.stream import Stream
+from minphi.backends.pool import Pool
+from minphi.core.backend import Backend, Memory
+from minphi.core.errors import DeviceError
+from minphi.core.meta import TensorMeta
+
+OLDEST_CAPABILITY = (7, 5)
+
+
+class _PerThread(threading.local):
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+
+class DeviceArray:
+    """A tensor as a plain GPU kernel receives it. `numba.cuda.jit` kernels and CuPy accept it."""
+
+    def __init__(self, memory: Memory, meta: TensorMeta) -> None:
+        self._memory = memory
+        self.shape, self.dtype, self.size = meta.shape, meta.dtype, meta.size
+        self.ndim, self.strides = len(meta.shape), meta.byte_strides()
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (memory.pointer if meta.size else 0, False),
+            "shape": meta.shape,
+            "strides": self.strides,
+            "typestr": meta.dtype.str,
+            # Numba would stop the host on a named stream, and the kernel runs on ours anyway.
+            "stream": None,
+        }
+
+
+class CudaBackend(Backend):
+    def __init__(self, index: int) -> None:
+        super().__init__("GPU", index)
+        self.context = context = Context(index)
+        self.capability = (
+            context.attribute("COMPUTE_CAPABILITY_MAJOR"),
+            context.attribute("COMPUTE_CAPABILITY_MINOR"),
+        )
+        self.multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")
+        if self.capability < OLDEST_CAPABILITY or not context.attribute("MEMORY_POOLS_SUPPORTED"):
+            raise DeviceError(
+                f"the GPU is unusable: minphi needs sm_75 or later with stream-ordered memory, "
+                f"and this is {self.describe()}; use device='cpu'"
+            )
+        # Stream 0 is also the default of PyTorch, CuPy and Numba, so their work stays in order.
+        self._streams = {0: Stream(context, 0)}
+        self.thread = _PerThread(self._streams[0])
+
+    @property
+    def pool(self) -> Pool:
+        return self.thread.stream.pool
+
+    @contextmanager
+    def use_stream(self, handle: int) -> Iterator[Stream]:
+        """Runs this thread's ops on another stream. The caller orders it against the others."""
+        previous = self.thread.stream
+        self.thread.stream = self._streams.setdefault(handle, Stream(self.context, handle))
+        try:
+            yield self.thread.stream
+        finally:
+            self.thread.stream = previous
+
+    def sibling(self, index: int) -> Backend:
+        return CudaBackend(index)
+
+    def allocate(self, nbytes: int) -> Memory:
+        return self.pool.take(self.pool.size_class(nbytes))
+
+    def allocator(self, meta: TensorMeta) -> Callable[[], Memory]:
+        size, thread = self.pool.size_class(meta.size * meta.dtype.itemsize), self.thread
+        return lambda: thread.stream.pool.take(size)
+
+    def copy_to_device(self, pointer: int, source: NDArray[np.uint8]) -> None:
+        if self.is_capturing():
+            raise DeviceError("cannot copy from the host during graph capture; copy before it")
+        host, stream = address_of(source), self.current_stream()
+        self.context.call(cu.cuMemcpyHtoDAsync, pointer, host, source.nbytes, stream)
+        # The driver stages pageable memory before it returns, but reads pinned memory later.
+        memory_type = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        if self.context.call(cu.cuPointerGetAttributes, 1, [memory_type], host)[0]:
+            self.thread.stream.synchronize()
+
+    def copy_to_host(self, target: NDArray[np.uint8], pointer: int) -> None:
+        host, stream = address_of(target), self.current_stream()
+        self.context.call(cu.cuMemcpyDtoHAsync, host, pointer, target.nbytes, stream)
+        self.thread.stream.synchronize()
+
+    def expose(self, buffer: Memory, meta: TensorMeta) -> Any:
+        return DeviceArray(buffer, meta)
+
+    def current_stream(self) -> int:
+        return self.thread.stream.handle
+
+    def precede(self, stream: int) -> None:
+        self.thread.stream.precede(stream)
+
+    def is_capturing(self) -> bool:
+        return self.thread.stream.is_capturing()
+
+    def synchronize(self) -> None:
+        self.context.call(cu.cuCtxSynchronize)
+
+    def release_memory(self) -> None:
+        for stream in list(self._streams.values()):
+            stream.pool.trim()
+        self.synchronize()  # the driver hands freed blocks back to the system at this point
+
+    def describe(self) -> str:
+        name = checked(cu.cuDeviceGetName, 128, self.context.device).split(b"\0")[0].decode()
+        gibibytes = checked(cu.cuDeviceTotalMem, self.context.device) / 2**30
+        major, minor = divmod(checked(cu.cuDriverGetVersion) // 10, 100)
+        architecture = "sm_{}{}".format(*self.capability)
+        return f"{name}, {architecture}, {gibibytes:.0f} GiB, CUDA driver {major}.{minor}"

@@ -1,0 +1,29 @@
+"""Whether the GPU's Python packages are present, and getting them to work together."""
+
+import importlib.util
+
+import numpy as np
+
+from minphi.core.backend import Backend
+from minphi.core.errors import DeviceError
+
+INSTALL_HINT = "install minphi with its cuda13 extra (cuda12 for drivers before 580)"
+
+
+def open_gpu() -> Backend:
+    for package, module in (("numba-cuda", "numba_cuda"), ("cuda-bindings", "cuda.bindings")):
+        try:
+            found = importlib.util.find_spec(module)
+        except ImportError:
+            found = None
+        if found is None:
+            raise DeviceError(f"the GPU is unusable: {package} is missing; {INSTALL_HINT}")
+    from minphi.backends.cuda.backend import CudaBackend
+
+    restore_row_stack()
+    return CudaBackend(0)
+
+
+def restore_row_stack() -> None:
+    """numba-cuda 0.30 compiles nothing without this name, which NumPy 2.5 removed."""
+    vars(np).setdefault("row_stack", np.vstack)

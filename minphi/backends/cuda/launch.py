@@ -1,0 +1,82 @@
+"""Launches a compiled kernel for a tenth of the host time of Numba's `kernel[grid, block]`."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from minphi.backends.cuda.backend import CudaBackend
+from minphi.backends.cuda.driver import cu
+
+ENTRY = "minphi_kernel"  # the name of the kernel in every cubin
+_MAX_PARAMETER_BYTES = 4096
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
+
+
+def _parameter_block() -> tuple[Any, int]:
+    """A buffer for the packed arguments, and the address of the list that describes it."""
+    buffer = (ctypes.c_uint64 * (1 + _MAX_PARAMETER_BYTES // 8 + 5))()
+    start = ctypes.addressof(buffer)
+    # Each launch writes the arguments' size in the first word, and the arguments after it.
+    buffer[-5:] = [_BUFFER_POINTER, start + 8, _BUFFER_SIZE, start, _END]
+    return buffer, start + ctypes.sizeof(buffer) - 5 * 8
+
+
+class _PerThread(threading.local):
+    """The driver reads the arguments without the GIL, so threads cannot share a block."""
+
+    def __init__(self) -> None:
+        self.block = _parameter_block()
+
+
+_parameters = _PerThread()
+
+
+@cache
+def load_function(backend: CudaBackend, cubin: bytes) -> Any:
+    module = backend.context.call(cu.cuModuleLoadData, cubin)
+    return backend.context.call(cu.cuModuleGetFunction, module, ENTRY.encode())
+
+
+def launcher(
+    backend: CudaBackend,
+    cubin: bytes,
+    grid: tuple[int, int],
+    threads: int,
+    varying: str,
+    constants: bytes,
+) -> Callable[..., None]:
+    """A function of the kernel's leading 8-byte arguments, whose struct codes are `varying`.
+
+    The kernel must call `wait_for_previous_kernel` before it touches memory.
+    """
+    function = load_function(backend, cubin)
+    layout = struct.Struct(f"<Q{varying}{len(constants)}s")
+    pack, size, thread = layout.pack_into, layout.size - 8, backend.thread
+    config_for = cache(partial(_config, backend, grid, threads))
+    launch_kernel = cu.cuLaunchKernelEx
+
+    def launch(*values: Any) -> None:
+        config, (buffer, extra) = config_for(thread.stream.handle), _parameters.block
+        pack(buffer, 0, size, *values, constants)
+        if launch_kernel(config, function, 0, extra)[0]:
+            # Most likely another context is current. A real fault recurs here, and raises.
+            backend.context.call(launch_kernel, config, function, 0, extra)
+
+    return launch
+
+
+def _config(backend: CudaBackend, grid: tuple[int, int], threads: int, stream: int) -> Any:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.hStream = cu.CUstream(stream)
+    if backend.capability >= (9, 0):
+        # Programmatic dependent launch: blocks are set up while the previous kernel drains.
+        overlap = cu.CUlaunchAttribute()
+        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [overlap], 1
+    return config

@@ -1,0 +1,1 @@
+"""Keys, tensor metadata, op definitions and the registries. Nothing here computes."""

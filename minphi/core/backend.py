@@ -1,0 +1,81 @@
+"""The interface between the dispatcher and a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minphi.core.errors import DeviceError
+from minphi.core.meta import TensorMeta
+
+# A tensor's data: a NumPy array on the CPU and a `Memory` on any other device.
+Buffer: TypeAlias = Any
+
+
+class Memory:
+    """A device address, and the object whose life keeps it valid."""
+
+    __slots__ = ("owner", "pointer")
+
+    def __init__(self, pointer: int, owner: object = None) -> None:
+        self.pointer = pointer
+        self.owner = owner
+
+
+class Backend(ABC):
+    """One device. The three abstract methods are enough to run every op, by CPU fallback."""
+
+    def __init__(self, name: str, index: int = 0) -> None:
+        self.name = name.upper()
+        self.device = f"{name.lower()}:{index}" if index else name.lower()
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Memory:
+        """Uninitialised memory, freed when the result is garbage. Raises MemoryError."""
+
+    @abstractmethod
+    def copy_to_device(self, pointer: int, source: NDArray[np.uint8]) -> None:
+        """`source` may be changed or freed as soon as this returns."""
+
+    @abstractmethod
+    def copy_to_host(self, target: NDArray[np.uint8], pointer: int) -> None:
+        """Returns once `target` holds the bytes."""
+
+    def sibling(self, index: int) -> "Backend":
+        """Another device of this backend, as in "gpu:1"."""
+        raise DeviceError(f"{self.name} has no device {index}; use {self.device!r}")
+
+    def allocator(self, meta: TensorMeta) -> Callable[[], Buffer]:
+        """A function that makes an uninitialised buffer for a dense tensor."""
+        return partial(self.allocate, meta.size * meta.dtype.itemsize)
+
+    def address(self, buffer: Buffer) -> int:
+        pointer: int = buffer.pointer
+        return pointer
+
+    def expose(self, buffer: Buffer, meta: TensorMeta) -> Any:
+        """The object that a plain kernel receives for a tensor."""
+        return buffer
+
+    def current_stream(self) -> Any:
+        return None
+
+    def precede(self, stream: int) -> None:
+        """Makes another library's stream wait for the work queued so far."""
+        self.synchronize()
+
+    def is_capturing(self) -> bool:
+        """Whether work is being recorded into a graph instead of run."""
+        return False
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all work on the device."""
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Gives cached, unused memory back to the system."""
+
+    def describe(self) -> str:
+        return type(self).__name__

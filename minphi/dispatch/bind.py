@@ -1,0 +1,112 @@
+"""Turns a plan into a function of buffers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minphi.core.backend import Backend, Buffer
+from minphi.core.devices import get_backend
+from minphi.core.dtypes import as_dtype
+from minphi.core.kernel import Launch, PlannedKernel, Signature
+from minphi.core.meta import TensorMeta, dense_meta
+from minphi.dispatch.fallback import permit_fallback
+from minphi.dispatch.prepare import Metas, Plan
+from minphi.dispatch.transforms import converter
+
+# One buffer or number for each input -> one buffer, or None, for each output.
+Run = Callable[[Sequence[Buffer]], list[Buffer]]
+
+
+class KernelContext:
+    """The first argument of a plain kernel."""
+
+    def __init__(self, op: str, backend: Backend) -> None:
+        self._op, self._backend = op, backend
+
+    @property
+    def stream(self) -> Any:
+        """The CUDA stream to launch on, as an integer handle. None on the CPU."""
+        return self._backend.current_stream()
+
+    def scratch(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """Uninitialised temporary memory on the kernel's device."""
+        sizes = tuple(int(size) for size in np.atleast_1d(shape))
+        if any(size < 0 for size in sizes):
+            raise ValueError(f"{self._op}: scratch shape {shape} is negative; use sizes from 0")
+        meta = dense_meta(sizes, as_dtype(dtype, self._op), self._backend.device)
+        return self._backend.expose(self._backend.allocator(meta)(), meta)
+
+
+def bind(plan: Plan) -> Run:
+    backend = get_backend(plan.kernel_device)
+    launch = bind_kernel(plan, plan.kernel_outputs)
+    allocators = [backend.allocator(meta) if meta else _nothing for meta in plan.kernel_outputs]
+    first = allocators[0]
+
+    def run_single(buffers: Sequence[Buffer]) -> list[Buffer]:
+        output = first()
+        launch(*buffers, output)
+        return [output]
+
+    def run_several(buffers: Sequence[Buffer]) -> list[Buffer]:
+        outputs = [allocate() for allocate in allocators]
+        launch(*buffers, *outputs)
+        return outputs
+
+    run = run_single if len(allocators) == 1 else run_several
+    if plan.outputs == plan.kernel_outputs:
+        return run
+    home, restore = get_backend(plan.device), _transform(plan.kernel_outputs, plan.outputs)
+
+    def run_and_restore(buffers: Sequence[Buffer]) -> list[Buffer]:
+        if plan.selection.is_fallback:
+            permit_fallback(plan.selection, home)
+        return restore(run(buffers))
+
+    return run_and_restore
+
+
+def bind_kernel(plan: Plan, outputs: Metas) -> Launch:
+    """The kernel behind its input transforms, writing into buffers described by `outputs`."""
+    op, backend, code = plan.op, get_backend(plan.kernel_device), plan.kernel.load()
+    if not any(outputs):
+        return _nothing
+    if isinstance(code, PlannedKernel):
+        inputs = dict(zip(op.inputs, plan.kernel_inputs, strict=True))
+        attributes = dict(zip(op.arguments[len(inputs) :], plan.attributes, strict=True))
+        launch = code.plan(Signature(backend, plan.dtype, inputs, attributes, outputs))
+    else:
+        launch = _plain_launch(code, plan, backend, outputs)
+    if plan.inputs == plan.kernel_inputs:
+        return launch
+    hand_over, count = _transform(plan.inputs, plan.kernel_inputs), len(plan.inputs)
+    return lambda *buffers: launch(*hand_over(buffers[:count]), *buffers[count:])
+
+
+def _plain_launch(code: Callable[..., Any], plan: Plan, backend: Backend, outputs: Metas) -> Launch:
+    context = KernelContext(plan.op.name, backend)
+    metas, count = plan.kernel_inputs + outputs, len(plan.inputs)
+
+    def launch(*buffers: Buffer) -> None:
+        pairs = zip(buffers, metas, strict=True)
+        tensors = [backend.expose(buffer, meta) if meta else None for buffer, meta in pairs]
+        code(context, *tensors[:count], *plan.attributes, *tensors[count:])
+
+    return launch
+
+
+def _transform(sources: Metas, targets: Metas) -> Callable[[Sequence[Buffer]], list[Buffer]]:
+    def step(source: TensorMeta | None, target: TensorMeta | None) -> Callable[[Buffer], Buffer]:
+        return converter(source, target) if source and target and source != target else _same
+
+    steps = list(map(step, sources, targets))
+    return lambda buffers: [step(buffer) for step, buffer in zip(steps, buffers, strict=True)]
+
+
+def _same(buffer: Buffer) -> Buffer:
+    return buffer
+
+
+def _nothing(*_: Buffer) -> None:
+    return None

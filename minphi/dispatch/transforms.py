@@ -1,0 +1,131 @@
+"""Casts, layout copies and transfers between devices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minphi.core.backend import Buffer
+from minphi.core.devices import backend_name, get_backend
+from minphi.core.dtypes import FLOATS
+from minphi.core.factory import KernelFactory
+from minphi.core.kernel import Launch, PlannedKernel, Signature
+from minphi.core.meta import HOST, TensorMeta, dense_meta
+
+
+def converter(source: TensorMeta, target: TensorMeta) -> Callable[[Buffer], Buffer]:
+    """A function from a buffer or number described by `source` to a new one as `target`."""
+    if target.is_number:
+        return lambda array: array.item()
+    if source.is_number:
+        place = converter(target._replace(device=HOST), target) if target.device != HOST else None
+        return lambda number: _number_array(number, target, place)
+    allocate, copy = get_backend(target.device).allocator(target), copier(source, target)
+
+    def convert(buffer: Buffer) -> Buffer:
+        result = allocate()
+        copy(buffer, result)
+        return result
+
+    return convert
+
+
+def copier(source: TensorMeta, target: TensorMeta) -> Launch:
+    """A function of (source buffer, target buffer). They have one shape, and do not overlap."""
+    if source.size == 0:
+        return lambda *_: None
+    if source.device == target.device:
+        if cast := _device_cast(source, target):
+            return cast
+    elif (source.dtype, source.strides) == (target.dtype, target.strides) and _is_dense(source):
+        if source.device == HOST:
+            return lambda array, memory: _upload(array, memory, target)
+        if target.device == HOST:
+            return lambda memory, array: _download(memory, array, source)
+
+    # No single step does it, so go by way of a dense tensor on the host.
+    if source.device != HOST:
+        if not _is_dense(source):
+            return _compacting_copier(source, target)
+        return _through(source, source._replace(device=HOST), target)
+    if not _is_dense(target):
+        return _scattering_copier(source, target)
+    return _through(source, target._replace(device=HOST), target)
+
+
+def _number_array(number: float, meta: TensorMeta, place: Callable[..., Buffer] | None) -> Buffer:
+    with np.errstate(over="ignore"):
+        array = np.array(float(number) if meta.dtype in FLOATS else number, meta.dtype)
+    return place(array) if place else array
+
+
+def _device_cast(source: TensorMeta, target: TensorMeta) -> Launch | None:
+    """The device's own strided cast, even if a user has overridden it, since theirs may need it."""
+    for kernel in KernelFactory.history("cast"):
+        if (kernel.key.backend, kernel.key.dtype) == (
+            backend_name(target.device),
+            source.dtype.name,
+        ):
+            code = kernel.load()
+            if isinstance(code, PlannedKernel) and code.elementwise:
+                backend = get_backend(target.device)
+                return code.plan(Signature(backend, source.dtype, {"x": source}, {}, (target,)))
+    return None
+
+
+def _through(source: TensorMeta, middle: TensorMeta, target: TensorMeta) -> Launch:
+    first, second = converter(source, middle), copier(middle, target)
+    return lambda buffer, result: second(first(buffer), result)
+
+
+def _compacting_copier(source: TensorMeta, target: TensorMeta) -> Launch:
+    """From a device view with gaps."""
+    dense = dense_meta(source.shape, source.dtype, source.device)
+    if _device_cast(source, dense):
+        return _through(source, dense, target)
+    finish = copier(source._replace(device=HOST), target)
+    return lambda memory, result: finish(_mirror(memory, source)[1], result)
+
+
+def _scattering_copier(source: TensorMeta, target: TensorMeta) -> Launch:
+    """From the host into a device view with gaps, whose bytes must survive."""
+    dense = dense_meta(target.shape, target.dtype, target.device)
+    if _device_cast(dense, target):
+        return _through(source, dense, target)
+    backend, fill = get_backend(target.device), copier(source, target._replace(device=HOST))
+
+    def copy(buffer: Buffer, memory: Buffer) -> None:
+        span, view = _mirror(memory, target)
+        fill(buffer, view)
+        backend.copy_to_device(backend.address(memory) + target.byte_span()[0], span)
+
+    return copy
+
+
+def _mirror(memory: Buffer, meta: TensorMeta) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    """A host copy of every byte that a device view spans, and the same view of that copy."""
+    backend, (low, high) = get_backend(meta.device), meta.byte_span()
+    span = np.empty(high - low, np.uint8)
+    backend.copy_to_host(span, backend.address(memory) + low)
+    return span, np.ndarray(meta.shape, meta.dtype, span, -low, meta.byte_strides())
+
+
+def _upload(array: NDArray[Any], memory: Buffer, meta: TensorMeta) -> None:
+    backend = get_backend(meta.device)
+    backend.copy_to_device(backend.address(memory), array.ravel("K").view(np.uint8))
+
+
+def _download(memory: Buffer, array: NDArray[Any], meta: TensorMeta) -> None:
+    backend = get_backend(meta.device)
+    backend.copy_to_host(array.ravel("K").view(np.uint8), backend.address(memory))
+
+
+def _is_dense(meta: TensorMeta) -> bool:
+    """Whether the elements fill their span once each, in some order of the axes."""
+    step = 1
+    for stride, size in sorted(zip(meta.strides, meta.shape, strict=True)):
+        if size > 1 and stride != step:
+            return False
+        step *= size
+    return True

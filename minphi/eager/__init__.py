@@ -1,0 +1,1 @@
+"""The Tensor, and calls that run at once."""

@@ -1,0 +1,195 @@
+"""An eager call: describe the operands, look up the bound plan, run it, wrap the results."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minphi.core.dtypes import FLOAT64, FLOATS, INT64
+from minphi.core.errors import suggest
+from minphi.core.factory import KernelFactory
+from minphi.core.meta import TensorMeta, number_meta
+from minphi.core.opdef import REQUIRED, OpDef
+from minphi.dispatch.bind import bind
+from minphi.dispatch.inplace import bind_inplace, overlaps_itself, self_overlap_error
+from minphi.dispatch.prepare import Plan, prepare
+from minphi.eager.arrays import host_array, host_meta, is_addressable
+from minphi.eager.tensor import Array, Tensor
+
+_CACHED_PLANS = 2048
+_BY_TYPE: dict[type, TensorMeta | None] = {
+    float: number_meta(FLOAT64),
+    int: number_meta(INT64),
+    type(None): None,
+}
+_ndarray = np.ndarray
+
+
+def apply(
+    name: str,
+    operands: tuple[Any, ...],
+    attributes: tuple[Any, ...],
+    wanted: Sequence[bool] | None = None,
+    inplace: bool = False,
+) -> Array:
+    # Checked before the lookup, where k=2.0 would pass for k=2.
+    if attributes:
+        attributes = KernelFactory.op(name).check_attributes(attributes)
+    if wanted is not None:
+        wanted = KernelFactory.op(name).check_wanted(wanted)
+
+    key: list[Any] = [name, attributes, wanted, inplace]
+    buffers = []
+    for operand in operands:
+        kind = type(operand)
+        if kind is Tensor:
+            key.append(operand._meta)
+            operand = operand._buffer
+        elif kind is _ndarray:
+            key.append((operand.shape, operand.strides, operand.dtype))
+        elif kind in _BY_TYPE:
+            key.append(kind)
+        else:
+            return _apply_converted(name, operands, attributes, wanted, inplace)
+        buffers.append(operand)
+
+    cache = KernelFactory.cache
+    try:
+        bound = cache.get(signature := tuple(key))
+        if bound is None:
+            if not all(is_addressable(a) for a in operands if type(a) is _ndarray):
+                return _apply_converted(name, operands, attributes, wanted, inplace)
+            bound = _bind(KernelFactory.op(name), operands, attributes, wanted, inplace)
+            if len(cache) >= _CACHED_PLANS:
+                cache.clear()
+            cache[signature] = bound
+        return bound(operands, buffers)
+    except MemoryError as error:
+        if str(error).startswith(f"{name}:"):
+            raise
+        raise MemoryError(f"{name}: {error}; free some tensors, or split the call") from None
+
+
+Tensor._apply = apply
+
+
+def call(name: str, /, *args: Any, **kwargs: Any) -> Array:
+    """Calls an op by name, with the arguments of its function."""
+    inplace = name not in KernelFactory and name.endswith("_") and name[:-1] in KernelFactory
+    op = KernelFactory.op(name[:-1] if inplace and KernelFactory.op(name[:-1]).inplace else name)
+    wanted = kwargs.pop("wanted", None) if op.forward and len(op.outputs) > 1 else None
+    usage = f"call {name}({', '.join(op.arguments)})"
+    given = dict(zip(op.arguments, args, strict=False))
+    if len(args) > len(op.arguments) or given.keys() & kwargs.keys():
+        raise TypeError(f"{name}: got {len(args)} arguments and {sorted(kwargs)}; {usage}")
+    for unknown in kwargs.keys() - op.arguments:
+        raise TypeError(f"{name}: unknown argument {unknown!r}; {suggest(unknown, op.arguments)}")
+    defaults = {a.name: a.default for a in op.attributes if a.default is not REQUIRED}
+    given = defaults | given | kwargs
+    if missing := [argument for argument in op.arguments if argument not in given]:
+        raise TypeError(f"{name}: {missing[0]} is missing; {usage}")
+    values, count = tuple(given[argument] for argument in op.arguments), len(op.inputs)
+    return apply(op.name, values[:count], values[count:], wanted, inplace)
+
+
+def plan_of(
+    op: OpDef, operands: tuple[Any, ...], attributes: tuple[Any, ...], wanted: Any = None
+) -> Plan:
+    def meta(name: str, operand: Any) -> TensorMeta | None:
+        if isinstance(operand, Tensor):
+            return operand._meta
+        if type(operand) in _BY_TYPE:
+            return _BY_TYPE[type(operand)]
+        return host_meta(host_array(operand, f"{op.name}: {name}"), f"{op.name}: {name}")
+
+    return prepare(op, tuple(map(meta, op.inputs, operands)), attributes, wanted)
+
+
+def _bind(
+    op: OpDef, operands: tuple[Any, ...], attributes: tuple[Any, ...], wanted: Any, inplace: bool
+) -> Callable[[tuple[Any, ...], list[Any]], Array]:
+    if inplace:
+        position = op.inputs.index(op.inplace)
+        _check_target(op, operands[position])
+    plan = plan_of(op, operands, attributes, wanted)
+    run, metas = bind_inplace(plan) if inplace else bind(plan), plan.outputs
+    integers = [i for i, operand in enumerate(operands) if type(operand) is int]
+    if integers:
+        run = _checking_range(run, plan, integers)
+
+    def in_place(operands: tuple[Any, ...], buffers: list[Any]) -> Array:
+        if type(buffers[position]) is _ndarray and not buffers[position].flags.writeable:
+            _check_target(op, buffers[position])
+        run(buffers)
+        return operands[position]
+
+    if inplace:
+        return in_place
+    first = metas[0]
+    if not any(type(operand) is Tensor for operand in operands):
+        return (lambda _, b: run(b)[0]) if len(metas) == 1 else lambda _, b: tuple(run(b))
+    if len(metas) == 1 and first:
+        return lambda _, b: Tensor(first, run(b)[0])
+    return lambda _, b: tuple([m and Tensor(m, r) for m, r in zip(metas, run(b), strict=True)])
+
+
+def _checking_range(run: Callable[..., Any], plan: Plan, positions: list[int]) -> Any:
+    """A Python int that the call's dtype cannot hold is refused, not wrapped."""
+    if plan.dtype in FLOATS:
+        low, high = -sys.float_info.max, sys.float_info.max
+    elif plan.dtype.kind == "b":
+        low, high = 0, 1
+    else:
+        low, high = np.iinfo(plan.dtype).min, np.iinfo(plan.dtype).max
+
+    def checked(buffers: list[Any]) -> Any:
+        for position in positions:
+            if not low <= buffers[position] <= high:
+                raise ValueError(
+                    f"{plan.op.name}: {plan.op.inputs[position]}={buffers[position]} does not fit "
+                    f"{plan.dtype}; use {low}..{high}, or cast the tensor to a wider dtype"
+                )
+        return run(buffers)
+
+    return checked
+
+
+def _check_target(op: OpDef, target: Any) -> None:
+    if not isinstance(target, Tensor | np.ndarray):
+        raise TypeError(
+            f"{op.name}_: {op.inplace} is a {type(target).__name__}, which cannot be written to; "
+            f"pass an array, or use {op.name}"
+        )
+    if isinstance(target, np.ndarray):
+        if overlaps_itself(target.shape, target.strides, target.itemsize):
+            raise self_overlap_error(op.name, op.inplace, target.shape)
+        if not target.flags.writeable:
+            raise ValueError(f"{op.name}_: {op.inplace} is read-only; copy it, or use {op.name}")
+
+
+def _apply_converted(
+    name: str, operands: tuple[Any, ...], attributes: tuple[Any, ...], wanted: Any, inplace: bool
+) -> Array:
+    """The slow path, for operands that first have to become plain arrays or numbers."""
+    op = KernelFactory.op(name)
+
+    def convert(argument: str, operand: Any) -> Any:
+        if isinstance(operand, Tensor):
+            return Tensor(operand._meta, operand._buffer)
+        if operand is None:
+            return None
+        if isinstance(operand, int | float) and not isinstance(operand, np.generic):
+            return int(operand) if isinstance(operand, int) else float(operand)
+        return host_array(operand, f"{name}: {argument}")
+
+    converted = tuple(map(convert, op.inputs, operands))
+    if not inplace:
+        return apply(name, converted, attributes, wanted)
+    position = op.inputs.index(op.inplace)
+    target = operands[position]
+    _check_target(op, target)
+    result = apply(name, converted, attributes, wanted, inplace=True)
+    if isinstance(target, np.ndarray) and not is_addressable(target):
+        target[...] = result
+    return target

@@ -1,0 +1,189 @@
+"""The public tensor."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from minphi.backends.cpu import array_over
+from minphi.core.backend import Buffer
+from minphi.core.devices import as_device, backend_name, get_backend
+from minphi.core.dtypes import DType, as_dtype
+from minphi.core.errors import DeviceError
+from minphi.core.keys import Layout
+from minphi.core.meta import HOST, Shape, TensorMeta, dense_meta
+from minphi.dispatch.transforms import converter
+from minphi.eager import dlpack
+from minphi.eager.arrays import host_array, host_meta
+
+Operand: TypeAlias = "Tensor | ArrayLike"
+# An op returns its caller's kind of array, which no annotation can follow.
+Array: TypeAlias = Any
+
+_PICKLE_FORMAT = 1
+_LEGACY_STREAM = 1  # stream 0, as DLPack and the CUDA array interface write it
+
+
+def _operator(op: str, reflected: bool = False, inplace: bool = False) -> Callable[..., "Tensor"]:
+    def method(self: "Tensor", other: Operand) -> "Tensor":
+        operands = (other, self) if reflected else (self, other)
+        result: Tensor = Tensor._apply(op, operands, (), None, inplace)
+        return result
+
+    return method
+
+
+class Tensor:
+    """An array on a device. Make one with `to_tensor`."""
+
+    __module__ = "minphi"  # pickles name the class, so it must not move with this file
+    __slots__ = ("__weakref__", "_buffer", "_meta")
+    __array_priority__ = 100  # `array + tensor` comes to __radd__
+    _apply: ClassVar[Callable[..., Any]]  # set by eager.apply, which imports this module
+
+    def __init__(self, meta: TensorMeta, buffer: Buffer) -> None:
+        self._meta = meta
+        self._buffer = buffer
+
+    @property
+    def shape(self) -> Shape:
+        return self._meta.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._meta.dtype
+
+    @property
+    def device(self) -> str:
+        return self._meta.device
+
+    @property
+    def layout(self) -> Layout:
+        return self._meta.layout
+
+    def numpy(self) -> NDArray[Any]:
+        """The data as a NumPy array: shared on the CPU, copied from any other device."""
+        array: NDArray[Any] = self.to(HOST)._buffer
+        return array.view()  # so that reshaping it in place leaves ours alone
+
+    def to(self, device: object) -> "Tensor":
+        """This tensor if it is already on `device`, or else a copy there."""
+        return self._as(as_device(device, "Tensor.to"), self.dtype)
+
+    def _as(self, device: str, dtype: DType, copy: bool = False) -> "Tensor":
+        if (device, dtype) == (self.device, self.dtype) and not copy:
+            return self
+        meta = dense_meta(self.shape, dtype, device, self.layout)
+        return Tensor(meta, converter(self._meta, meta)(self._buffer))
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __pow__, __rpow__ = _operator("elementwise_pow"), _operator("elementwise_pow", reflected=True)
+    __iadd__, __isub__ = _operator("add", inplace=True), _operator("subtract", inplace=True)
+    __imul__, __itruediv__ = _operator("multiply", inplace=True), _operator("divide", inplace=True)
+
+    def __neg__(self) -> "Tensor":
+        return self * -1
+
+    def __abs__(self) -> "Tensor":
+        result: Tensor = Tensor._apply("abs", (self,), ())
+        return result
+
+    def __bool__(self) -> bool:
+        return bool(self._item("bool"))
+
+    def __int__(self) -> int:
+        return int(self._item("int"))
+
+    def __float__(self) -> float:
+        return float(self._item("float"))
+
+    def _item(self, kind: str) -> Any:
+        if self._meta.size != 1:
+            raise ValueError(f"a Tensor of shape {self.shape} is not one {kind}; use its .numpy()")
+        return self.numpy().item()
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
+        return f"Tensor({values}, shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if self.device == HOST:
+            return np.array(self.numpy(), dtype, copy=copy)
+        if copy is False:
+            raise ValueError(f"a Tensor on {self.device} cannot be shared with NumPy; allow a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if backend_name(self.device) != "GPU":
+            raise AttributeError(f"a Tensor on {self.device} has no __cuda_array_interface__")
+        backend = get_backend(self.device)
+        interface = backend.expose(self._buffer, self._meta).__cuda_array_interface__
+        return {**interface, "stream": backend.current_stream() or _LEGACY_STREAM}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if self.device == HOST:
+            return dlpack.CPU, 0
+        if backend_name(self.device) != "GPU":
+            raise BufferError(f"DLPack has no code for {self.device}; use .to('cpu') first")
+        return dlpack.CUDA, int(self.device.partition(":")[2] or 0)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        device = self.__dlpack_device__()
+        if dl_device is not None and tuple(dl_device) != device:
+            if tuple(dl_device) != (dlpack.CPU, 0) or copy is False:
+                raise BufferError(f"cannot export from {self.device} to {dl_device}; use .to()")
+            return self.to(HOST).__dlpack__(max_version=max_version)
+        tensor = self._as(self.device, self.dtype, bool(copy))
+        if self.device == HOST:
+            if stream is not None:
+                raise ValueError(f"__dlpack__: stream={stream} means nothing on the CPU; pass None")
+            return dlpack.capsule(tensor._buffer, device, max_version)
+        if stream != -1:
+            get_backend(self.device).precede(stream or _LEGACY_STREAM)
+        return dlpack.capsule(array_over(tensor._buffer, tensor._meta), device, max_version)
+
+    def __getstate__(self) -> dict[str, Any]:
+        bits = self.numpy().view(f"u{self.dtype.itemsize}")
+        layout = Layout.NHWC if self.layout == Layout.NHWC else Layout.NCHW
+        names = {"dtype": self.dtype.name, "layout": layout.value, "device": self.device}
+        return {"format": _PICKLE_FORMAT, "bits": bits, **names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise ValueError(f"this Tensor was pickled in format {state['format']}; upgrade minphi")
+        try:
+            device = get_backend(as_device(state["device"], "pickle")).device
+        except (DeviceError, ValueError) as error:
+            warnings.warn(f"loading a {state['device']} Tensor onto the CPU: {error}", stacklevel=2)
+            device = HOST
+        dtype = as_dtype(state["dtype"], "pickle")
+        array = host_array(state["bits"], "pickle").view(dtype)
+        self._meta = dense_meta(array.shape, dtype, device, Layout(state["layout"]))
+        self._buffer = converter(host_meta(array, "pickle"), self._meta)(array)
+
+
+def to_tensor(data: Operand, device: object = None, dtype: Any = None) -> Tensor:
+    """A Tensor of `data`, sharing its memory unless `device` or `dtype` calls for a copy.
+
+    `device` is "cpu", "gpu", "gpu:1", a plug-in's name, or "auto": the GPU if it is usable.
+    """
+    if not isinstance(data, Tensor):
+        array = host_array(data, "to_tensor: data").view()
+        data = Tensor(host_meta(array, "to_tensor"), array)
+    return data._as(
+        data.device if device is None else as_device(device, "to_tensor"),
+        data.dtype if dtype is None else as_dtype(dtype, "to_tensor"),
+    )

@@ -1,0 +1,5 @@
+"""Tools for testing kernels and code that calls them."""
+
+from minphi.testing.mock_backend import MockBackend
+
+__all__ = ["MockBackend"]
