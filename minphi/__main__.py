@@ -1,0 +1,5 @@
+import sys
+
+from minphi.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""`minphi bench`: the same workloads, timed by the same method, for minphi and its peers."""

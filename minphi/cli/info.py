@@ -1,0 +1,42 @@
+"""`minphi info`."""
+
+import importlib.metadata
+import platform
+import sys
+from argparse import Namespace
+
+from minphi.cli.output import print_table
+from minphi.core.devices import backend_names, get_backend
+from minphi.core.errors import DeviceError
+from minphi.core.factory import KernelFactory, list_kernels
+from minphi.dispatch.fallback import current_policy
+from minphi.kernels.cpu.threads import thread_count
+from minphi.kernels.funcs.cache import cache_directory
+
+
+def run(options: Namespace) -> int:
+    rows = [("minphi", sys.modules["minphi"].__version__), ("python", platform.python_version())]
+    rows += [(name, _version(name)) for name in ("numpy", "ml_dtypes", "numba", "numba-cuda")]
+    rows += [(name, _status(name)) for name in backend_names()]
+    rows += [
+        ("registry", f"{len(KernelFactory)} ops, {len(list_kernels())} kernels"),
+        ("fallback", current_policy()),
+        ("CPU threads", str(thread_count())),
+        ("compile cache", str(cache_directory())),
+    ]
+    print_table(("item", "value"), rows)
+    return 0
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _status(backend: str) -> str:
+    try:
+        return get_backend(backend.lower()).describe()
+    except DeviceError as error:
+        return str(error)

@@ -1,0 +1,96 @@
+import os
+import shutil
+import tempfile
+
+import hypothesis
+import numpy as np
+import pytest
+
+import minphi as mp
+from minphi.backends.pool import Pool
+from minphi.core.devices import as_device, get_backend
+from minphi.dispatch import fallback
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--exact-allocations",
+        action="store_true",
+        help="no pooling and no rounding, so that compute-sanitizer sees every tensor's bounds",
+    )
+
+
+def pytest_configure(config):
+    if "MINPHI_CACHE_DIR" not in os.environ:
+        directory = os.environ["MINPHI_CACHE_DIR"] = tempfile.mkdtemp(prefix="minphi-test-")
+        config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
+    os.environ.pop("MINPHI_FALLBACK", None)
+    if config.getoption("--exact-allocations"):
+        os.environ["MINPHI_POOL_MB"] = "0"
+        Pool.size_class = lambda self, nbytes: max(nbytes, 1)
+
+
+@pytest.fixture(autouse=True)
+def gpu_tests_need_a_gpu_and_never_fall_back(request):
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    if as_device("auto", "tests") != "gpu":
+        pytest.skip("no usable GPU")
+    with mp.fallback("error"):
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Outputs start as NaN bits, so that a reused block cannot hide an unwritten element."""
+    backend = get_backend(request.param)
+    allocator = backend.allocator
+
+    def poisoning_allocator(meta):
+        allocate, nbytes = allocator(meta), meta.size * meta.dtype.itemsize
+
+        def poisoned():
+            buffer = allocate()
+            if nbytes:
+                backend.copy_to_device(backend.address(buffer), np.full(nbytes, 0xFF, np.uint8))
+            return buffer
+
+        return poisoned
+
+    monkeypatch.setattr(backend, "allocator", poisoning_allocator)
+    mp.KernelFactory.invalidate()
+    yield request.param
+    mp.KernelFactory.invalidate()
+
+
+@pytest.fixture
+def mock():
+    fallback._warned.clear()
+    return mp.register_backend(mp.testing.MockBackend("MOCK"))
+
+
+@pytest.fixture
+def register():
+    """`mp.register_kernel`, undone after the test."""
+    kernels = []
+
+    def register(*args, **kwargs):
+        def decorate(function):
+            kernels.append(mp.register_kernel(*args, **kwargs)(function))
+            return function
+
+        return decorate
+
+    yield register
+    for kernel in kernels:
+        mp.KernelFactory.remove(kernel)

@@ -1,0 +1,65 @@
+"""The memory pool and the CPU's threads."""
+
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import minphi as mp
+from minphi.backends.pool import Pool
+from minphi.core.devices import get_backend
+from tests.support import run_python
+
+
+def test_a_pool_reuses_blocks_and_keeps_to_its_limit(monkeypatch):
+    monkeypatch.setenv("MINPHI_POOL_MB", "1")
+    addresses, released = iter(range(1, 100)), []
+    pool = Pool(lambda size: next(addresses), released.append, precision=4)
+    assert pool.size_class(1000_000) == pool.size_class(1040_000) == 1 << 20
+    pointers = [pool.take(512).pointer for _ in range(2)]
+    assert pointers == [1, 1]
+    blocks = [pool.take(size << 10) for size in (400, 400, 400, 2000)]
+    del blocks
+    assert pool.usage()[:2] == (0, 800 << 10)
+    pool.trim()
+    assert (sorted(released), pool.usage().cached) == ([1, 2, 3, 4, 5], 0)
+
+
+def test_a_view_keeps_its_block_out_of_the_pool():
+    x, pool = np.ones(1 << 18, np.float32), get_backend("cpu").pool
+    view = mp.add(x, 1.0)[5:].reshape(-1, 1).T
+    assert not np.shares_memory(view, mp.add(x, 2.0))
+    mp.release_memory()
+    assert (view.min(), view.max(), pool.usage().cached) == (2, 2, 0)
+    del view
+    assert pool.usage().cached == x.nbytes
+
+
+def test_a_gradient_allocates_no_full_size_temporary():
+    x, y, out_grad = np.ones((512, 1), "f4"), np.ones((1, 4096), "f4"), np.ones((512, 4096), "f4")
+    mp.multiply_grad(x, y, out_grad)
+    mp.release_memory()
+    tracemalloc.start()
+    mp.multiply_grad(x, y, out_grad)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < out_grad.nbytes // 8
+
+
+def test_concurrent_callers():
+    x = np.arange(1 << 19)
+    with ThreadPoolExecutor(8) as pool:
+        totals = list(pool.map(lambda n: int(mp.sum(mp.add(x, n))), range(200)))
+    assert totals == [int((x + n).sum()) for n in range(200)]
+
+
+def test_a_forked_child_after_parallel_work():
+    code = """
+        import os, numpy as np, minphi as mp
+        x = np.arange(1 << 20)
+        total = mp.sum(x)
+        if not os.fork():
+            os._exit(7 if mp.sum(x) == total else 1)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(code, MINPHI_NUM_THREADS="4") == "7"

@@ -1,0 +1,131 @@
+"""The kernels' planners, which need no GPU."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from minphi.core.dtypes import DTYPES, INT64
+from minphi.core.kernel import Signature
+from minphi.core.meta import dense_meta
+from minphi.kernels import formulas
+from minphi.kernels.cpu import kthvalue as cpu_kthvalue
+from minphi.kernels.cuda.selection import Method, plan_selection
+from minphi.kernels.cuda.tiling import THREADS, Access, plan_tiling, plan_variant
+from minphi.kernels.funcs.loops import plan_loops
+from minphi.kernels.funcs.rows import plan_rows
+from minphi.kernels.funcs.spaces import Dim, count, divisor_words
+
+MULTIPROCESSORS = 132
+sizes = st.builds(lambda base, power: base << power, st.integers(1, 9), st.integers(0, 18))
+
+
+def loops_of(op, dtype, inputs, outputs):
+    def meta(shape):
+        return None if shape is None else dense_meta(shape, DTYPES[dtype], "gpu")
+
+    inputs = {name: meta(shape) for name, shape in inputs.items()}
+    signature = Signature(None, DTYPES[dtype], inputs, {}, tuple(map(meta, outputs)))
+    return plan_loops(getattr(formulas, op).formula, signature)
+
+
+def gradient_loops(x, y, dtype="float32", wanted=(True, True)):
+    inputs = {"x": x, "y": y, "out_grad": np.broadcast_shapes(x, y)}
+    outputs = [shape if keep else None for shape, keep in zip((x, y), wanted, strict=True)]
+    return loops_of("multiply_grad", dtype, inputs, outputs)
+
+
+def rows_of(shape, axis=-1, dtype="float32"):
+    rest = tuple(np.delete(shape, axis).tolist())
+    metas = [(shape, DTYPES[dtype]), (rest, DTYPES[dtype]), (rest, INT64)]
+    return plan_rows(axis, *(dense_meta(*meta, "gpu") for meta in metas))
+
+
+def test_dimensions_merge_and_one_loop_writes_both_gradients():
+    (loop,) = gradient_loops((16, 3, 224, 224), (16, 1, 1, 1))
+    assert ([dim.size for dim in loop.kept], [dim.size for dim in loop.swept]) == ([16], [150528])
+    assert not loop.inner_is_kept
+
+
+def test_only_wanted_sums_get_a_loop():
+    assert len(gradient_loops((4, 1), (1, 8))) == 2
+    (loop,) = gradient_loops((4, 8), (8,), wanted=(True, False))
+    assert not loop.body.sums
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "dtype", "width"),
+    [
+        ((1001,), (1,), "float32", 4),
+        ((9, 128), (128,), "float16", 8),
+        ((9, 12), (9, 1), "float16", 4),
+        ((9, 49), (9, 1), "float32", 1),
+    ],
+)
+def test_packs_are_as_wide_as_the_rows_allow(x, y, dtype, width):
+    variant = plan_variant(*gradient_loops(x, y, dtype))
+    assert (variant.width, variant.access[0]) == (
+        width,
+        Access.VECTOR if width > 1 else Access.SAME,
+    )
+
+
+def test_indices_widen_for_huge_tensors():
+    assert [plan_variant(*gradient_loops((n, 4), (4,))).index_bits for n in (99, 1 << 29)] == [
+        32,
+        64,
+    ]
+
+
+@given(sizes, sizes, sizes, st.sampled_from(["010", "101", "100", "001", "000"]))
+def test_a_tiling_covers_its_outputs_with_bounded_scratch(a, b, c, pattern):
+    y = tuple(n if kept == "1" else 1 for n, kept in zip((a, b, c), pattern, strict=True))
+    (loop,) = gradient_loops((a, b, c), y)
+    variant = plan_variant(loop)
+    blocks, splits, lanes = plan_tiling(loop, variant, MULTIPROCESSORS)
+    per_block = THREADS // lanes * (variant.width if variant.by_columns else 1)
+    assert blocks * per_block >= count(loop.kept)
+    assert splits == 1 or (
+        splits * count(loop.kept) * 4 <= 1 << 19 and max(splits, blocks) < 1 << 16
+    )
+
+
+@given(st.sampled_from([32, 64]), st.data())
+def test_division_by_multiplication(bits, data):
+    size, n = (data.draw(st.integers(1, (1 << bits - 1) - 1)) for _ in range(2))
+    _, multiplier, shift = divisor_words((Dim(size, ()),), bits)
+    assert (n * multiplier >> bits) + n >> shift == n // size
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "method"),
+    [
+        ((3, 32), 2, Method.BISECT),
+        ((3, 33), 2, Method.RADIX),
+        ((265, 1024), 2, Method.BISECT),
+        ((265, 1025), 2, Method.RADIX),
+        ((265, 1025), 1, Method.EXTREME),
+        ((265, 1025), 1025, Method.EXTREME),
+        ((66, 49152), 2, Method.RADIX),
+        ((66, 49153), 2, Method.SHARED_RADIX),
+        ((67, 49153), 2, Method.RADIX),
+        ((200, 1 << 31), 1, Method.SHARED_RADIX),
+    ],
+)
+def test_the_gpu_method(shape, k, method):
+    assert plan_selection(rows_of(shape), k, MULTIPROCESSORS).method is method
+
+
+@given(
+    sizes, sizes, st.sampled_from([0, 1]), st.sampled_from(["float16", "int64"]), st.integers(1, 64)
+)
+def test_selection_scratch_is_at_most_the_input_and_a_megabyte(a, b, axis, dtype, threads):
+    rows, itemsize = rows_of((a, b), axis, dtype), DTYPES[dtype].itemsize
+    allowed = math.prod((a, b)) * itemsize + (1 << 20)
+    assert plan_selection(rows, 1, MULTIPROCESSORS).scratch_bytes <= allowed
+    schedule = cpu_kthvalue.plan_schedule(rows, threads)
+    assert schedule.scratch_elements * itemsize <= allowed
+    assert schedule.tasks >= 1
+    assert schedule.shares_rows or (schedule.tile > 0) == (rows.step != 1)

@@ -1,0 +1,69 @@
+"""Every family of GPU kernel compiles and assembles, with no GPU."""
+
+import pkgutil
+import re
+
+import pytest
+
+from minphi.core.dtypes import DTYPES
+from minphi.kernels.cuda import selection, tiling
+from tests.references import ELEMENTWISE
+from tests.test_planners import gradient_loops, loops_of
+
+pytest.importorskip("numba_cuda")
+HOPPER, TURING = (9, 0), (7, 5)
+
+
+def compiled(builder, variant, capability=HOPPER, doubles=False):
+    from minphi.kernels.cuda import toolchain
+
+    ptx = toolchain.compile_ptx(pkgutil.resolve_name(builder)(variant), capability)
+    assert toolchain.assemble(ptx, capability).startswith(b"\x7fELF")
+    assert ".local" not in ptx
+    assert doubles or ".f64" not in ptx
+    assert not re.search(r"(atom|red)\.\S*\.f(16|32|64)", ptx)
+    assert ("griddepcontrol.wait" in ptx) == (capability >= HOPPER)
+    return ptx
+
+
+def elementwise(loop, capability=HOPPER, **changes):
+    variant = tiling.plan_variant(loop)._replace(**changes)
+    builder = "minphi.kernels.cuda.elementwise_code:build"
+    return compiled(builder, variant, capability, doubles=loop.body.dtype.name == "float64")
+
+
+@pytest.mark.parametrize("op", ELEMENTWISE)
+def test_every_formula_stays_in_float32(op):
+    inputs = dict.fromkeys(["x", "y", "weight", "out_grad"], (64,))
+    outputs = [(64,)] * (1 + (op.endswith("_grad") and op not in ("abs_grad", "lerp_weight_grad")))
+    (loop,) = loops_of(op.replace("abs", "absolute"), "float32", inputs, outputs)
+    assert "st.global.v4" in elementwise(loop)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("y", [(5, 64), (5, 1), (64,)], ids=["map", "rows", "columns"])
+def test_accesses_are_16_bytes(y, dtype):
+    ptx = elementwise(*gradient_loops((5, 64), y, dtype))
+    for access in ("ld", "st"):
+        assert re.search(rf"{access}\.global\.(v4\.[bfu]32|v2\.[bfu]64)", ptx)
+
+
+@pytest.mark.parametrize("y", [(3, 5, 64), (5, 1), (3, 1, 64)], ids=["map", "rows", "columns"])
+@pytest.mark.parametrize("access", [tiling.Access.ADJACENT, tiling.Access.SCATTERED])
+def test_unaligned_and_64_bit_variants_on_the_oldest_gpu(y, access):
+    (loop,) = gradient_loops((3, 5, 64), y, "bfloat16")
+    assert "global.v4" not in elementwise(loop, TURING, index_bits=64, access=(access,) * 5)
+
+
+@pytest.mark.parametrize("method", selection.Method)
+@pytest.mark.parametrize(
+    ("dtype", "capability"), [("float16", HOPPER), ("float32", TURING), ("float64", HOPPER)]
+)
+def test_selection(method, dtype, capability):
+    variant = selection.Variant(DTYPES[dtype], 2, 16, 1024, contiguous=capability == HOPPER)
+    assert ".entry" in compiled(method.value, variant, capability)
+
+
+def test_scatter_and_the_benchmarks_delay():
+    assert ".entry" in compiled("minphi.kernels.cuda.rows_code:build_scatter", (2, 1))
+    assert "globaltimer" in compiled("minphi.bench.delay_code:build", None)

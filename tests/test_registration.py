@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+
+import minphi as mp
+from tests.support import assert_same, run_python
+
+
+def test_a_kernel_for_a_new_dtype():
+    x = np.array([[9, 2, 5]], np.uint8)
+
+    @mp.register_kernel("kthvalue", backend="cpu", dtypes=["uint8"])
+    def kthvalue_u8(ctx, x, k, axis, keepdim, out, indices):
+        assert (ctx.stream, ctx.scratch(3, "int64").shape) == (None, (3,))
+        indices[...] = np.argsort(x, axis, kind="stable").take(k - 1, axis)
+        out[...] = np.sort(x, axis).take(k - 1, axis)
+
+    try:
+        assert [out.tolist() for out in mp.kthvalue(x, 2)] == [[5], [2]]
+        (record,) = mp.list_kernels("kthvalue", dtype="uint8")
+        assert (record.backend, record.layout) == ("CPU", "ALL_LAYOUT")
+        assert "test_registration.py:" in record.source
+    finally:
+        mp.unregister_kernel(kthvalue_u8)
+    with pytest.raises(mp.KernelNotFoundError):
+        mp.kthvalue(x, 2)
+    with pytest.raises(ValueError, match="is not registered"):
+        mp.unregister_kernel(kthvalue_u8)
+
+
+def test_overrides_stack_and_unwind_in_any_order(register):
+    def filling(value):
+        return register("add", dtypes="float32", override=True)(
+            lambda _, x, y, out: out.fill(value)
+        )
+
+    def result():
+        return float(mp.add(np.float32(1), 1))
+
+    assert result() == 2
+    first, second = filling(10), filling(20)
+    assert (result(), len(mp.list_kernels("add", "CPU", dtype="float32"))) == (20, 1)
+    mp.unregister_kernel(first)
+    assert result() == 20
+    mp.unregister_kernel(second)
+    assert result() == 2
+
+
+def test_a_taken_key_names_both_sources_and_registers_nothing():
+    with pytest.raises(ValueError, match=r"test_registration.py:\d+.*formulas:add.*override=True"):
+        mp.register_kernel("add", dtypes=["int8", "float32"])(lambda ctx, x, y, out: None)
+    assert not mp.list_kernels("add", dtype="int8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"op": "ad"}, ValueError, "did you mean 'add'"),
+        ({"backend": "TPU"}, ValueError, "unknown backend 'TPU'"),
+        ({"layout": "NWHC"}, ValueError, "unknown layout"),
+        ({"dtypes": []}, ValueError, "is empty"),
+        ({"dtypes": ["int9"]}, TypeError, "not supported"),
+        ({}, TypeError, r"parameters \(ctx, x, y, out\)"),
+    ],
+)
+def test_bad_registrations(arguments, error, message):
+    with pytest.raises(error, match=message):
+        mp.register_kernel(**{"op": "add", "dtypes": ["int8"]} | arguments)(lambda ctx, x: None)
+
+
+def test_a_plain_kernel_gets_promoted_inputs_and_none_for_unwanted_outputs(register):
+    @register("multiply_grad", dtypes="float32", override=True)
+    def kernel(ctx, x, y, out_grad, x_grad, y_grad):
+        assert [(a.dtype, a.shape) for a in (x, y, x_grad)] == [
+            ("f4", (2,)),
+            ("f4", ()),
+            ("f4", (2,)),
+        ]
+        assert y_grad is None
+        x_grad[...] = out_grad * y
+
+    x_grad, _ = mp.multiply_grad(np.ones(2, "f2"), 3, np.ones(2, "f4"), wanted=(True, False))
+    assert_same(x_grad, np.full(2, 3, "f2"))
+
+
+def test_a_plain_kernel_in_place_aliases_nothing_and_may_fail_harmlessly(register):
+    @register("add", dtypes="int8")
+    def kernel(ctx, x, y, out):
+        out.fill(0)
+        if y < 0:
+            raise RuntimeError("negative")
+        out += x + y
+
+    x = np.array([1, 2], np.int8)
+    with pytest.raises(RuntimeError):
+        mp.add_(x, -1)
+    assert mp.add_(x, 1).tolist() == [2, 3]
+
+
+def test_importing_and_listing_load_neither_numba_nor_cuda():
+    code = """
+        import sys, threading, minphi as mp
+        assert mp.list_kernels("lerp", backend="gpu")
+        loaded = {name.partition(".")[0] for name in sys.modules}
+        heavy = {"numba", "llvmlite", "cuda", "torch", "rich", "yaml"}
+        print(loaded & heavy, threading.active_count())
+    """
+    assert run_python(code) == "set() 1"
