@@ -1,0 +1,42 @@
+"""The checkout's layout, and the examples in the docs."""
+
+import doctest
+import tomllib
+
+import pytest
+
+import minphi as mp
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("name", ["kernels", "codegen", "ops.yaml"])
+def test_the_package_links_to_the_top_level(name):
+    assert (ROOT / "minphi" / name).is_symlink()
+    assert (ROOT / "minphi" / name).resolve() == (ROOT / name).resolve()
+
+
+def test_every_package_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {
+        ".".join(("minphi", *path.parent.relative_to(ROOT).parts)).replace(
+            "minphi.minphi", "minphi"
+        )
+        for top in ("minphi", "kernels", "codegen")
+        for path in (ROOT / top).rglob("*.py")
+    }
+    assert found == set(listed)
+
+
+def test_the_public_names_exist_and_are_documented():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert [name for name in mp.__all__ if not hasattr(mp, name) or name not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, mock):
+    text = page.read_text(encoding="utf-8").replace("```", "")
+    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    assert len(examples.examples) >= text.count("python\n")
+    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0
