@@ -8,6 +8,7 @@ and sums any result whose output is smaller than they are.
 import math
 from dataclasses import replace
 
+from minphi.core.dtypes import DTYPES, HALVES
 from minphi.core.kernel import Signature
 from minphi.core.meta import TensorMeta
 from minphi.kernels.elementwise import ElementwiseKernel as formula
@@ -140,8 +141,7 @@ def absolute_grad(x: float, out_grad: float) -> float:
     return out_grad * (1.0 if x > 0.0 else -1.0 if x < 0.0 else 0.0)
 
 
-@formula
-def cast(x: float) -> float:
+def _identity(x: float) -> float:
     return x
 
 
@@ -163,6 +163,16 @@ def _with_summed_axes(meta: TensorMeta | None, signature: Signature) -> TensorMe
     return meta._replace(shape=tuple(shape), strides=tuple(strides))
 
 
+def _copy_halves_as_bits(signature: Signature) -> Signature:
+    """A trip through float32 would change a NaN's bits."""
+    x, (out,) = signature.inputs["x"], signature.outputs
+    if not (x and out and x.dtype == out.dtype and x.dtype in HALVES) or x.is_number:
+        return signature
+    bits = DTYPES["uint16"]
+    x, out = x._replace(dtype=bits), out._replace(dtype=bits)
+    return replace(signature, dtype=bits, inputs={"x": x}, outputs=(out,))
+
+
 def _align_sum(signature: Signature) -> Signature:
     out = _with_summed_axes(signature.outputs[0], signature)
     return replace(signature, dtype=out.dtype, outputs=(out,))
@@ -173,5 +183,6 @@ def _align_sum_grad(signature: Signature) -> Signature:
     return replace(signature, inputs=signature.inputs | {"out_grad": out_grad})
 
 
-total = formula(cast.formula, align=_align_sum)
+cast = formula(_identity, align=_copy_halves_as_bits)
+total = formula(_identity, align=_align_sum)
 total_grad = formula(cast_grad.formula, align=_align_sum_grad)

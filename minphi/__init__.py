@@ -5,8 +5,9 @@ from minphi.api import *  # noqa: F403
 from minphi.core.backend import Backend, Memory
 from minphi.core.devices import declare_backend, register_backend, release_memory, synchronize
 from minphi.core.errors import DeviceError, FallbackWarning, KernelNotFoundError
-from minphi.core.factory import KernelFactory, list_kernels
+from minphi.core.factory import KernelFactory
 from minphi.core.keys import KernelKey, Layout
+from minphi.core.listing import list_kernels
 from minphi.dispatch.fallback import fallback
 from minphi.eager.apply import call
 from minphi.eager.tensor import Tensor, to_tensor

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any, TypeVar
 
-from minphi.core.devices import backend_names
+from minphi.core.devices import known_backend
 from minphi.core.dtypes import as_dtype
-from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel
-from minphi.core.keys import KernelKey, as_backend_name, as_layout
+from minphi.core.keys import KernelKey, as_layout
 from minphi.core.opdef import OpDef
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,9 +28,7 @@ def register_kernel(
 
     `capturable` declares a GPU kernel safe inside a CUDA graph.
     """
-    definition, name = KernelFactory.op(op), as_backend_name(backend)
-    if name not in backend_names():
-        raise ValueError(f"{op}: unknown backend {backend!r}; {suggest(name, backend_names())}")
+    definition, name = KernelFactory.op(op), known_backend(backend, op)
     several = isinstance(dtypes, Iterable) and not isinstance(dtypes, str | Enum)
     keys = dict.fromkeys(
         KernelKey(name, as_layout(layout, op), as_dtype(dtype, op))
@@ -73,6 +70,9 @@ def _check_signature(op: OpDef, function: Callable[..., Any]) -> None:
         raise TypeError(f"{op.name}: {function!r} is not a function; write one and {remedy}")
     signature = inspect.signature(getattr(function, "py_func", function))
     try:
-        signature.bind(*names)
+        given = signature.bind(*names).arguments
     except TypeError:
-        raise TypeError(f"{op.name}: {_source(function)} takes {signature}; {remedy}") from None
+        given = None
+    # Parameters may have any names, but one of the spec's in another's place is surely a slip.
+    if given is None or any(name in names and name != meant for name, meant in given.items()):
+        raise TypeError(f"{op.name}: {_source(function)} takes {signature}; {remedy}")

@@ -72,6 +72,7 @@ def test_a_tensor_decides_the_kind_of_the_result():
         (lambda: mp.cast(F32, "flaot32"), TypeError, "cast: .*did you mean 'float32'"),
         (lambda: mp.add_grad(F32, F32, F32[:1]), ValueError, r"out_grad has shape \(1,\)"),
         (lambda: mp.add_grad(F32, F32, F32, wanted=[True]), ValueError, "one bool for each"),
+        (lambda: mp.list_kernels(backend="gup"), ValueError, "unknown backend 'gup'"),
         (lambda: mp.call("lrep", F32), mp.KernelNotFoundError, "did you mean 'lerp'"),
         (lambda: mp.call("kthvalue", F32), TypeError, "k is missing"),
         (lambda: mp.call("sum", F32, axes=0), TypeError, "did you mean 'axis'"),
@@ -155,3 +156,14 @@ def test_the_largest_input_sets_the_layout_and_nchw_wins_ties():
     x = random((2, 3, 4, 5), "float32")
     assert mp.add(mp.to_tensor(x[0]), channels_last(x)).layout == "NHWC"
     assert mp.add(mp.to_tensor(channels_last(x)), x).layout == "NCHW"
+
+
+def test_an_nhwc_kernel_cannot_serve_another_rank(register):
+    register("abs", layout="NHWC", dtypes="int8")(lambda ctx, x, out: None)
+    with pytest.raises(mp.KernelNotFoundError, match="rank-4"):
+        mp.abs(np.ones(3, np.int8))
+
+
+def test_a_number_as_out_grad_yields_to_x():
+    assert_same(mp.sum_grad(F16, 1), F16)
+    assert_same(mp.kthvalue_grad(F16, np.int64(1), 2.0, 1), np.array([0, 2, 0], "f2"))

@@ -105,3 +105,36 @@ def test_importing_and_listing_load_neither_numba_nor_cuda():
         print(loaded & heavy, threading.active_count())
     """
     assert run_python(code) == "set() 1"
+
+
+def test_an_njit_kernel(register):
+    import numba
+
+    @register("abs", dtypes="int8")
+    @numba.njit
+    def kernel(ctx, x, out):
+        out[:] = np.abs(x)
+
+    assert mp.abs(np.array([-2], np.int8)).tolist() == [2]
+
+
+def test_a_half_kernel_gets_an_unrounded_number(register):
+    register("multiply", dtypes="float16", override=True)(
+        lambda _, x, y, out: np.multiply(x, y, out=out)
+    )
+    assert mp.multiply(np.full(1, 2.0**-10, "f2"), 2.0**17).tolist() == [128]
+
+
+def test_parameters_out_of_order_are_refused():
+    with pytest.raises(TypeError, match=r"parameters \(ctx, x, y, out\)"):
+        mp.register_kernel("add", dtypes="int8")(lambda ctx, out, x, y: None)
+
+
+def test_a_bound_method_can_be_unregistered():
+    class Kernels:
+        def absolute(self, ctx, x, out): ...
+
+    kernels = Kernels()
+    mp.register_kernel("abs", dtypes="int8")(kernels.absolute)
+    mp.unregister_kernel(kernels.absolute)
+    assert not mp.list_kernels("abs", dtype="int8")

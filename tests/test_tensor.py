@@ -90,3 +90,29 @@ def test_unusable_devices_say_why():
         mp.to_tensor(1, "cuda:99")
     assert as_device("CUDA:0", "test") == "gpu"
     assert mp.to_tensor(1, "auto").device in ("cpu", "gpu")
+
+
+def test_numpy_functions_and_comparisons(device):
+    array = same = np.ones(2)
+    array -= (tensor := mp.to_tensor([1.0, np.nan], device))
+    assert array is same
+    assert_same(array, [0, np.nan])
+    assert np.isnan(tensor).tolist() == (tensor != 1).tolist() == [False, True]
+    assert (tensor == tensor).tolist() == [True, False]
+    with pytest.raises(TypeError):
+        np.sqrt(array, out=tensor)
+
+
+def test_python_ints_convert_exactly_or_not_at_all():
+    assert mp.to_tensor([1, 2**63 + 1], dtype="uint64").numpy().tolist() == [1, 2**63 + 1]
+    assert float(mp.to_tensor(10**20, dtype="float64")) == 1e20
+    with pytest.raises(ValueError, match=r"to_tensor: .*300"):
+        mp.to_tensor([300], dtype="uint8")
+
+
+def test_a_copy_keeps_a_nans_bits(device):
+    bits = np.array([0xFFC1, 0x7F81] * 9, np.uint16)
+    assert_same(
+        mp.cast(mp.to_tensor(bits.view(DTYPES["bfloat16"]), device), "bfloat16").numpy().view("u2"),
+        bits,
+    )

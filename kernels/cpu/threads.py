@@ -80,15 +80,13 @@ def runner(kernel: NativeKernel, tasks: int) -> Callable[[bytes], None]:
 
     def run(words: bytes) -> None:
         team = _team()
-        if helpers <= 0 or not team.in_use.acquire(blocking=False):
+        if helpers <= 0 or team.in_use.locked():
             for task in range(tasks):
                 kernel(words, task)
             return
-        try:
+        with team.in_use:
             team.kernel.value, team.words.value = address, words
             team.wake(helpers, serve)
             serve(team.state, tasks)
-        finally:
-            team.in_use.release()
 
     return run

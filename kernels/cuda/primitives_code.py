@@ -143,16 +143,24 @@ def pointer_to(_: Any, memory: Any, offset: Any) -> Any:
     return types.CPointer(memory.dtype)(memory, types.int64), emit
 
 
-def _atomic(operation: str) -> Any:
-    @intrinsic
-    def update(_: Any, pointer: Any, index: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-            target = builder.gep(args[0], [args[1]])
-            return builder.atomic_rmw(operation, target, args[2], "monotonic")
+@intrinsic
+def atomic_add(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
+        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[2], "monotonic")
 
-        return pointer.dtype(pointer, types.int32, pointer.dtype), emit
+    return pointer.dtype(pointer, types.int32, pointer.dtype), emit
 
-    return update
+
+@intrinsic
+def atomic_or(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    """Sets bits of a 64-bit word, by halves: in shared memory, a whole word takes a retry loop."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        halves = builder.bitcast(builder.gep(args[0], [args[1]]), I32.as_pointer())
+        for i, half in enumerate(_lanes(builder, builder.bitcast(args[2], ir.VectorType(I32, 2)))):
+            builder.atomic_rmw("or", builder.gep(halves, [I32(i)]), half, "monotonic")
+
+    return types.void(pointer, types.int32, types.int64), emit
 
 
 def _across_warp(operation: str) -> Any:
@@ -179,7 +187,6 @@ def _across_warp(operation: str) -> Any:
     return combine
 
 
-atomic_add, atomic_or = _atomic("add"), _atomic("or")
 warp_total, warp_or = _across_warp("add"), _across_warp("or")
 
 

@@ -26,7 +26,11 @@ class Block(Memory):
     size: int
 
     def __del__(self) -> None:
-        self.owner.give_back(self.pointer, self.size)
+        try:
+            pool, size = self.owner, self.size
+        except AttributeError:  # Ctrl-C came before `take` had filled it in
+            return
+        pool.give_back(self.pointer, size)
 
 
 class Pool:

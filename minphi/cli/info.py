@@ -8,7 +8,8 @@ from argparse import Namespace
 from minphi.cli.output import print_table
 from minphi.core.devices import backend_names, get_backend
 from minphi.core.errors import DeviceError
-from minphi.core.factory import KernelFactory, list_kernels
+from minphi.core.factory import KernelFactory
+from minphi.core.listing import list_kernels
 from minphi.dispatch.fallback import current_policy
 from minphi.kernels.cpu.threads import thread_count
 from minphi.kernels.funcs.cache import cache_directory

@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from minphi.cli.output import print_table
-from minphi.core.factory import list_kernels
+from minphi.core.listing import list_kernels
 
 
 def run(options: Namespace) -> int:

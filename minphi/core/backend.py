@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -59,6 +60,10 @@ class Backend(ABC):
     def expose(self, buffer: Buffer, meta: TensorMeta) -> Any:
         """The object that a plain kernel receives for a tensor."""
         return buffer
+
+    def activated(self) -> AbstractContextManager[Any]:
+        """Makes this the current device while a plain kernel runs."""
+        return nullcontext()
 
     def current_stream(self) -> Any:
         return None

@@ -46,6 +46,13 @@ def backend_names() -> tuple[str, ...]:
     return tuple(_registered)
 
 
+def known_backend(value: object, where: str) -> str:
+    name = as_backend_name(value)
+    if name not in _registered:
+        raise ValueError(f"{where}: unknown backend {value!r}; {suggest(name, _registered)}")
+    return name
+
+
 def backend_name(device: str) -> str:
     return device.partition(":")[0].upper()
 

@@ -4,10 +4,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from minphi.core.dtypes import as_dtype
 from minphi.core.errors import UnknownOpError, suggest
-from minphi.core.kernel import Kernel, KernelRecord
-from minphi.core.keys import GENERIC_LAYOUTS, KernelKey, as_backend_name, as_layout
+from minphi.core.kernel import Kernel
+from minphi.core.keys import GENERIC_LAYOUTS, KernelKey
 from minphi.core.opdef import OpDef
 
 
@@ -75,7 +74,7 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
         with self._lock:
             removed = 0
             for name, kernels in self._history.items():
-                self._history[name] = tuple(k for k in kernels if k.function is not function)
+                self._history[name] = tuple(k for k in kernels if k.function != function)
                 removed += len(kernels) - len(self._history[name])
             self.invalidate()
             return removed
@@ -94,23 +93,3 @@ def _newest(kernels: Iterable[Kernel]) -> dict[tuple[str, str, str], Kernel]:
 
 
 KernelFactory = Factory()
-
-
-def list_kernels(
-    op: str | None = None, backend: object = None, layout: object = None, dtype: Any = None
-) -> list[KernelRecord]:
-    """The registered kernels that match every given filter. Imports and compiles nothing."""
-    filters: dict[str, str] = {}
-    if backend is not None:
-        filters["backend"] = as_backend_name(backend)
-    if layout is not None:
-        filters["layout"] = as_layout(layout, "list_kernels")
-    if dtype is not None:
-        filters["dtype"] = as_dtype(dtype, "list_kernels").name
-    names = KernelFactory if op is None else [KernelFactory.op(op).name]
-    return [
-        kernel.record
-        for name in names
-        for kernel in KernelFactory[name].values()
-        if all(getattr(kernel.key, field) == value for field, value in filters.items())
-    ]

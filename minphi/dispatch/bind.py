@@ -85,13 +85,15 @@ def bind_kernel(plan: Plan, outputs: Metas) -> Launch:
 
 
 def _plain_launch(code: Callable[..., Any], plan: Plan, backend: Backend, outputs: Metas) -> Launch:
-    context = KernelContext(plan.op.name, backend)
+    is_jitted = hasattr(code, "py_func")  # Numba could not take the context
+    context = None if is_jitted else KernelContext(plan.op.name, backend)
     metas, count = plan.kernel_inputs + outputs, len(plan.inputs)
 
     def launch(*buffers: Buffer) -> None:
         pairs = zip(buffers, metas, strict=True)
         tensors = [backend.expose(buffer, meta) if meta else None for buffer, meta in pairs]
-        code(context, *tensors[:count], *plan.attributes, *tensors[count:])
+        with backend.activated():
+            code(context, *tensors[:count], *plan.attributes, *tensors[count:])
 
     return launch
 

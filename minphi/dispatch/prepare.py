@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minphi.core.devices import backend_name
-from minphi.core.dtypes import DType
+from minphi.core.dtypes import DType, compute_dtype
 from minphi.core.kernel import Kernel, PlannedKernel
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.meta import HOST, TensorMeta, dense_meta, number_meta
@@ -45,6 +45,8 @@ def prepare(
 
     rule = RULES[op.infer_meta]
     promoted = {n: m for n, m in tensors.items() if rule.promotes_all or n in op.dtype_from}
+    if all(meta.is_number for meta in promoted.values()):  # they yield to the first tensor
+        promoted |= list(tensors.items())[:1]
     dtype, device = promote(op.name, promoted), _device(op.name, tensors)
     arguments = dict(zip(op.arguments, inputs + attributes, strict=True))
     results = rule.infer(
@@ -55,10 +57,7 @@ def prepare(
     selection = select(op.name, key, any(len(meta.shape) == 4 for meta in tensors.values()))
     kernel = selection.kernel
     if kernel is None:
-        raise selection.not_found(
-            "not needed on the CPU" if device == HOST else f"the CPU has no {dtype} kernel either",
-            "use minphi.cast to reach a registered dtype, or add one with minphi.register_kernel",
-        )
+        raise selection.no_kernel()
 
     kernel_device = HOST if selection.is_fallback else device
     code = kernel.load()
@@ -73,6 +72,8 @@ def prepare(
         if elementwise and (meta.is_number or host_scalar):
             return number_meta(meta.dtype)
         wanted_dtype = dtype if name in promoted and not elementwise else meta.dtype
+        if meta.is_number and not planned:
+            wanted_dtype = compute_dtype(wanted_dtype)  # a number is not rounded to half
         return _in_layout(meta, wanted_dtype, kernel_device, kernel.key.layout)
 
     order = key.layout if kernel.key.layout == Layout.STRIDED else kernel.key.layout

@@ -19,6 +19,14 @@ class Selection:
     def is_fallback(self) -> bool:
         return self.kernel is not None and self.kernel.key.backend != self.key.backend
 
+    def no_kernel(self) -> KernelNotFoundError:
+        backend, dtype = self.key.backend, self.key.dtype
+        note = "not needed on the CPU" if backend == "CPU" else "the CPU has no kernel either"
+        remedy = "use minphi.cast to reach a registered dtype"
+        if any(k.dtype == dtype and k.backend in (backend, "CPU") for k in KernelFactory[self.op]):
+            remedy = "give the NHWC kernel a rank-4 input"
+        return self.not_found(note, f"{remedy}, or add a kernel with minphi.register_kernel")
+
     def not_found(self, fallback_note: str, remedy: str) -> KernelNotFoundError:
         registered: dict[str, dict[str, None]] = {}
         for key in KernelFactory[self.op]:

@@ -38,7 +38,7 @@ def copier(source: TensorMeta, target: TensorMeta) -> Launch:
     if source.device == target.device:
         if cast := _device_cast(source, target):
             return cast
-    elif (source.dtype, source.strides) == (target.dtype, target.strides) and _is_dense(source):
+    elif _same_bytes(source, target) and _is_dense(source):
         if source.device == HOST:
             return lambda array, memory: _upload(array, memory, target)
         if target.device == HOST:
@@ -119,6 +119,11 @@ def _upload(array: NDArray[Any], memory: Buffer, meta: TensorMeta) -> None:
 def _download(memory: Buffer, array: NDArray[Any], meta: TensorMeta) -> None:
     backend = get_backend(meta.device)
     backend.copy_to_host(array.ravel("K").view(np.uint8), backend.address(memory))
+
+
+def _same_bytes(source: TensorMeta, target: TensorMeta) -> bool:
+    axes = zip(source.shape, source.strides, target.strides, strict=True)
+    return source.dtype == target.dtype and all(size == 1 or a == b for size, a, b in axes)
 
 
 def _is_dense(meta: TensorMeta) -> bool:

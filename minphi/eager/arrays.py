@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minphi.core.dtypes import as_dtype
+from minphi.core.dtypes import FLOAT64, FLOATS, DType, as_dtype
 from minphi.core.meta import HOST, TensorMeta
 
 
@@ -23,6 +23,16 @@ def host_array(value: Any, where: str) -> NDArray[Any]:
         )
     dtype = as_dtype(array.dtype, where)
     return array if is_addressable(array) else array.astype(dtype, order="C")
+
+
+def exact_integers(data: Any, dtype: DType, where: str) -> Any:
+    """Python ints as an array for `dtype`, neither wrapped nor rounded. Other data as it is."""
+    if not all(type(leaf) is int for leaf in np.asarray(data, object).flat):
+        return data
+    try:
+        return np.asarray(data, FLOAT64 if dtype in FLOATS else dtype)
+    except OverflowError as error:
+        raise ValueError(f"{where}: {error}; choose a wider dtype than {dtype}") from None
 
 
 def is_addressable(array: NDArray[Any]) -> bool:

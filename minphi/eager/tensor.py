@@ -16,12 +16,19 @@ from minphi.core.keys import Layout
 from minphi.core.meta import HOST, Shape, TensorMeta, dense_meta
 from minphi.dispatch.transforms import converter
 from minphi.eager import dlpack
-from minphi.eager.arrays import host_array, host_meta
+from minphi.eager.arrays import exact_integers, host_array, host_meta
 
 Operand: TypeAlias = "Tensor | ArrayLike"
 # An op returns its caller's kind of array, which no annotation can follow.
 Array: TypeAlias = Any
 
+_UFUNC_OPS: dict[Any, str] = {
+    np.add: "add",
+    np.subtract: "subtract",
+    np.multiply: "multiply",
+    np.divide: "divide",
+    np.power: "elementwise_pow",
+}
 _PICKLE_FORMAT = 1
 _LEGACY_STREAM = 1  # stream 0, as DLPack and the CUDA array interface write it
 
@@ -40,7 +47,6 @@ class Tensor:
 
     __module__ = "minphi"  # pickles name the class, so it must not move with this file
     __slots__ = ("__weakref__", "_buffer", "_meta")
-    __array_priority__ = 100  # `array + tensor` comes to __radd__
     _apply: ClassVar[Callable[..., Any]]  # set by eager.apply, which imports this module
 
     def __init__(self, meta: TensorMeta, buffer: Buffer) -> None:
@@ -93,6 +99,15 @@ class Tensor:
         result: Tensor = Tensor._apply("abs", (self,), ())
         return result
 
+    def __eq__(self, other: object) -> Any:
+        """Compares values on the host, and gives a NumPy array."""
+        return self.numpy() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self.numpy() != other
+
+    __hash__ = object.__hash__
+
     def __bool__(self) -> bool:
         return bool(self._item("bool"))
 
@@ -117,6 +132,16 @@ class Tensor:
         if copy is False:
             raise ValueError(f"a Tensor on {self.device} cannot be shared with NumPy; allow a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """`array + tensor` is our op. The rest, `array += tensor` too, is NumPy's on the host."""
+        if ufunc in _UFUNC_OPS and method == "__call__" and not options:
+            return Tensor._apply(_UFUNC_OPS[ufunc], inputs, ())
+        written = inputs[:1] if method == "at" else options.get("out", ())
+        if any(isinstance(value, Tensor) for value in (*written, options.get("where"))):
+            return NotImplemented
+        arrays = [value.numpy() if isinstance(value, Tensor) else value for value in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -172,7 +197,8 @@ class Tensor:
         dtype = as_dtype(state["dtype"], "pickle")
         array = host_array(state["bits"], "pickle").view(dtype)
         self._meta = dense_meta(array.shape, dtype, device, Layout(state["layout"]))
-        self._buffer = converter(host_meta(array, "pickle"), self._meta)(array)
+        stored = host_meta(array, "pickle")
+        self._buffer = array if stored == self._meta else converter(stored, self._meta)(array)
 
 
 def to_tensor(data: Operand, device: object = None, dtype: Any = None) -> Tensor:
@@ -180,10 +206,13 @@ def to_tensor(data: Operand, device: object = None, dtype: Any = None) -> Tensor
 
     `device` is "cpu", "gpu", "gpu:1", a plug-in's name, or "auto": the GPU if it is usable.
     """
+    dtype = None if dtype is None else as_dtype(dtype, "to_tensor")
+    if dtype is not None and isinstance(data, list | tuple | int):
+        data = exact_integers(data, dtype, "to_tensor")
     if not isinstance(data, Tensor):
         array = host_array(data, "to_tensor: data").view()
         data = Tensor(host_meta(array, "to_tensor"), array)
     return data._as(
         data.device if device is None else as_device(device, "to_tensor"),
-        data.dtype if dtype is None else as_dtype(dtype, "to_tensor"),
+        data.dtype if dtype is None else dtype,
     )

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -101,6 +101,9 @@ class CudaBackend(Backend):
 
     def expose(self, buffer: Memory, meta: TensorMeta) -> Any:
         return DeviceArray(buffer, meta)
+
+    def activated(self) -> AbstractContextManager[Any]:
+        return self.context.current()
 
     def current_stream(self) -> int:
         return self.thread.stream.handle

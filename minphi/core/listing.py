@@ -1,0 +1,29 @@
+"""The registry as a flat list."""
+
+from typing import Any
+
+from minphi.core.devices import known_backend
+from minphi.core.dtypes import as_dtype
+from minphi.core.factory import KernelFactory
+from minphi.core.kernel import KernelRecord
+from minphi.core.keys import as_layout
+
+
+def list_kernels(
+    op: str | None = None, backend: object = None, layout: object = None, dtype: Any = None
+) -> list[KernelRecord]:
+    """The registered kernels that match every given filter. Imports and compiles nothing."""
+    filters: dict[str, str] = {}
+    if backend is not None:
+        filters["backend"] = known_backend(backend, "list_kernels")
+    if layout is not None:
+        filters["layout"] = as_layout(layout, "list_kernels")
+    if dtype is not None:
+        filters["dtype"] = as_dtype(dtype, "list_kernels").name
+    names = KernelFactory if op is None else [KernelFactory.op(op).name]
+    return [
+        kernel.record
+        for name in names
+        for kernel in KernelFactory[name].values()
+        if all(getattr(kernel.key, field) == value for field, value in filters.items())
+    ]
