@@ -80,12 +80,16 @@ def scans(dtype: DType) -> Scans:
         return 0  # only if another thread is changing the input
 
     @inlined
-    def select_among_few(keys: Any, count: int, rank: int) -> int:
+    def select_among_few(keys: Any, count: int, rank: int) -> tuple[int, bool]:
+        """The key at `rank`, and whether it is known to be the first of its equals."""
         keys[count] = keys[count + 1] = keys[count + 2] = most
         best, start = least, 0
         while start < count:
-            best, start = larger(best, largest_within_rank(keys, start, count, rank)), start + lanes
-        return best
+            largest, exact = largest_within_rank(keys, start, count, rank)
+            if exact:
+                return largest, True
+            best, start = larger(best, largest), start + lanes
+        return best, False
 
     @jitted
     def narrow(source: Any, count: int, rank: int, keys: Any, seed: int) -> tuple[int, int, int]:
@@ -96,7 +100,7 @@ def scans(dtype: DType) -> Scans:
         # Lean towards the middle, so that the answer most likely falls on the smaller side.
         place = rank * _SAMPLES // count
         lean = smaller(larger(_SAMPLES // 2 - place, -2), 2)
-        pivot = select_among_few(samples, _SAMPLES, place + lean)
+        pivot = select_among_few(samples, _SAMPLES, place + lean)[0]
         # Near an end the side is all but certain, so skip the counting, if a miss destroys nothing.
         if abs(lean) == 2 and least < pivot < most and not is_same_pointer(source, keys):
             low, high = (least, pivot - 1) if lean > 0 else (pivot + 1, most)
@@ -121,8 +125,8 @@ def scans(dtype: DType) -> Scans:
                     return pivot, rank
                 source = keys
             keep(source, count, least, most, keys)
-            key = select_among_few(keys, count, rank)
-            return key, rank - tally(keys, count, key)[0]
+            key, is_first = select_among_few(keys, count, rank)
+            return key, 0 if is_first else rank - tally(keys, count, key)[0]
 
     else:
         select_key = scans(integer).select

@@ -164,6 +164,7 @@ def ranking_function(key_dtype: DType) -> Any:
     def largest_within_rank(_: Any, keys: Any, start: Any, stop: Any, rank: Any) -> Any:
         """The block's largest key with at most `rank` keys below it, or the least integer.
 
+        With it comes a bit for each lane that has exactly `rank` below it, and so ends the search.
         keys[stop:stop + 3] must hold the greatest integer.
         """
 
@@ -183,9 +184,11 @@ def ranking_function(key_dtype: DType) -> Any:
             )
             chosen = builder.select(fits, block.keys, block.kind(-1 << 8 * key_dtype.itemsize - 1))
             name = f"llvm.vector.reduce.smax.{block.suffix}"
-            return builder.sext(block.call(name, block.kind.element, chosen), I64)
+            largest = builder.sext(block.call(name, block.kind.element, chosen), I64)
+            exact = block.mask(builder.icmp_signed("==", below, block.spread(args[3])))
+            return make_tuple(builder, [largest, exact])
 
-        return int64(keys, int64, int64, int64), emit
+        return types.UniTuple(int64, 2)(keys, int64, int64, int64), emit
 
     return largest_within_rank
 

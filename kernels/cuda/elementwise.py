@@ -32,7 +32,7 @@ def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
 
     sources = [(p, _alignment_mask(variant, n)) for n, p in enumerate(loop.positions)]
     partial_bytes = backend.pool.size_class(splits * count(loop.kept) * body.dtype.itemsize)
-    no_scratch = (0, 0) if body.sums else ()
+    sums, aligned = body.sums, launcher_for(())
 
     def launch(*buffers: Any) -> None:
         values: list[Any] = []
@@ -47,9 +47,10 @@ def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
         if splits > 1:
             stream = backend.thread.stream
             partials = stream.pool.take(partial_bytes)
-            launcher_for(unaligned)(*values, partials.pointer, stream.counters.pointer)
-        else:
-            launcher_for(unaligned)(*values, *no_scratch)
+            values += partials.pointer, stream.counters.pointer
+        elif sums:
+            values += 0, 0
+        (launcher_for(unaligned) if unaligned else aligned)(values)
 
     return launch
 

@@ -37,22 +37,15 @@ class _Kthvalue(PlannedKernel):
         run = launcher(backend, cubin, choice.grid, choice.threads, "QQQQQq", constants)
 
         def launch_once(x: Memory, out: Memory, indices: Memory) -> None:
-            run(x.pointer, out.pointer, indices.pointer, 0, 0, 0)
+            run((x.pointer, out.pointer, indices.pointer, 0, 0, 0))
 
         def launch_steps(x: Memory, out: Memory, indices: Memory) -> None:
-            records, counters = (
-                backend.allocate(choice.scratch_bytes),
-                backend.thread.stream.counters,
-            )
+            records = backend.allocate(choice.scratch_bytes)
+            pointers = [
+                m.pointer for m in (x, out, indices, records, backend.thread.stream.counters)
+            ]
             for stage in range(choice.launches):
-                run(
-                    x.pointer,
-                    out.pointer,
-                    indices.pointer,
-                    records.pointer,
-                    counters.pointer,
-                    stage,
-                )
+                run((*pointers, stage))
 
         return launch_once if choice.launches == 1 else launch_steps
 
@@ -74,7 +67,7 @@ class _KthvalueGrad(PlannedKernel):
 
         def launch(x: Memory, indices: Memory, out_grad: Memory, x_grad: Memory) -> None:
             fill(0, x_grad)
-            scatter(x_grad.pointer, indices.pointer, out_grad.pointer)
+            scatter((x_grad.pointer, indices.pointer, out_grad.pointer))
 
         return launch
 

@@ -4,6 +4,7 @@ Blocks come back from `__del__`, which can interrupt any code on any thread, so 
 a block changes hands only through one atomic list operation.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,7 +31,14 @@ class Block(Memory):
             pool, size = self.owner, self.size
         except AttributeError:  # Ctrl-C came before `take` had filled it in
             return
-        pool.give_back(self.pointer, size)
+        pool._in_use -= size
+        if pool._cached + size > pool.limit:
+            if size > pool.limit:
+                pool._release(self.pointer)
+                return
+            pool.trim(pool.limit - size)
+        pool._free[size].append(self.pointer)
+        pool._cached += size
 
 
 class Pool:
@@ -39,7 +47,7 @@ class Pool:
     ) -> None:
         """Sizes are rounded up to `precision` significant bits, so that near sizes share blocks."""
         self._acquire, self._release, self._precision = acquire, release, precision
-        self._free: dict[int, list[int]] = {}
+        self._free: dict[int, list[int]] = defaultdict(list)
         self.limit = integer_setting("MINPHI_POOL_MB", 1024, minimum=0) << 20
         self._in_use = self._cached = self._peak = 0
 
@@ -52,7 +60,7 @@ class Pool:
         try:
             pointer = self._free[size].pop()
             self._cached -= size
-        except LookupError:
+        except IndexError:
             pointer = self._acquire(size)
         self._in_use += size
         if self._in_use > self._peak:
@@ -60,16 +68,6 @@ class Pool:
         block: Block = Block()
         block.pointer, block.owner, block.size = pointer, self, size
         return block
-
-    def give_back(self, pointer: int, size: int) -> None:
-        self._in_use -= size
-        if self._cached + size > self.limit:
-            if size > self.limit:
-                self._release(pointer)
-                return
-            self.trim(self.limit - size)
-        self._free.setdefault(size, []).append(pointer)
-        self._cached += size
 
     def trim(self, keep: int = 0) -> None:
         """Releases blocks, longest-known sizes first, until at most `keep` bytes are cached."""

@@ -21,6 +21,8 @@ class QueuedTrial(Trial):
         self._hold_seconds = min(2 * self._rough_seconds * (self._calls + 1), 0.02)
 
     def sample(self) -> Timing:
+        if self._calls > 1:
+            self._wall(2 * self._calls)  # the other peers have had the host's caches meanwhile
         return self._time(self.peer.stream, lambda: self._call(1), lambda: self._call(self._calls))
 
     def _time(self, stream: int, warm_up: Callable[[], Any], batch: Callable[[], Any]) -> Timing:
@@ -28,7 +30,7 @@ class QueuedTrial(Trial):
         delay, start, stop = _instruments(backend)
         for _attempt in range(6):
             with backend.use_stream(stream):
-                delay(int(self._hold_seconds * 1e9))
+                delay([int(self._hold_seconds * 1e9)])
             warm_up()
             call(cu.cuEventRecord, start, stream)
             began = time.perf_counter()
@@ -69,7 +71,7 @@ class GraphTrial(QueuedTrial):
 
 
 @cache
-def _instruments(backend: CudaBackend) -> tuple[Callable[[int], None], Any, Any]:
+def _instruments(backend: CudaBackend) -> tuple[Callable[..., None], Any, Any]:
     cubin = load_cubin("minphi.bench.delay_code:build", None, backend.capability)
     start, stop = (backend.context.call(cu.cuEventCreate, 0) for _ in range(2))
     return launcher(backend, cubin, (1, 1), 1, "q", b""), start, stop

@@ -14,8 +14,8 @@ from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.prepare import Metas, Plan
 from minphi.dispatch.transforms import converter
 
-# One buffer or number for each input -> one buffer, or None, for each output.
-Run = Callable[[Sequence[Buffer]], list[Buffer]]
+# One buffer or number for each input -> the output's buffer, or a list if there are several.
+Run = Callable[[Sequence[Buffer]], Any]
 
 
 class KernelContext:
@@ -44,10 +44,10 @@ def bind(plan: Plan) -> Run:
     allocators = [backend.allocator(meta) if meta else _nothing for meta in plan.kernel_outputs]
     first = allocators[0]
 
-    def run_single(buffers: Sequence[Buffer]) -> list[Buffer]:
+    def run_single(buffers: Sequence[Buffer]) -> Buffer:
         output = first()
         launch(*buffers, output)
-        return [output]
+        return output
 
     def run_several(buffers: Sequence[Buffer]) -> list[Buffer]:
         outputs = [allocate() for allocate in allocators]
@@ -59,10 +59,10 @@ def bind(plan: Plan) -> Run:
         return run
     home, restore = get_backend(plan.device), _transform(plan.kernel_outputs, plan.outputs)
 
-    def run_and_restore(buffers: Sequence[Buffer]) -> list[Buffer]:
+    def run_and_restore(buffers: Sequence[Buffer]) -> Any:
         if plan.selection.is_fallback:
             permit_fallback(plan.selection, home)
-        return restore(run(buffers))
+        return restore([run(buffers)])[0] if run is run_single else restore(run(buffers))
 
     return run_and_restore
 

@@ -32,10 +32,9 @@ def bind_inplace(plan: Plan) -> Run:
     def detour() -> tuple[Run, Launch]:
         return bind(plan), copier(result, target)
 
-    def through_temporary(buffers: Sequence[Buffer]) -> list[Buffer]:
+    def through_temporary(buffers: Sequence[Buffer]) -> None:
         run, copy = detour()
-        copy(run(buffers)[0], buffers[position])
-        return []
+        copy(run(buffers), buffers[position])
 
     code = plan.kernel.load()
     elementwise = isinstance(code, PlannedKernel) and code.elementwise
@@ -51,13 +50,13 @@ def bind_inplace(plan: Plan) -> Run:
         if index != position and meta and meta.device == target.device
     ]
 
-    def run(buffers: Sequence[Buffer]) -> list[Buffer]:
+    def run(buffers: Sequence[Buffer]) -> None:
         for index, other_low, other_high, alike in others:
             gap = address(buffers[index]) - address(buffers[position])
             if gap + other_low < high and low < gap + other_high and not (alike and gap == 0):
-                return through_temporary(buffers)
+                through_temporary(buffers)
+                return
         launch(*buffers, buffers[position])
-        return []
 
     return run
 

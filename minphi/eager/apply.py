@@ -11,7 +11,7 @@ from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory
 from minphi.core.meta import TensorMeta, number_meta
 from minphi.core.opdef import REQUIRED, OpDef
-from minphi.dispatch.bind import bind
+from minphi.dispatch.bind import Run, bind
 from minphi.dispatch.inplace import bind_inplace, overlaps_itself, self_overlap_error
 from minphi.dispatch.prepare import Plan, prepare
 from minphi.eager.arrays import host_array, host_meta, is_addressable
@@ -23,7 +23,7 @@ _BY_TYPE: dict[type, TensorMeta | None] = {
     int: number_meta(INT64),
     type(None): None,
 }
-_ndarray = np.ndarray
+_ndarray, _new = np.ndarray, object.__new__
 
 
 def apply(
@@ -64,7 +64,13 @@ def apply(
             if len(cache) >= _CACHED_PLANS:
                 cache.clear()
             cache[signature] = bound
-        return bound(operands, buffers)
+        run, meta = bound
+        if meta is None:
+            result = run(buffers)
+            return operands[result] if inplace else result
+        tensor = _new(Tensor)
+        tensor._meta, tensor._buffer = meta, run(buffers)
+        return tensor
     except MemoryError as error:
         if str(error).startswith(f"{name}:"):
             raise
@@ -108,30 +114,34 @@ def plan_of(
 
 def _bind(
     op: OpDef, operands: tuple[Any, ...], attributes: tuple[Any, ...], wanted: Any, inplace: bool
-) -> Callable[[tuple[Any, ...], list[Any]], Array]:
+) -> tuple[Run, TensorMeta | None]:
+    """A function of the buffers, and a meta if its result is still to be made a Tensor.
+
+    In place, the function returns its target's position among the operands.
+    """
     if inplace:
         position = op.inputs.index(op.inplace)
         _check_target(op, operands[position])
     plan = plan_of(op, operands, attributes, wanted)
     run, metas = bind_inplace(plan) if inplace else bind(plan), plan.outputs
-    integers = [i for i, operand in enumerate(operands) if type(operand) is int]
-    if integers:
+    if integers := [i for i, operand in enumerate(operands) if type(operand) is int]:
         run = _checking_range(run, plan, integers)
 
-    def in_place(operands: tuple[Any, ...], buffers: list[Any]) -> Array:
+    def in_place(buffers: Sequence[Any]) -> int:
         if type(buffers[position]) is _ndarray and not buffers[position].flags.writeable:
             _check_target(op, buffers[position])
         run(buffers)
-        return operands[position]
+        return position
 
+    def to_tensors(buffers: Sequence[Any]) -> tuple[Tensor | None, ...]:
+        return tuple([m and Tensor(m, b) for m, b in zip(metas, run(buffers), strict=True)])
+
+    as_tensors = any(type(operand) is Tensor for operand in operands)
     if inplace:
-        return in_place
-    first = metas[0]
-    if not any(type(operand) is Tensor for operand in operands):
-        return (lambda _, b: run(b)[0]) if len(metas) == 1 else lambda _, b: tuple(run(b))
-    if len(metas) == 1 and first:
-        return lambda _, b: Tensor(first, run(b)[0])
-    return lambda _, b: tuple([m and Tensor(m, r) for m, r in zip(metas, run(b), strict=True)])
+        return in_place, None
+    if len(metas) == 1:
+        return run, metas[0] if as_tensors else None
+    return to_tensors if as_tensors else lambda buffers: tuple(run(buffers)), None
 
 
 def _checking_range(run: Callable[..., Any], plan: Plan, positions: list[int]) -> Any:

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -47,7 +47,7 @@ def launcher(
     threads: int,
     varying: str,
     constants: bytes,
-) -> Callable[..., None]:
+) -> Callable[[Sequence[Any]], None]:
     """A function of the kernel's leading 8-byte arguments, whose struct codes are `varying`.
 
     The kernel must call `wait_for_previous_kernel` before it touches memory.
@@ -58,7 +58,7 @@ def launcher(
     config_for = cache(partial(_config, backend, grid, threads))
     launch_kernel = cu.cuLaunchKernelEx
 
-    def launch(*values: Any) -> None:
+    def launch(values: Sequence[Any]) -> None:
         config, (buffer, extra) = config_for(thread.stream.handle), _parameters.block
         pack(buffer, 0, size, *values, constants)
         if launch_kernel(config, function, 0, extra)[0]:
