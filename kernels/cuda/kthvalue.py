@@ -1,10 +1,11 @@
-"""kthvalue and its gradient on the GPU: binds the planner's choice to its launch arguments."""
+"""kthvalue and its gradient on the GPU: binds the planner's choice to its launch arguments.
+
+Selecting a kernel imports this module, also where CUDA is not installed, so CUDA is imported late.
+"""
 
 import struct
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from minphi.backends.cuda.backend import CudaBackend
-from minphi.backends.cuda.launch import launcher
 from minphi.core.backend import Memory
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.kernels.cuda.native import load_cubin
@@ -12,6 +13,9 @@ from minphi.kernels.cuda.selection import Variant, plan_selection
 from minphi.kernels.funcs.rows import Rows, plan_gradient, plan_rows
 from minphi.kernels.funcs.sizes import ceil_div
 from minphi.kernels.funcs.spaces import divisor_words
+
+if TYPE_CHECKING:
+    from minphi.backends.cuda.backend import CudaBackend
 
 SCATTER_THREADS = 256
 
@@ -23,10 +27,12 @@ def _constants(rows: Rows, *first: int) -> bytes:
 
 class _Kthvalue(PlannedKernel):
     def plan(self, signature: Signature) -> Launch:
+        from minphi.backends.cuda.launch import launcher
+
         rows = plan_rows(signature.attributes["axis"], signature.inputs["x"], *signature.outputs)
         if rows.total == 0:
             return lambda *_: None
-        backend = cast(CudaBackend, signature.backend)
+        backend = cast("CudaBackend", signature.backend)
         k = signature.attributes["k"]
         choice = plan_selection(rows, k, backend.multiprocessors)
         variant = Variant(
@@ -52,11 +58,13 @@ class _Kthvalue(PlannedKernel):
 
 class _KthvalueGrad(PlannedKernel):
     def plan(self, signature: Signature) -> Launch:
+        from minphi.backends.cuda.launch import launcher
+
         fill, rows = plan_gradient(signature)
         if rows.total == 0:
             return lambda *_: None
         backend, variant = (
-            cast(CudaBackend, signature.backend),
+            cast("CudaBackend", signature.backend),
             (signature.dtype.itemsize, len(rows.space)),
         )
         cubin = load_cubin(
