@@ -41,17 +41,7 @@ def add_in_any_order(_: Any, total: Any, term: Any) -> Any:
     return total(total, total), emit
 
 
-@intrinsic
-def add_compensated(_: Any, total: Any, error: Any, term: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-        return scalar.make_tuple(builder, scalar.add_compensated(builder, *args))
-
-    return types.UniTuple(total, 2)(total, total, total), emit
-
-
-@intrinsic
-def settle(_: Any, total: Any, error: Any) -> Any:
-    return total(total, total), lambda context, builder, _, args: scalar.settle(builder, *args)
+add_compensated, settle = scalar.compensated_sum_functions(intrinsic, types)
 
 
 def element_functions(variant: Variant) -> tuple[Any, Any]:

@@ -5,7 +5,6 @@ Numba widens all integer arithmetic to 64 bits; `narrow` brings an index back to
 
 from typing import Any
 
-from minphi.kernels.cuda import tiling
 from minphi.kernels.cuda.pack_code import pack_functions
 from minphi.kernels.cuda.primitives_code import (
     ALL_LANES,
@@ -14,11 +13,9 @@ from minphi.kernels.cuda.primitives_code import (
     settle,
     wait_for_previous_kernel,
 )
-from minphi.kernels.cuda.tiling import Variant
+from minphi.kernels.cuda.tiling import THREADS, Variant
 from minphi.kernels.cuda.toolchain import Source, cuda, device, from_dtype, types
 from minphi.kernels.funcs.scalar_code import arithmetic_dtype
-
-THREADS = tiling.THREADS
 
 
 def build(variant: Variant) -> Source:

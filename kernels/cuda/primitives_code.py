@@ -188,16 +188,4 @@ def _across_warp(operation: str) -> Any:
 
 
 warp_total, warp_or = _across_warp("add"), _across_warp("or")
-
-
-@intrinsic
-def add_compensated(_: Any, total: Any, error: Any, term: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-        return scalar.make_tuple(builder, scalar.add_compensated(builder, *args))
-
-    return types.UniTuple(total, 2)(total, total, total), emit
-
-
-@intrinsic
-def settle(_: Any, total: Any, error: Any) -> Any:
-    return total(total, total), lambda context, builder, _, args: scalar.settle(builder, *args)
+add_compensated, settle = scalar.compensated_sum_functions(intrinsic, types)

@@ -158,7 +158,7 @@ class Converter:
         return b.select(b.fcmp_unordered("uno", value, value), kind(0), result)
 
 
-def add_compensated(builder: Any, total: Value, error: Value, term: Value) -> list[Value]:
+def _add_compensated(builder: Any, total: Value, error: Value, term: Value) -> list[Value]:
     """Knuth's two-sum: the new total, and `error` plus what rounding took from that total."""
     if isinstance(total.type, ir.IntType):
         return [builder.add(total, term), error]
@@ -169,9 +169,26 @@ def add_compensated(builder: Any, total: Value, error: Value, term: Value) -> li
     return [new_total, builder.fadd(error, lost)]
 
 
-def settle(builder: Any, total: Value, error: Value) -> Value:
+def _settle(builder: Any, total: Value, error: Value) -> Value:
     """The value of a compensated sum. Once the total is infinite, the error is NaN."""
     if isinstance(total.type, ir.IntType):
         return total
     is_nan = builder.fcmp_unordered("uno", error, error)
     return builder.select(is_nan, total, builder.fadd(total, error))
+
+
+def compensated_sum_functions(intrinsic: Any, types: Any) -> tuple[Any, Any]:
+    """`add_compensated` and `settle`, made with the CPU's or the GPU's own `intrinsic`."""
+
+    @intrinsic
+    def add_compensated(_: Any, total: Any, error: Any, term: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
+            return make_tuple(builder, _add_compensated(builder, *args))
+
+        return types.UniTuple(total, 2)(total, total, total), emit
+
+    @intrinsic
+    def settle(_: Any, total: Any, error: Any) -> Any:
+        return total(total, total), lambda context, builder, _, args: _settle(builder, *args)
+
+    return add_compensated, settle

@@ -64,6 +64,11 @@ class Kernel:
         return self.function if self.function is not None else pkgutil.resolve_name(self.source)
 
     @property
+    def is_elementwise(self) -> bool:
+        code = self.load()
+        return isinstance(code, PlannedKernel) and code.elementwise
+
+    @property
     def record(self) -> KernelRecord:
         key = self.key
         return KernelRecord(self.op, key.backend, key.layout.value, key.dtype, self.source)

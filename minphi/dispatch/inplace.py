@@ -8,7 +8,7 @@ import numpy as np
 
 from minphi.core.backend import Buffer
 from minphi.core.devices import get_backend
-from minphi.core.kernel import Launch, PlannedKernel
+from minphi.core.kernel import Launch
 from minphi.core.meta import Shape
 from minphi.dispatch.bind import Run, bind, bind_kernel
 from minphi.dispatch.prepare import Plan
@@ -36,9 +36,7 @@ def bind_inplace(plan: Plan) -> Run:
         run, copy = detour()
         copy(run(buffers), buffers[position])
 
-    code = plan.kernel.load()
-    elementwise = isinstance(code, PlannedKernel) and code.elementwise
-    if not (elementwise and target.device == plan.kernel_device == plan.device):
+    if not (plan.kernel.is_elementwise and target.device == plan.kernel_device == plan.device):
         return through_temporary
 
     launch, address = bind_kernel(plan, (target,)), get_backend(target.device).address

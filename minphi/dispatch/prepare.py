@@ -60,9 +60,7 @@ def prepare(
         raise selection.no_kernel()
 
     kernel_device = HOST if selection.is_fallback else device
-    code = kernel.load()
-    planned = isinstance(code, PlannedKernel)
-    elementwise = isinstance(code, PlannedKernel) and code.elementwise
+    planned, elementwise = isinstance(kernel.load(), PlannedKernel), kernel.is_elementwise
     unread = op.no_need_buffer if planned else ()
 
     def as_handed(name: str, meta: TensorMeta) -> TensorMeta:

@@ -1,5 +1,6 @@
 """Casts, layout copies and transfers between devices."""
 
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -36,8 +37,9 @@ def copier(source: TensorMeta, target: TensorMeta) -> Launch:
     if source.size == 0:
         return lambda *_: None
     if source.device == target.device:
-        if cast := _device_cast(source, target):
-            return cast
+        if cast := _device_cast(source):
+            backend = get_backend(source.device)
+            return cast.plan(Signature(backend, source.dtype, {"x": source}, {}, (target,)))
     elif _same_bytes(source, target) and _is_dense(source):
         if source.device == HOST:
             return lambda array, memory: _upload(array, memory, target)
@@ -60,17 +62,12 @@ def _number_array(number: float, meta: TensorMeta, place: Callable[..., Buffer] 
     return place(array) if place else array
 
 
-def _device_cast(source: TensorMeta, target: TensorMeta) -> Launch | None:
+def _device_cast(source: TensorMeta) -> PlannedKernel | None:
     """The device's own strided cast, even if a user has overridden it, since theirs may need it."""
+    wanted = backend_name(source.device), source.dtype.name
     for kernel in KernelFactory.history("cast"):
-        if (kernel.key.backend, kernel.key.dtype) == (
-            backend_name(target.device),
-            source.dtype.name,
-        ):
-            code = kernel.load()
-            if isinstance(code, PlannedKernel) and code.elementwise:
-                backend = get_backend(target.device)
-                return code.plan(Signature(backend, source.dtype, {"x": source}, {}, (target,)))
+        if (kernel.key.backend, kernel.key.dtype) == wanted and kernel.is_elementwise:
+            return typing.cast(PlannedKernel, kernel.load())
     return None
 
 
@@ -82,7 +79,7 @@ def _through(source: TensorMeta, middle: TensorMeta, target: TensorMeta) -> Laun
 def _compacting_copier(source: TensorMeta, target: TensorMeta) -> Launch:
     """From a device view with gaps."""
     dense = dense_meta(source.shape, source.dtype, source.device)
-    if _device_cast(source, dense):
+    if _device_cast(source):
         return _through(source, dense, target)
     finish = copier(source._replace(device=HOST), target)
     return lambda memory, result: finish(_mirror(memory, source)[1], result)
@@ -91,7 +88,7 @@ def _compacting_copier(source: TensorMeta, target: TensorMeta) -> Launch:
 def _scattering_copier(source: TensorMeta, target: TensorMeta) -> Launch:
     """From the host into a device view with gaps, whose bytes must survive."""
     dense = dense_meta(target.shape, target.dtype, target.device)
-    if _device_cast(dense, target):
+    if _device_cast(dense):
         return _through(source, dense, target)
     backend, fill = get_backend(target.device), copier(source, target._replace(device=HOST))
 
