@@ -1,14 +1,16 @@
 """A scalar formula as a kernel, on whichever backend the call is for."""
 
+import linecache
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 from minphi.core.kernel import Launch, PlannedKernel, Signature
-from minphi.kernels.funcs.loops import plan_loops
+from minphi.kernels.funcs.captures import FormulaError, frozen
+from minphi.kernels.funcs.loops import Loop, plan_loops
 
-_ENGINES = {
+ENGINES = {
     "CPU": "minphi.kernels.cpu.elementwise:bind_loop",
     "GPU": "minphi.kernels.cuda.elementwise:bind_loop",
 }
@@ -25,14 +27,47 @@ class ElementwiseKernel(PlannedKernel):
         self.formula, self._align = formula, align
 
     def plan(self, signature: Signature) -> Launch:
-        bind_loop = pkgutil.resolve_name(_ENGINES[signature.backend.name])
         loops = plan_loops(self.formula, self._align(signature) if self._align else signature)
-        launches: list[Launch] = [bind_loop(loop, signature.backend) for loop in loops]
-        if len(launches) == 1:
-            return launches[0]
+        return _bind(loops, signature)
 
-        def launch_all(*buffers: Any) -> None:
-            for launch in launches:
-                launch(*buffers)
 
-        return launch_all
+class UserFormulaKernel(PlannedKernel):
+    """A formula that may not compile, and whose globals may change. Its first call fixes them."""
+
+    elementwise = True
+
+    def __init__(self, op: str, formula: FunctionType, reads: Sequence[str]) -> None:
+        self._op, self._formula, self._reads = op, formula, reads
+        self._frozen: FunctionType | None = None
+
+    def plan(self, signature: Signature) -> Launch:
+        try:
+            formula = self._frozen or frozen(self._formula)
+            loops = plan_loops(formula, signature, self._reads)
+            launch = _bind(loops, signature)
+        except FormulaError as error:
+            code = self._formula.__code__
+            file, line = error.place or (code.co_filename, code.co_firstlineno)
+            text = linecache.getline(file, line).strip()
+            raise TypeError(
+                f"{self._op}: {file}:{line}: cannot compile the formula for the "
+                f"{signature.backend.name}: {error}\n"
+                + (f"    {text}\n" if text else "")
+                + "  use arithmetic, math functions, numbers and helpers made of those"
+            ) from None
+        if loops:
+            self._frozen = formula
+        return launch
+
+
+def _bind(loops: list[Loop], signature: Signature) -> Launch:
+    bind_loop = pkgutil.resolve_name(ENGINES[signature.backend.name])
+    launches: list[Launch] = [bind_loop(loop, signature.backend) for loop in loops]
+    if len(launches) == 1:
+        return launches[0]
+
+    def launch_all(*buffers: Any) -> None:
+        for launch in launches:
+            launch(*buffers)
+
+    return launch_all

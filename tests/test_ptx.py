@@ -6,8 +6,13 @@ import re
 import pytest
 
 from minphi.core.dtypes import DTYPES
+from minphi.core.kernel import Signature
+from minphi.core.meta import dense_meta
 from minphi.kernels.cuda import selection, tiling
+from minphi.kernels.funcs.captures import FormulaError, frozen
+from minphi.kernels.funcs.loops import plan_loops
 from tests.references import ELEMENTWISE
+from tests.test_formula_ops import FORMULAS
 from tests.test_planners import gradient_loops, loops_of
 
 pytest.importorskip("numba_cuda")
@@ -17,7 +22,7 @@ HOPPER, TURING = (9, 0), (7, 5)
 def compiled(builder, variant, capability=HOPPER, doubles=False):
     from minphi.kernels.cuda import toolchain
 
-    ptx = toolchain.compile_ptx(pkgutil.resolve_name(builder)(variant), capability)
+    ptx = toolchain.compile_ptx(lambda: pkgutil.resolve_name(builder)(variant), capability)
     assert toolchain.assemble(ptx, capability).startswith(b"\x7fELF")
     assert ".local" not in ptx
     assert doubles or ".f64" not in ptx
@@ -62,6 +67,23 @@ def test_unaligned_and_64_bit_variants_on_the_oldest_gpu(y, access):
 def test_selection(method, dtype, capability):
     variant = selection.Variant(DTYPES[dtype], 2, 16, 1024, contiguous=capability == HOPPER)
     assert ".entry" in compiled(method.value, variant, capability)
+
+
+def _formula_ptx(function, dtype="float32"):
+    meta = dense_meta((64,), DTYPES[dtype], "gpu")
+    (loop,) = plan_loops(frozen(function), Signature(None, meta.dtype, {"x": meta}, {}, (meta,)))
+    return elementwise(loop)
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_users_formula_stays_in_float32(name):
+    assert ".f64" not in _formula_ptx(FORMULAS[name])
+
+
+def test_a_formula_that_the_gpu_cannot_compile_names_its_line():
+    with pytest.raises(FormulaError, match="Unknown attribute 'size'") as caught:
+        _formula_ptx(lambda x: x.size)
+    assert caught.value.place[0] == __file__
 
 
 def test_scatter_and_the_benchmarks_delay():

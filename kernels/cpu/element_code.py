@@ -1,18 +1,22 @@
 """Intrinsics with which the CPU loops evaluate a formula of any number of operands."""
 
+import math
 import platform
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import int64, types, void
-from numba.core import cgutils
+from numba.core import cgutils, rewrites
+from numba.core import ir as numba_ir
 from numba.extending import intrinsic
 
 from minphi.kernels.cpu.elementwise import Step, Variant
 from minphi.kernels.cpu.jit import inlined
 from minphi.kernels.cpu.native import has_feature
 from minphi.kernels.funcs import scalar_code as scalar
+from minphi.kernels.funcs.formula_code import FormulaCompiler
 from minphi.kernels.funcs.scalar_code import F32, I8, I16, Value
 
 
@@ -24,7 +28,7 @@ class _HalfHardwareConverter(scalar.Converter):
         return self.builder.bitcast(self.builder.fptrunc(value, ir.HalfType()), I16)
 
 
-def _converter(builder: Any) -> scalar.Converter:
+def converter(builder: Any) -> scalar.Converter:
     in_hardware = has_feature("f16c") or platform.machine().lower() in ("aarch64", "arm64")
     return _HalfHardwareConverter(builder) if in_hardware else scalar.Converter(builder)
 
@@ -44,11 +48,21 @@ def add_in_any_order(_: Any, total: Any, term: Any) -> Any:
 add_compensated, settle = scalar.compensated_sum_functions(intrinsic, types)
 
 
+def _compile_call(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
+    dispatcher.compile(arguments)
+    return dispatcher.overloads[arguments]
+
+
+# `math` rounds to an integer, which cannot be NaN or huge. The GPU's result is a float.
+_ROUNDING = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc}
+_formulas = FormulaCompiler(inlined, _compile_call, intrinsic, numba_ir, rewrites, _ROUNDING)
+
+
 def element_functions(variant: Variant) -> tuple[Any, Any]:
     """`evaluate` and `store_sum` for one variant."""
     body, dtype = variant.body, scalar.arithmetic_dtype(variant.body.dtype)
     value_type = numba.from_dtype(dtype)
-    formula = inlined(scalar.with_literals_as(body.formula, dtype))
+    formula = _formulas.compile(body.formula, dtype, body.results)
 
     @intrinsic
     def evaluate(_: Any, cursor: Any, strides: Any, i: Any) -> Any:
@@ -56,7 +70,7 @@ def element_functions(variant: Variant) -> tuple[Any, Any]:
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
             addresses, byte_strides = (cgutils.unpack_tuple(builder, arg) for arg in args[:2])
-            convert = _converter(builder).convert
+            convert = converter(builder).convert
 
             def pointer(n: int) -> Value:
                 kind, step = scalar.storage_type(body.operands[n].dtype), variant.steps[n]
@@ -76,9 +90,7 @@ def element_functions(variant: Variant) -> tuple[Any, Any]:
                 else:
                     continue
                 values.append(convert(value, operand.dtype, body.dtype))
-            results = scalar.call_formula(
-                context, builder, numba.typeof(formula), value_type, values
-            )
+            results = formula.call(context, builder, values)
             for n, operand in enumerate(body.operands):
                 if operand.result is not None and not operand.summed:
                     value = convert(results[operand.result], body.dtype, operand.dtype)
@@ -90,7 +102,7 @@ def element_functions(variant: Variant) -> tuple[Any, Any]:
     @intrinsic
     def store_sum(_: Any, address: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            stored = _converter(builder).convert(args[1], body.dtype, body.operands[-1].dtype)
+            stored = converter(builder).convert(args[1], body.dtype, body.operands[-1].dtype)
             builder.store(stored, builder.inttoptr(args[0], stored.type.as_pointer()), align=1)
 
         return void(int64, value_type), emit

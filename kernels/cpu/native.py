@@ -6,6 +6,7 @@ Every kernel is a C function of (pointer to 64-bit words, task number). ctypes d
 import ctypes
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from minphi.kernels.funcs.cache import cached_code, compile_lock
+from minphi.kernels.funcs.captures import FormulaError
 
 ENTRY = "minphi_kernel"
 NativeKernel = Callable[[Any, int], None]
@@ -82,8 +84,11 @@ def _compile(function: Callable[..., None]) -> bytes:
     passes = llvm.create_new_module_pass_manager()
     passes.add_global_dead_code_eliminate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    for callee in module.functions:
+        if wrapped := re.fullmatch(r"numba_((?:gamma|ldexp|frexp)f?)", callee.name):
+            callee.name = wrapped[1].replace("gamma", "tgamma")  # the C library's own
     # Loading code that needs a symbol from Numba's runtime would abort a process that lacks it.
     missing = [f.name for f in module.functions if f.name.startswith(("numba_", "NRT_"))]
     if missing:
-        raise TypeError(f"a CPU kernel cannot raise or allocate, but this one calls {missing}")
+        raise FormulaError(f"a kernel cannot allocate or use Python, but it calls {missing[0]}")
     return bytes(machine.emit_object(module))

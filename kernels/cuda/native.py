@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, partial
 
 from minphi.kernels.funcs.cache import cached_code
 
@@ -16,7 +16,7 @@ def load_cubin(builder: str, variant: Hashable, capability: Capability) -> bytes
     def compile_cubin() -> bytes:
         from minphi.kernels.cuda import toolchain
 
-        source = pkgutil.resolve_name(builder)(variant)
-        return toolchain.assemble(toolchain.compile_ptx(source, capability), capability)
+        build = partial(pkgutil.resolve_name(builder), variant)
+        return toolchain.assemble(toolchain.compile_ptx(build, capability), capability)
 
     return cached_code((builder, variant, capability), compile_cubin)

@@ -13,7 +13,7 @@ from minphi.kernels.cuda.primitives_code import (
     unpack_dims,
 )
 from minphi.kernels.cuda.tiling import Access, Variant
-from minphi.kernels.cuda.toolchain import cgutils, device, from_dtype, intrinsic, typeof, types
+from minphi.kernels.cuda.toolchain import cgutils, formulas, from_dtype, intrinsic, types
 from minphi.kernels.funcs import scalar_code as scalar
 from minphi.kernels.funcs.scalar_code import Value
 
@@ -68,7 +68,7 @@ class _Packs:
 def pack_functions(variant: Variant) -> tuple[Any, Any, Any]:
     """`sweep`, `sweep_one` (for the elements after the last whole pack) and `store_sums`."""
     body, dtype = variant.body, scalar.arithmetic_dtype(variant.body.dtype)
-    formula = device(scalar.with_literals_as(body.formula, dtype))
+    formula = formulas.compile(body.formula, dtype, body.results)
     single = variant._replace(width=1, unroll=1, access=(Access.SAME,) * len(body.operands))
 
     @intrinsic
@@ -112,9 +112,7 @@ def _sweep(variant: Variant, formula: Any, value_type: Any) -> Any:
                 values = [
                     packs.convert(pack[n][lane], body.operands[n].dtype, body.dtype) for n in inputs
                 ]
-                results.append(
-                    scalar.call_formula(context, builder, typeof(formula), value_type, values)
-                )
+                results.append(formula.call(context, builder, values))
             with builder.if_then(ok):
                 for n, operand in enumerate(body.operands):
                     if operand.result is not None and not operand.summed:

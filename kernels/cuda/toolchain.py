@@ -7,21 +7,25 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvjitlink
 from numba import cuda
 from numba.cuda import cgutils, compiler, dispatcher, types
+from numba.cuda.core import ir, rewrites
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.extending import intrinsic
 from numba.cuda.np.numpy_support import from_dtype
-from numba.cuda.typing.typeof import typeof
 
 from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
 from minphi.kernels.cuda.native import Capability
+from minphi.kernels.funcs.formula_code import FormulaCompiler
 
-__all__ = ["Source", "cgutils", "cuda", "device", "from_dtype", "intrinsic", "typeof", "types"]
+__all__ = ["Source", "cgutils", "cuda", "device", "formulas", "from_dtype", "intrinsic", "types"]
 
 restore_row_stack()
 # A device function keeps its first target's code, so one that depends on the target is made anew
 # for each kernel.
 device = cuda.jit(device=True, forceinline=True)
+formulas = FormulaCompiler(
+    device, lambda function, types: function.compile_device(types), intrinsic, ir, rewrites, {}
+)
 
 
 class Source(NamedTuple):
@@ -36,12 +40,13 @@ def target_capability() -> Capability:
     return capability
 
 
-def compile_ptx(source: Source, capability: Capability) -> str:
+def compile_ptx(build: Callable[[], Source], capability: Capability) -> str:
     with global_compiler_lock:
         # Device functions ask the current device for the target, and there may be none.
         ask_driver = dispatcher.get_current_device
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
         try:
+            source = build()
             library, _ = compiler._compile_pyfunc_with_fixup(
                 source.kernel,
                 source.argument_types,

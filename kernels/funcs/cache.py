@@ -15,7 +15,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType
+
+import numpy as np
+
+from minphi.kernels.funcs.captures import is_helper, with_captures
 
 _DIGEST_BYTES = 32
 _TOOLCHAIN = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
@@ -90,11 +94,16 @@ def _environment() -> str:
 def _describe(value: object) -> str:
     """Text that is the same in every process exactly when the value is."""
     if isinstance(value, tuple):
-        return f"({','.join(map(_describe, value))})"
+        return f"{getattr(value, '_fields', '')}({','.join(map(_describe, value))})"
     if isinstance(value, CodeType):
-        return _describe((value.co_code, value.co_consts, value.co_names, value.co_argcount))
-    if isinstance(value, FunctionType):
-        captured = [cell.cell_contents for cell in value.__closure__ or ()]
-        captured += [value.__globals__.get(name) for name in value.__code__.co_names]
-        return _describe((value.__code__, *(item for item in captured if item is not value)))
+        names = value.co_names, value.co_varnames, value.co_argcount, value.co_exceptiontable
+        return _describe((value.co_code, value.co_consts, *names))
+    if is_helper(value):
+        captured: list[tuple[str, object]] = []
+        with_captures(value, lambda item, name: captured.append((name, item)))
+        return _describe((value.__code__, *captured))
+    if isinstance(value, np.ndarray):
+        return repr((value.dtype, value.shape, hashlib.sha256(value.tobytes()).hexdigest()))
+    if callable(value):
+        return f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', value)}"
     return repr(value)

@@ -6,6 +6,7 @@ outputs are sums.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Body(NamedTuple):
     """What a loop does to one element. Operands are the inputs, full outputs, then the sum."""
 
     formula: FunctionType
+    results: int
     dtype: DType  # of the arithmetic
     operands: tuple[Operand, ...]
 
@@ -50,9 +52,12 @@ class Loop:
     inner_is_kept: bool
 
 
-def plan_loops(formula: FunctionType, signature: Signature) -> list[Loop]:
+def plan_loops(
+    formula: FunctionType, signature: Signature, reads: Sequence[str] = ()
+) -> list[Loop]:
+    """`reads` names the input behind each parameter, where the parameters themselves do not."""
     names, dtype = list(signature.inputs), compute_dtype(signature.dtype)
-    parameters = formula.__code__.co_varnames[: formula.__code__.co_argcount]
+    parameters = reads or formula.__code__.co_varnames[: formula.__code__.co_argcount]
     metas = dict(enumerate([*signature.inputs.values(), *signature.outputs]))
     present = {position: meta for position, meta in metas.items() if meta}
     inputs = {p: _input(present[p], dtype) for p in map(names.index, parameters)}
@@ -67,7 +72,8 @@ def plan_loops(formula: FunctionType, signature: Signature) -> list[Loop]:
         else:
             sums.append({position: output._replace(summed=True)})
     groups = [full | sums[0], *sums[1:]] if sums else [full] if full else []
-    return [_loop(formula, dtype, inputs | group, present, shape) for group in groups]
+    body = Body(formula, len(signature.outputs), dtype, ())
+    return [_loop(body, inputs | group, present, shape) for group in groups]
 
 
 def _input(meta: TensorMeta, dtype: DType) -> Operand:
@@ -84,13 +90,9 @@ def _broadcast(shapes: list[Shape]) -> Shape:
 
 
 def _loop(
-    formula: FunctionType,
-    dtype: DType,
-    operands: dict[int, Operand],
-    metas: dict[int, TensorMeta],
-    shape: Shape,
+    body: Body, operands: dict[int, Operand], metas: dict[int, TensorMeta], shape: Shape
 ) -> Loop:
-    body, tensors = Body(formula, dtype, tuple(operands.values())), [metas[p] for p in operands]
+    body, tensors = body._replace(operands=tuple(operands.values())), [metas[p] for p in operands]
     # Scattered writes cost more than scattered reads, so a full output leads if there is one.
     lead = max(
         range(len(tensors)),

@@ -1,10 +1,9 @@
-"""LLVM IR for single values: dtypes, conversions and calls to a formula, on either backend.
+"""LLVM IR for single values: dtypes, conversions and compensated sums, on either backend.
 
 Numba has no half types on the CPU, so on both backends they are held as 16-bit integers.
 """
 
 import math
-from types import FunctionType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,31 +24,6 @@ def storage_type(dtype: DType) -> Any:
 def arithmetic_dtype(dtype: DType) -> DType:
     """Numba's bool is one bit wide, so a stored bool is handled as the byte that it is."""
     return np.dtype(np.uint8) if dtype == BOOL else dtype
-
-
-def with_literals_as(formula: Any, dtype: DType) -> FunctionType:
-    """A copy whose float literals have `dtype`. Python's would widen float32 to float64."""
-
-    def retype(constant: object) -> object:
-        return dtype.type(constant) if isinstance(constant, float) else constant
-
-    code = formula.__code__.replace(co_consts=tuple(map(retype, formula.__code__.co_consts)))
-    return FunctionType(code, formula.__globals__, closure=formula.__closure__)
-
-
-def call_formula(
-    context: Any, builder: Any, formula_type: Any, value_type: Any, values: list[Value]
-) -> list[Value]:
-    """The results of a jitted formula, each as `value_type`."""
-    signature = formula_type.get_call_type(context.typing_context, (value_type,) * len(values), {})
-    returned = context.get_function(formula_type, signature)(builder, values)
-    types = getattr(signature.return_type, "types", None)
-    if types is None:
-        return [context.cast(builder, returned, signature.return_type, value_type)]
-    return [
-        context.cast(builder, builder.extract_value(returned, i), kind, value_type)
-        for i, kind in enumerate(types)
-    ]
 
 
 def make_tuple(builder: Any, values: list[Value]) -> Value:

@@ -1,0 +1,105 @@
+"""What a formula takes from outside itself: constants, helpers and modules."""
+
+import builtins
+import dis
+import inspect
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, TypeGuard
+
+import numpy as np
+
+_LIBRARIES = ("builtins", "math", "cmath", "operator", "_operator", "numpy", "numba")
+
+
+class FormulaError(TypeError):
+    """A formula cannot be compiled. It is raised without the op's name, which the caller adds."""
+
+    def __init__(self, reason: str, place: tuple[str, int] | None = None) -> None:
+        """`place` is a file and line. Without one, the fault is the formula's as a whole."""
+        super().__init__(reason)
+        self.place = place
+
+
+def is_helper(value: object) -> TypeGuard[FunctionType]:
+    """A function to compile along with the formula, as opposed to one that Numba knows."""
+    return isinstance(value, FunctionType) and not _is_from_library(value)
+
+
+def with_captures(function: FunctionType, convert: Callable[[Any, str], Any]) -> FunctionType:
+    """A copy that sees `convert(value, name)` for each outside value that `function` names.
+
+    A module is replaced by one that holds only the attributes that are named, each converted.
+    """
+    code, scope = function.__code__, vars(builtins) | function.__globals__
+    attributes = {step.argval for step in _instructions(code) if step.opname.startswith("LOAD_")}
+    attributes = {name for name in attributes if isinstance(name, str)}
+
+    def captured(value: Any, name: str, parents: tuple[ModuleType, ...] = ()) -> Any:
+        if not isinstance(value, ModuleType):
+            return convert(value, name)
+        module, members = ModuleType(value.__name__), vars(value)
+        for key in sorted(attributes & members.keys()):
+            if not any(members[key] is parent for parent in parents):
+                setattr(module, key, captured(members[key], f"{name}.{key}", (*parents, value)))
+        return module
+
+    names = {step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"}
+    namespace = {name: captured(scope[name], name) for name in sorted(names & scope.keys())}
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    closure = tuple(CellType(captured(_contents(cell, name), name)) for name, cell in cells)
+    defaults = tuple(convert(value, "a default") for value in function.__defaults__ or ())
+    namespace |= {"__name__": "formula", "__builtins__": builtins}
+    return FunctionType(code, namespace, None, defaults or None, closure or None)
+
+
+def frozen(function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> FunctionType:
+    """A copy that no later assignment can change, so that every variant computes the same."""
+    if function in callers:
+        raise FormulaError(f"{function.__name__} calls itself")
+
+    def freeze(value: Any, name: str) -> Any:
+        # Behind Numba's jit, or behind an op that `elementwise` made.
+        source = getattr(value, "py_func", None) or getattr(value, "formula", value)
+        if is_helper(source):
+            return frozen(source, (*callers, function))
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return np.array(value)
+        if isinstance(value, tuple):
+            return map_tuple(value, lambda item: freeze(item, name))
+        if value is None or isinstance(value, int | float | str | np.number | np.bool_):
+            return value
+        if callable(value) and _is_from_library(value):
+            return value
+        return Unusable(f"{name} is a {type(value).__name__}")
+
+    return with_captures(function, freeze)
+
+
+def map_tuple(values: tuple[Any, ...], convert: Callable[[Any], Any]) -> tuple[Any, ...]:
+    mapped: tuple[Any, ...] = getattr(values, "_make", tuple)(map(convert, values))
+    return mapped
+
+
+class Unusable(str):
+    """Why a formula cannot take some value. It is a fault only if the value is really read."""
+
+
+def _contents(cell: CellType, name: str) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        raise FormulaError(f"{name} is not yet defined") from None
+
+
+def _is_from_library(value: object) -> bool:
+    module = getattr(value, "__module__", None) or ""
+    is_compiled = inspect.isbuiltin(value) or isinstance(value, np.ufunc)
+    return is_compiled or module.partition(".")[0] in _LIBRARIES
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

@@ -1,0 +1,259 @@
+"""Compiles a scalar formula for either backend, keeping its arithmetic in one dtype.
+
+Left alone, Numba would widen float32 to float64 at the first literal, loop counter or `math.pi`.
+A rewrite of the formula's IR therefore retypes its constants and casts its operands.
+"""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from minphi.core.dtypes import FLOATS, DType
+from minphi.kernels.funcs.captures import (
+    FormulaError,
+    Unusable,
+    is_helper,
+    map_tuple,
+    with_captures,
+)
+from minphi.kernels.funcs.scalar_code import Value
+
+_DTYPE = "minphi_dtype"  # the attribute that marks a function for the rewrite
+_REAL = (types.Float, types.Integer, types.Boolean)
+
+
+def _larger(a: float, b: float) -> float:
+    return b if b > a else a
+
+
+def _smaller(a: float, b: float) -> float:
+    return b if b < a else a
+
+
+def _clip(x: float, low: float, high: float) -> float:
+    return min(max(x, low), high)
+
+
+def _where(condition: bool, a: float, b: float) -> float:
+    return a if condition else b
+
+
+def _sign(x: float) -> float:
+    return 1.0 if x > 0.0 else -1.0 if x < 0.0 else x
+
+
+# Functions that one backend lacks for scalars, or on whose NaN the two would differ.
+_PORTABLE: dict[Any, Any] = {
+    **{getattr(np, name): getattr(math, name) for name in ("exp", "expm1", "log1p", "sqrt")},
+    **{getattr(np, name): getattr(math, name) for name in ("floor", "ceil", "trunc", "copysign")},
+    **{getattr(np, name): getattr(math, name) for name in ("fabs", "isinf", "isfinite")},
+    **{max: _larger, min: _smaller, np.clip: _clip, np.where: _where, np.sign: _sign},
+    **{np.abs: abs, np.power: operator.pow, pow: operator.pow, np.square: lambda x: x * x},
+    float: lambda x: x * 1.0,
+}
+
+
+@dataclass(frozen=True)
+class CompiledFormula:
+    result: Any  # Numba's record of the compilation
+    value_type: Any
+
+    def call(self, context: Any, builder: Any, values: list[Value]) -> list[Value]:
+        """Emits a call, and returns each result as the value type."""
+        signature, value_type = self.result.signature, self.value_type
+        context.add_linking_libs([self.result.library])
+        status, returned = context.call_internal_no_propagate(
+            builder, self.result.fndesc, signature, values
+        )
+        if isinstance(signature.return_type, types.BaseTuple):
+            parts = [
+                (builder.extract_value(returned, i), t) for i, t in enumerate(signature.return_type)
+            ]
+        else:
+            parts = [(returned, signature.return_type)]
+        results = [context.cast(builder, value, kind, value_type) for value, kind in parts]
+        if isinstance(value_type, types.Float):  # a kernel cannot raise, as a bad index would
+            results = [builder.select(status.is_error, r.type(math.nan), r) for r in results]
+        return results
+
+
+class FormulaCompiler:
+    """numba-cuda has its own copy of each part of Numba, so a backend passes in its own."""
+
+    def __init__(
+        self,
+        jit: Callable[[FunctionType], Any],
+        compile_call: Callable[[Any, tuple[Any, ...]], Any],
+        intrinsic: Any,
+        ir: Any,
+        rewrites: Any,
+        substitutes: dict[Any, Any],
+    ) -> None:
+        self._jit, self._compile_call, self._substitutes = jit, compile_call, substitutes
+        rewrites.register_rewrite("before-inference")(_rewrite(ir, rewrites, _beside(intrinsic)))
+
+    def compile(self, formula: Any, dtype: DType, results: int) -> CompiledFormula:
+        value_type, code = getattr(types, dtype.name), formula.__code__
+        files: set[str] = set()
+        try:
+            jitted = self._jitted(formula, dtype, files)
+            compiled = self._compile_call(jitted, (value_type,) * code.co_argcount)
+        except FormulaError:
+            raise
+        except Exception as error:  # Numba lets errors of every class through
+            raise _shortened(error, files) from None
+        returned = compiled.signature.return_type
+        parts = tuple(returned) if isinstance(returned, types.BaseTuple) else (returned,)
+        if len(parts) != results or not all(isinstance(part, _REAL) for part in parts):
+            wanted = "one real number" if results == 1 else f"{results} real numbers, one an input"
+            raise FormulaError(f"it returns {returned}, but every path must return {wanted}")
+        return CompiledFormula(compiled, value_type)
+
+    def _jitted(self, function: FunctionType, dtype: DType, files: set[str]) -> Any:
+        def specialise(value: Any, name: str = "") -> Any:
+            if callable(value):
+                value = _PORTABLE.get(value, value)
+                value = self._substitutes.get(value, value)
+            if is_helper(value):
+                return self._jitted(value, dtype, files)
+            return _retyped(value, dtype) if dtype in FLOATS else value
+
+        copy = with_captures(function, specialise)
+        if function.__code__.co_filename != __file__:
+            files.add(function.__code__.co_filename)
+        if dtype in FLOATS:
+            setattr(copy, _DTYPE, dtype)
+        return self._jit(copy)
+
+
+def _retyped(value: Any, dtype: DType) -> Any:
+    if isinstance(value, tuple):  # a loop over a tuple needs all its items of one type
+        numbers = all(isinstance(item, int | float | np.number) for item in value)
+        mixed = numbers and any(isinstance(item, float | np.floating) for item in value)
+        return map_tuple(value, lambda item: _retyped(float(item) if mixed else item, dtype))
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        return value.astype(dtype)
+    if type(value) is int and abs(value) < 1 << 15:
+        return np.int16(value)  # still an integer, but one that float32 can hold
+    if isinstance(value, float | np.floating) or (type(value) is int and abs(value) >= 1 << 63):
+        with np.errstate(over="ignore"):
+            return dtype.type(float(value))
+    return value
+
+
+def _beside(intrinsic: Any) -> Any:
+    @intrinsic
+    def beside(_: Any, value: Any, other: Any, model: Any) -> Any:
+        """`value` in the type of `model` if it or `other` is a float, and otherwise as it is."""
+        has_float = isinstance(value, types.Float) or isinstance(other, types.Float)
+        target = model if has_float and isinstance(value, _REAL) else value
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
+            return context.cast(builder, args[0], value, target)
+
+        return target(value, other, model), emit
+
+    return beside
+
+
+def _rewrite(ir: Any, rewrites: Any, beside: Any) -> type:
+    class KeepDtype(rewrites.Rewrite):  # type: ignore[misc]
+        """Numba offers it every block of every function; it takes those of marked ones, once."""
+
+        def __init__(self, state: Any) -> None:
+            self.dtype: Any = getattr(state.func_ir.func_id.func, _DTYPE, None)
+            self.done: set[int] = set()
+
+        def match(self, func_ir: Any, block: Any, *_: Any) -> bool:
+            self.func_ir, self.block = func_ir, block
+            return self.dtype is not None and id(block) not in self.done
+
+        def apply(self) -> Any:
+            statements, self.block.body = self.block.body, []
+            for statement in statements:
+                self.loc = statement.loc
+                if re.search("Raise|Print", type(statement).__name__):
+                    self.refuse("a kernel cannot raise, catch or print")
+                if isinstance(statement, ir.Assign):
+                    self.retype(statement.value)
+                self.block.append(statement)
+            self.done.add(id(self.block))
+            return self.block
+
+        def retype(self, node: Any) -> None:
+            kind = getattr(node, "op", None)
+            if isinstance(node, ir.Const):
+                node.value = _retyped(node.value, self.dtype)
+            elif kind in ("binop", "inplace_binop"):
+                left, right = node.lhs, node.rhs
+                function = node.fn if kind == "binop" else node.immutable_fn
+                divides = function is operator.truediv
+                node.lhs = self.cast(left, self.model() if divides else right)
+                # An integer exponent stays one, and is multiplied out.
+                node.rhs = self.cast(right, right if function is operator.pow else node.lhs)
+            elif kind == "call":
+                self.retype_call(node, self.captured(self.definition(node.func)))
+            elif isinstance(value := self.captured(node), Unusable):
+                self.refuse(value)
+
+        def retype_call(self, call: Any, function: Any) -> None:
+            takes_reals = isinstance(function, np.ufunc) and "f->f" in function.types
+            takes_reals |= getattr(function, "__module__", "") == "math"
+            takes_reals &= function not in (math.ldexp, np.ldexp)
+            call.args = [self.cast(a, self.model() if takes_reals else a) for a in call.args]
+            code = getattr(getattr(function, "py_func", None), "__code__", None)
+            while code in (_larger.__code__, _smaller.__code__) and len(call.args) > 2:
+                call.args[:2] = [self.assign(ir.Expr.call(call.func, call.args[:2], (), self.loc))]
+
+        def captured(self, node: Any) -> Any:
+            if getattr(node, "op", None) != "getattr":
+                return node.value if isinstance(node, ir.Global | ir.FreeVar) else None
+            module = self.captured(self.definition(node.value))
+            if not isinstance(module, ModuleType):
+                return None
+            return getattr(module, node.attr, Unusable(f"{module.__name__} has no {node.attr!r}"))
+
+        def definition(self, variable: Any) -> Any:
+            return self.func_ir._definitions[variable.name][0]
+
+        def refuse(self, reason: str) -> None:
+            raise FormulaError(reason, (self.loc.filename, self.loc.line))
+
+        def cast(self, value: Any, other: Any) -> Any:
+            function = self.assign(ir.Global("beside", beside, self.loc))
+            return self.assign(ir.Expr.call(function, [value, other, self.model()], (), self.loc))
+
+        def model(self) -> Any:
+            return self.assign(ir.Const(self.dtype.type(0), self.loc))
+
+        def assign(self, node: Any) -> Any:
+            variable = self.block.scope.make_temp(self.loc)
+            self.block.append(ir.Assign(node, variable, self.loc))
+            self.func_ir._definitions[variable.name].append(node)
+            return variable
+
+    return KeepDtype
+
+
+def _shortened(error: Exception, files: set[str]) -> FormulaError:
+    """Numba's report runs to pages. Its first place in the user's code is the innermost."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    lines = [line.strip() for line in text.splitlines() if not line.startswith("Failed in")]
+    reason = next(filter(None, lines), type(error).__name__)[:200]
+    if reason.startswith("No implementation") and (call := re.search(">>> (.*)", text)):
+        reason = f"{call[1]:.200} is not supported"
+    if isinstance(error, KeyError):
+        reason = f"{reason} is not supported"
+    return FormulaError(reason, next(_places(text, files), None))
+
+
+def _places(text: str, files: set[str]) -> Iterator[tuple[str, int]]:
+    for shown, line in re.findall(r'(?:File "|Raised from )(.+?)(?:", line | \()(\d+)', text):
+        yield from ((file, int(line)) for file in files if file.endswith(shown.lstrip("./")))
