@@ -289,7 +289,7 @@
   forward : sum (Tensor x, IntArray axis, bool keepdim) -> Tensor(out)
   args : (Tensor x, Tensor out_grad, IntArray axis = none, bool keepdim = false)
   output : Tensor(x_grad)
-  infer_meta : {func : SumGradInferMeta}
+  infer_meta : {func : UnchangedInferMeta, param : [x]}
   kernel : {func : sum_grad, data_type : out_grad}
   register :
     - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:total_grad"}

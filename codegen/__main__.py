@@ -1,15 +1,23 @@
-"""`python -m codegen`, from the repository root, rewrites the generated modules."""
+"""`python -m codegen`, from the repository root, rewrites the generated files."""
 
 import sys
 from pathlib import Path
 
+from .document import read_text
 from .emit import emit_api, emit_table
-from .spec import SpecError, parse_spec
+from .errors import SpecError
+from .links import link
+from .reference import emit_reference
+from .spec import parse_entries
 
 
 def generate(root: Path) -> dict[Path, str]:
-    ops = parse_spec((root / "ops.yaml").read_text(encoding="utf-8"), "ops.yaml")
-    return {root / "minphi/api.py": emit_api(ops), root / "minphi/op_table.py": emit_table(ops)}
+    ops = link(parse_entries(read_text(root / "ops.yaml"), "ops.yaml"))
+    return {
+        root / "minphi/api.py": emit_api(ops),
+        root / "minphi/op_table.py": emit_table(ops),
+        root / "docs/reference.md": emit_reference(ops),
+    }
 
 
 if __name__ == "__main__":

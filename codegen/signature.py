@@ -1,8 +1,10 @@
-"""Parsers for the C-style strings in a spec entry: `args`, `output` and `inplace`."""
+"""Parsers for the C-style strings in a spec entry: `args`, `output`, `forward` and `inplace`."""
 
+import difflib
 import keyword
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -20,9 +22,13 @@ ARGUMENT_TYPES = {
     "IntArray": "int | Sequence[int]",
     "DataType": "DTypeLike",
 }
+MAX_LENGTH = 4096  # characters of one signature
 
-_ARGUMENT = re.compile(r"(?P<type>\w+(?:\[\])?)\s+(?P<name>\w+)(?:\s*=\s*(?P<default>.+))?", re.S)
-_LIST_ITEM = re.compile(r'(?:"[^"]*"|\{[^}]*\}|[^,])+')
+# phi may qualify a type, as in Scalar(int).
+_ARGUMENT = re.compile(
+    r"(?P<type>[\w:]+(?:\[\])?)(?:\(\w+\))?\s+(?P<name>\w+)(?:\s*=\s*(?P<default>.+))?", re.S
+)
+_LIST_ITEM = re.compile(r"""(?:"[^"]*"|'[^']*'|\{[^}]*\}|\[[^]]*\]|[^,])+""")
 
 
 @dataclass(frozen=True)
@@ -33,22 +39,24 @@ class Argument:
     default: object = None
 
 
-def identifier(text: object) -> str:
+def suggest(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name[:100], known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(known) or 'none'}"
+
+
+def identifier(text: str) -> str:
     """Only text that passes here reaches generated code without quoting."""
-    if not isinstance(text, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", text):
-        raise ValueError(f"{text!r} is not a name; use a letter, then letters, digits or _")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,199}", text):
+        raise ValueError(f"{text!r:.80} is not a name; use a letter, then letters, digits or _")
     if keyword.iskeyword(text) or text == "wanted":
         raise ValueError(f"{text!r} is reserved; choose another name")
-    return text
+    return str(text)
 
 
 def parse_arguments(text: str) -> tuple[Argument, ...]:
-    text = text.strip()
-    if not (text.startswith("(") and text.endswith(")")):
-        raise ValueError(f"args {text!r} needs parentheses, as in (Tensor x, int k = 1)")
-    arguments = tuple(_parse_argument(item.strip()) for item in _LIST_ITEM.findall(text[1:-1]))
+    arguments = _argument_list(text)
     if not arguments or arguments[0].type != "Tensor":
-        raise ValueError(f"args {text!r} must start with a Tensor")
+        raise ValueError(f"args {text!r} must start with a Tensor; put one first")
     for before, after in pairwise(arguments):
         if after.type == "Tensor" and before.type != "Tensor":
             raise ValueError(f"Tensor {after.name} follows an attribute; list tensors first")
@@ -59,28 +67,57 @@ def parse_arguments(text: str) -> tuple[Argument, ...]:
 
 def parse_outputs(text: str) -> tuple[str, ...]:
     names = []
-    for item in text.split(","):
+    for item in _bounded(text).split(","):
         match = re.fullmatch(r"Tensor\s*(?:\(\s*(\w+)\s*\))?", item.strip())
         if not match:
-            raise ValueError(f"output {item.strip()!r} is not of the form Tensor(name)")
+            raise ValueError(f"output {item.strip()!r} is not supported; write Tensor(name)")
         names.append(identifier(match[1] or "out"))
     return tuple(names)
 
 
-def parse_inplace(text: str) -> tuple[str, str]:
-    match = re.fullmatch(r"\(\s*(\w+)\s*->\s*(\w+)\s*\)", text.strip())
-    if not match:
-        raise ValueError(f"inplace {text!r} is not of the form (x -> out)")
-    return match[1], match[2]
+def parse_forward(text: str) -> tuple[str, tuple[Argument, ...], tuple[str, ...]]:
+    """The name, arguments and outputs. A bare name restates nothing."""
+    call, arrow, outputs = _bounded(text).rpartition("->")
+    if not arrow and "(" not in text:
+        return identifier(text.strip()), (), ()
+    name, bracket, arguments = call.partition("(")
+    if not bracket:
+        raise ValueError(f"forward {text!r} is no signature; write name (Tensor x) -> Tensor(out)")
+    return identifier(name.strip()), _argument_list(bracket + arguments), parse_outputs(outputs)
+
+
+def parse_inplace(text: str) -> list[tuple[str, str]]:
+    pairs = re.split(r"\)\s*,\s*\(|,", _bounded(text).removeprefix("(").removesuffix(")"))
+    matches = [re.fullmatch(r"(\w+)\s*->\s*(\w+)", pair.strip()) for pair in pairs]
+    if not all(matches):
+        raise ValueError(f"inplace {text!r} is not understood; write (x -> out)")
+    return [(match[1], match[2]) for match in matches if match]
+
+
+def _bounded(text: str) -> str:
+    if len(text) > MAX_LENGTH:
+        raise ValueError(f"{text[:40]!r}... passes the limit of {MAX_LENGTH} characters; cut it")
+    return text.strip()
+
+
+def _argument_list(text: str) -> tuple[Argument, ...]:
+    text = _bounded(text)
+    if not (text.startswith("(") and text.endswith(")")):
+        raise ValueError(f"args {text!r} needs parentheses; write (Tensor x, int k = 1)")
+    return tuple(_parse_argument(item.strip()) for item in _LIST_ITEM.findall(text[1:-1].strip()))
 
 
 def _parse_argument(text: str) -> Argument:
     match = _ARGUMENT.fullmatch(text)
     if not match:
-        raise ValueError(f"argument {text!r} is not of the form `type name` or `type name = value`")
+        raise ValueError(f"argument {text!r} is not understood; write `type name = default`")
     kind, name, default = match["type"], identifier(match["name"]), match["default"]
+    kind = "int[]" if kind == "int64_t[]" else kind
     if kind not in ARGUMENT_TYPES:
-        raise ValueError(f"{name} has unknown type {kind!r}; use {', '.join(ARGUMENT_TYPES)}")
+        hint = "pass each tensor as its own argument" if kind == "Tensor[]" else ""
+        raise ValueError(
+            f"{name} has unknown type {kind!r}; {hint or suggest(kind, ARGUMENT_TYPES)}"
+        )
     if default is None:
         return Argument(kind, name)
     try:
@@ -92,17 +129,18 @@ def _parse_argument(text: str) -> Argument:
 def _parse_default(kind: str, text: str) -> object:
     if kind == "Tensor":
         raise ValueError(text)
-    if text == "none":
+    if text in ("none", "None", "DataType::UNDEFINED"):
         return None
     if kind == "bool":
         return {"true": True, "false": False}[text.lower()]
     if kind in ("str", "DataType"):
-        return text.strip('"').removeprefix("DataType::")
+        unquoted = text[1:-1] if re.fullmatch(r"(['\"]).*\1", text, re.S) else text
+        return unquoted if kind == "str" else unquoted.removeprefix("DataType::").lower()
     if kind in ("int[]", "IntArray"):
-        return tuple(int(item) for item in text.strip("{}").split(",") if item.strip())
+        return tuple(int(item) for item in text.strip("{}[]").split(",") if item.strip())
     if kind in ("int", "int64_t") or (kind == "Scalar" and text.lstrip("-").isdigit()):
         return int(text)
-    number = float(text.removesuffix("f"))
+    number = float(text.rstrip("fF"))
     if not math.isfinite(number):
         raise ValueError(text)
     return number

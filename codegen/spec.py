@@ -1,23 +1,31 @@
-"""Reads a YAML spec into frozen records, checking it as a whole."""
+"""Turns each entry of a spec into a frozen record, checking what can be checked of it alone."""
 
-import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-import yaml
-
-from .signature import Argument, identifier, parse_arguments, parse_inplace, parse_outputs
+from .document import Fault, Fields, Items, Text, parse_document
+from .errors import SpecError
+from .signature import (
+    Argument,
+    identifier,
+    parse_arguments,
+    parse_forward,
+    parse_inplace,
+    parse_outputs,
+    suggest,
+)
 
 _ENTRY_KEYS = (
     *("op", "backward_op", "doc", "forward", "args", "output", "infer_meta", "kernel"),
     *("register", "backward", "inplace", "optional", "no_need_buffer"),
 )
+# The generated module's annotations need these names.
+_RESERVED = ("Array", "Operand", "Sequence", "DTypeLike", "int", "float", "bool", "str", "tuple")
+_IMPORT_PATH = r"\w+(\.\w+)*:\w+(\.\w+)*"
 
-
-class SpecError(ValueError):
-    """A fault in a spec. The message gives the file, the line and the op."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,20 +34,32 @@ class Registration:
     layout: str
     dtypes: tuple[str, ...]
     impl: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Forward:
+    """A backward entry's restatement of its forward op, which may rename the arguments."""
+
+    name: str
+    arguments: tuple[Argument, ...]
+    outputs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class OpSpec:
     name: str
-    line: int
+    file: str
+    lines: dict[str, int]  # of each key, and of the entry under ""
     doc: str
     arguments: tuple[Argument, ...]
     outputs: tuple[str, ...]
     infer_meta: str
     infer_meta_params: tuple[str, ...]
     dtype_from: tuple[str, ...]
+    kernel_params: tuple[str, ...] | None
     registrations: tuple[Registration, ...]
-    forward: str | None
+    forward: Forward | None
     backward: tuple[str, ...]
     inplace: str | None
     optional: tuple[str, ...]
@@ -53,125 +73,169 @@ class OpSpec:
     def attributes(self) -> tuple[Argument, ...]:
         return tuple(a for a in self.arguments if a.type != "Tensor")
 
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return (self.name, f"{self.name}_") if self.inplace else (self.name,)
 
-def parse_spec(text: str, filename: str) -> tuple[OpSpec, ...]:
-    try:
-        root, entries = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise SpecError(f"{filename}: not valid YAML: {error}") from None
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise SpecError(f"{filename}: expected a list of entries that start with `- op : name`")
+    def error(self, where: str | int, message: str) -> SpecError:
+        """`where` is a key or a line."""
+        line = where if isinstance(where, int) else self.lines[where]
+        return SpecError(f"{self.file}:{line}: {self.name}: {message}")
 
-    assert root
-    ops: dict[str, OpSpec] = {}
-    for node, entry in zip(root.value, entries, strict=True):
-        line, name = node.start_mark.line + 1, entry.get("op", entry.get("backward_op"))
+
+def parse_entries(text: str, filename: str) -> list[OpSpec]:
+    entries = parse_document(text, filename)
+    for stray in entries if isinstance(entries, Items) and entries else [entries]:
+        if not isinstance(stray, Fields) or stray is entries:
+            line = getattr(stray, "line", 1)
+            raise SpecError(f"{filename}:{line}: not a list of ops; start each with `- op : name`")
+    ops = []
+    for entry in entries:
         try:
-            op = _parse_entry(entry, identifier(name), line)
-            if op.name in ops:
-                raise ValueError(f"already defined on line {ops[op.name].line}; rename one")
-        except ValueError as error:
-            raise SpecError(f"{filename}:{line}: {name}: {error}") from None
-        ops[op.name] = op
-    for op in ops.values():
-        try:
-            _check_gradient_links(op, ops)
-        except ValueError as error:
-            raise SpecError(f"{filename}:{op.line}: {op.name}: {error}") from None
-    return tuple(ops.values())
+            ops.append(_parse_entry(entry, filename))
+        except Fault as fault:
+            name = entry.get("op", entry.get("backward_op", "an entry"))
+            shown = name[:200] if isinstance(name, str) and name.isprintable() else "an entry"
+            raise SpecError(f"{filename}:{fault.line or entry.line}: {shown}: {fault}") from None
+    return ops
 
 
-def _parse_entry(entry: dict[str, Any], name: str, line: int) -> OpSpec:
-    _check_keys(entry, "the entry", _ENTRY_KEYS, required=("args", "output", "infer_meta"))
-    arguments = parse_arguments(str(entry["args"]))
-    outputs = parse_outputs(str(entry["output"]))
+def _parse_entry(entry: Fields, filename: str) -> OpSpec:
+    kind = "backward_op" if "backward_op" in entry else "op"
+    required = [kind, "args", "output", "infer_meta", *["forward"] * (kind != "op")]
+    _check_keys(entry, "the entry", _ENTRY_KEYS, required)
+    if ("op" if kind != "op" else "forward") in entry:
+        raise Fault(entry, "use either `op`, or `backward_op` with `forward`")
+    name = _parsed(identifier, entry[kind])
+    if name in _RESERVED:
+        raise Fault(entry[kind], f"{name!r} is reserved; choose another name")
+
+    arguments = _parsed(parse_arguments, entry["args"])
+    outputs = _parsed(parse_outputs, _joined(entry["output"]))
     names = [a.name for a in arguments]
-    tensors = [a.name for a in arguments if a.type == "Tensor"]
-    for repeated in (n for n in names + list(outputs) if (names + list(outputs)).count(n) > 1):
-        raise ValueError(f"{repeated!r} names two arguments or outputs; rename one")
+    tensors, every = [a.name for a in arguments if a.type == "Tensor"], [*names, *outputs]
+    for repeated in (n for n in every if every.count(n) > 1):
+        where = entry["output" if repeated in outputs else "args"]
+        raise Fault(where, f"{repeated!r} names two arguments or outputs; rename one")
 
-    infer_meta, kernel = entry["infer_meta"], entry.get("kernel", {})
+    infer_meta, kernel = entry["infer_meta"], entry.get("kernel") or Fields()
     _check_keys(infer_meta, "infer_meta", ("func", "param"), required=("func",))
-    _check_keys(kernel, "kernel", ("func", "data_type"))
-
-    inplace = None
-    if "inplace" in entry:
-        inplace, result = parse_inplace(str(entry["inplace"]))
-        _names_among(inplace, tensors, "inplace")
-        if outputs != (result,):
-            raise ValueError(f"inplace needs {result!r} to be the only output; fix or drop it")
-    forward = None
-    if "backward_op" in entry:
-        if "forward" not in entry:
-            raise ValueError("a backward_op needs `forward`; restate its forward op's signature")
-        forward = identifier(str(entry["forward"]).partition("(")[0].strip())
-
+    _check_keys(kernel, "kernel", ("func", "param", "data_type"))
+    optional = _names_among(entry.get("optional"), [*tensors, *outputs], "optional")
+    register = entry.get("register") or []
     return OpSpec(
         name=name,
-        line=line,
-        doc=str(entry.get("doc", "")).strip(),
+        file=filename,
+        lines={"": entry.line} | {key: getattr(key, "line", entry.line) for key in entry},
+        doc=_parsed(str.strip, entry["doc"]) if "doc" in entry else "",
         arguments=arguments,
         outputs=outputs,
-        infer_meta=identifier(infer_meta["func"]),
-        infer_meta_params=_names_among(infer_meta.get("param", names), names, "param"),
-        dtype_from=_names_among(kernel.get("data_type", tensors[0]), tensors, "data_type"),
+        infer_meta=_parsed(_rule_name, infer_meta["func"]),
+        infer_meta_params=_names_among(infer_meta.get("param"), names, "param") or tuple(names),
+        dtype_from=_dtype_from(kernel.get("data_type"), tensors, optional),
+        kernel_params=_names_among(kernel.get("param"), names, "param") or None,
         registrations=tuple(
-            one for item in entry.get("register", []) for one in _parse_registration(item)
+            registration
+            for item in (register if isinstance(register, list) else [register])
+            for registration in _parse_registration(item)
         ),
-        forward=forward,
-        backward=tuple(map(identifier, _as_list(entry.get("backward", [])))),
-        inplace=inplace,
-        optional=_names_among(entry.get("optional", []), tensors, "optional"),
-        no_need_buffer=_names_among(entry.get("no_need_buffer", []), tensors, "no_need_buffer"),
+        forward=Forward(*_parsed(parse_forward, entry["forward"])) if kind != "op" else None,
+        backward=tuple(_parsed(identifier, item) for item in _as_list(entry.get("backward"))),
+        inplace=_inplace_target(entry.get("inplace"), tensors, outputs),
+        optional=tuple(name for name in optional if name in tensors),
+        no_need_buffer=_names_among(entry.get("no_need_buffer"), tensors, "no_need_buffer"),
     )
+
+
+def _rule_name(text: str) -> str:
+    return str(text) if re.fullmatch(_IMPORT_PATH, text) else identifier(text)
+
+
+def _dtype_from(value: Any, tensors: list[str], optional: Collection[str]) -> tuple[str, ...]:
+    """`a, b` promotes both. `a > b` prefers a, so it is the first that is sure to be there."""
+    is_preference = isinstance(value, Text) and ">" in value
+    names = _names_among(_as_list(value, ">") if is_preference else value, tensors, "data_type")
+    sure = [name for name in names or tensors if name not in optional]
+    if not sure:
+        raise Fault(value, "data_type needs a tensor that is not optional; name one")
+    return (sure[0],) if is_preference or not names else names
+
+
+def _inplace_target(value: Any, tensors: list[str], outputs: tuple[str, ...]) -> str | None:
+    """Only an op with one output gets an in-place form."""
+    if not value:
+        return None
+    pairs = _parsed(parse_inplace, _joined(value))
+    for pair in pairs:
+        for name, known in zip(pair, (tensors, outputs), strict=True):
+            if name not in known:
+                raise Fault(value, f"unknown name {name!r} in inplace; {suggest(name, known)}")
+    return pairs[0][0] if len(outputs) == 1 else None
 
 
 def _parse_registration(item: Any) -> list[Registration]:
     required = ("backend", "dtypes", "impl")
     _check_keys(item, "register", (*required, "layout"), required)
-    impl = str(item["impl"])
-    if not re.fullmatch(r"[\w.]+:\w+", impl):
-        raise ValueError(f"impl {impl!r} is not an import path of the form package.module:name")
-    layout = identifier(item.get("layout", "ALL_LAYOUT")).upper()
-    dtypes = tuple(identifier(dtype).lower() for dtype in _as_list(item["dtypes"]))
-    return [
-        Registration(identifier(backend).upper(), layout, dtypes, impl)
-        for backend in _as_list(item["backend"])
-    ]
-
-
-def _check_gradient_links(op: OpSpec, ops: dict[str, OpSpec]) -> None:
-    _names_among(list(op.backward), [n for n in ops if ops[n].forward == op.name], "backward")
-    if op.forward is None:
-        return
-    forward = ops[_names_among(op.forward, ops, "forward")[0]]
-    available = [a.name for a in forward.arguments] + list(forward.outputs)
-    available += [f"{output}_grad" for output in forward.outputs]
-    _names_among([a.name for a in op.arguments], available, "args")
-    _names_among(list(op.outputs), [f"{name}_grad" for name in forward.inputs], "output")
+    impl = _parsed(str.strip, item["impl"])
+    if not re.fullmatch(_IMPORT_PATH, impl):
+        raise Fault(item["impl"], f"impl {impl!r:.80} is no import path; write package.module:name")
+    layout = _parsed(identifier, item["layout"]).upper() if "layout" in item else "ALL_LAYOUT"
+    backends, dtypes = (
+        dict.fromkeys(_parsed(identifier, name).lower() for name in _as_list(item[key]))
+        for key in ("backend", "dtypes")
+    )
+    if not (backends and dtypes):
+        raise Fault(item, "register lists no backend or no dtypes; name at least one of each")
+    return [Registration(name.upper(), layout, tuple(dtypes), impl, item.line) for name in backends]
 
 
 def _check_keys(
-    mapping: Any, where: str, allowed: Collection[str], required: Collection[str] = ()
+    fields: Any, where: str, allowed: Collection[str], required: Collection[str] = ()
 ) -> None:
-    if not isinstance(mapping, dict):
-        raise ValueError(f"{where} is {mapping!r}; give a mapping of {', '.join(allowed)}")
-    _names_among(list(mapping), allowed, where)
+    if not isinstance(fields, Fields):
+        raise Fault(fields, f"{where} is not a mapping; give it the keys {', '.join(allowed)}")
+    if fields.repeated:
+        raise Fault(fields.repeated, f"duplicate key {fields.repeated!r:.80} in {where}; keep one")
+    for key in fields:
+        if key not in allowed:
+            hint = suggest(key, allowed)
+            raise Fault(key, f"unknown key {key!r:.80} in {where}; remove it, or {hint}")
     for key in required:
-        if key not in mapping:
-            raise ValueError(f"{where} lacks `{key}`; add it")
+        if key not in fields:
+            raise Fault(fields, f"{where} lacks `{key}`; add it")
+
+
+def _parsed(parse: Callable[[str], T], value: Any) -> T:
+    if not isinstance(value, Text):
+        raise Fault(value, "found a list or a mapping where text belongs; write or quote the text")
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise Fault(value, str(error)) from None
 
 
 def _names_among(value: Any, known: Collection[str], where: str) -> tuple[str, ...]:
-    names = tuple(str(name) for name in _as_list(value))
-    for name in names:
-        if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"use one of {sorted(known)}"
-            raise ValueError(f"unknown name {name!r} in {where}; {hint}")
-    return names
+    items = _as_list(value)
+    for item in items:
+        if _parsed(str, item) not in known:
+            raise Fault(item, f"unknown name {item!r:.80} in {where}; {suggest(item, known)}")
+    return tuple(map(str, items))
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: Any, separator: str = ",") -> list[Any]:
     """phi writes a list either as YAML or as one comma-separated string."""
-    return value if isinstance(value, list) else [item.strip() for item in str(value).split(",")]
+    if not value or isinstance(value, list):
+        return value or []
+    return [_text(item.strip(), value) for item in _parsed(str, value).split(separator)]
+
+
+def _joined(value: Any) -> Any:
+    if not isinstance(value, Items):
+        return value
+    return _text(", ".join(_parsed(str, item) for item in value), value)
+
+
+def _text(content: str, place: Any) -> Text:
+    text = Text(content)
+    text.line = place.line
+    return text

@@ -2,16 +2,23 @@
 
 from minphi import api, op_table, testing
 from minphi.api import *  # noqa: F403
+from minphi.codegen.errors import SpecError
 from minphi.core.backend import Backend, Memory
 from minphi.core.devices import declare_backend, register_backend, release_memory, synchronize
 from minphi.core.errors import DeviceError, FallbackWarning, KernelNotFoundError
-from minphi.core.factory import KernelFactory
+from minphi.core.factory import KernelFactory, Origin, kernels_of
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.listing import list_kernels
 from minphi.dispatch.fallback import fallback
 from minphi.eager.apply import call
+from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Tensor, to_tensor
-from minphi.extension import register_kernel, unregister_kernel
+from minphi.extension.formulas import elementwise
+from minphi.extension.kernels import register_kernel, unregister_kernel
+from minphi.extension.rules import register_infer_meta
+from minphi.extension.specs import load_ops
+from minphi.inspection.explain import explain
+from minphi.inspection.profile import profile
 
 __version__ = "0.1.0"
 
@@ -24,11 +31,18 @@ __all__ = [
     "KernelNotFoundError",
     "Layout",
     "Memory",
+    "SpecError",
     "Tensor",
+    "TensorSpec",
     "call",
+    "elementwise",
+    "explain",
     "fallback",
     "list_kernels",
+    "load_ops",
+    "profile",
     "register_backend",
+    "register_infer_meta",
     "register_kernel",
     "release_memory",
     "synchronize",
@@ -40,4 +54,6 @@ __all__ += api.__all__
 
 declare_backend("CPU", "minphi.backends.cpu:CpuBackend")
 declare_backend("GPU", "minphi.backends.cuda.install:open_gpu")
-KernelFactory.load_table(op_table.OPS, op_table.KERNELS)
+KernelFactory.define(
+    dict.fromkeys(op_table.OPS, Origin("the built-in ops.yaml")), kernels_of(op_table.KERNELS)
+)

@@ -1,31 +1,32 @@
 """Shape rules: each validates a call and states its outputs, from metadata alone."""
 
+import operator
+import pkgutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from minphi.core.dtypes import FLOATS, INT64, DType
+from minphi.core.dtypes import FLOATS, INT64, DType, as_dtype
+from minphi.core.factory import KernelFactory
 from minphi.core.meta import Shape, TensorMeta
+from minphi.core.opdef import OpDef
 
-Outputs: TypeAlias = list[tuple[Shape, DType]]
+Output: TypeAlias = tuple[Shape, DType] | None
+Outputs: TypeAlias = list[Output]
 
 
 @dataclass(frozen=True)
 class InferContext:
+    """The first argument of a rule."""
+
     op: str
     dtype: DType  # the kernel's
     tensors: dict[str, TensorMeta]
+    definition: OpDef
 
-    def gradient_of(self, x: TensorMeta) -> tuple[Shape, DType]:
+    def gradient_of(self, x: TensorMeta | None) -> Output:
         """A gradient has its input's shape and dtype; a number or an integer has no float dtype."""
-        return x.shape, x.dtype if x.dtype in FLOATS and not x.is_number else self.dtype
-
-    def require_shape(self, name: str, shape: Shape) -> None:
-        given = self.tensors[name].shape
-        if given != shape:
-            raise ValueError(
-                f"{self.op}: {name} has shape {given}; give it the forward result's shape, {shape}"
-            )
+        return x and (x.shape, x.dtype if x.dtype in FLOATS and not x.is_number else self.dtype)
 
     def broadcast(self, names: Iterable[str]) -> Shape:
         shapes = {name: self.tensors[name].shape for name in names}
@@ -49,23 +50,96 @@ class InferContext:
         return axis % rank
 
 
-@dataclass(frozen=True)
-class Rule:
-    infer: Callable[..., Outputs]  # takes the context, then the spec's `param`s
-    # Whether the kernel's dtype is promoted from every tensor, not only from `data_type`.
-    promotes_all: bool = False
+def infer_outputs(op: OpDef, dtype: DType, arguments: dict[str, Any]) -> Outputs:
+    """`arguments` holds a TensorMeta or None for each input, and each attribute's value."""
+    if op.forward:
+        _check_against_forward(op, dtype, arguments)
+    return _apply_rule(op, op.name, dtype, arguments)
 
 
-def _elementwise(context: InferContext, *_: Any) -> Outputs:
-    return [(context.broadcast(context.tensors), context.dtype)]
+def rule_of(name: str) -> Callable[..., Any]:
+    rule: Callable[..., Any] = RULES.get(name) or pkgutil.resolve_name(name)
+    return rule
 
 
-def _elementwise_grad(context: InferContext, *inputs: TensorMeta) -> Outputs:
-    results = [name for name in context.tensors if name in ("out", "out_grad")]
-    shape = context.broadcast(name for name in context.tensors if name not in results)
-    for name in results:
-        context.require_shape(name, shape)
-    return [context.gradient_of(x) for x in inputs]
+def is_elementwise(op: OpDef) -> bool:
+    """Whether the op broadcasts and promotes its tensors, or is the gradient of one that does."""
+    if op.forward and RULES.get(op.infer_meta) in (_gradients, _unchanged):
+        op = KernelFactory.op(op.forward)
+    return RULES.get(op.infer_meta) is _elementwise
+
+
+def promoted_inputs(op: OpDef) -> set[str]:
+    """The tensors from which the kernel's dtype is promoted, and which are cast to it."""
+    if not is_elementwise(op):
+        return set(op.dtype_from)
+    if RULES[op.infer_meta] is _elementwise:
+        return {*op.dtype_from, *op.infer_meta_params} & {*op.inputs}
+    forward = KernelFactory.op(op.forward or "")
+    sources = promoted_inputs(forward) | {*forward.outputs}
+    return {name for name in op.inputs if op.source_of(name, forward)[0] in sources}
+
+
+def _apply_rule(op: OpDef, caller: str, dtype: DType, arguments: dict[str, Any]) -> Outputs:
+    tensors = {name: arguments[name] for name in op.inputs if arguments.get(name)}
+    context = InferContext(caller, dtype, tensors, op)
+    given = rule_of(op.infer_meta)(context, *(arguments[name] for name in op.infer_meta_params))
+    try:
+        is_one = len(op.outputs) == 1 and len(given) == 2
+        outputs = [output and _checked(*output) for output in ([given] if is_one else given)]
+        if len(outputs) == len(op.outputs):
+            return outputs
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(
+        f"{caller}: the rule {op.infer_meta} gave {given!r}; use a rule that gives one "
+        f"(shape, dtype) for each of {', '.join(op.outputs)}"
+    )
+
+
+def _checked(shape: Iterable[int], dtype: Any) -> Output:
+    sizes = tuple(map(operator.index, shape))
+    if any(size < 0 for size in sizes):
+        raise ValueError(sizes)
+    return sizes, as_dtype(dtype, "")
+
+
+def _check_against_forward(op: OpDef, dtype: DType, arguments: dict[str, Any]) -> None:
+    """An output of the forward op, and its gradient, must have the shape that it would have had."""
+    forward = KernelFactory.op(op.forward or "")
+    sources = {name: op.source_of(name, forward) for name in op.arguments}
+    given = {source: arguments[name] for name, (source, is_grad) in sources.items() if not is_grad}
+    shapes = {name: given[name].shape for name in forward.outputs if given.get(name)}
+    needed = set(forward.infer_meta_params)
+    if needed <= given.keys() and all(
+        given[n] for n in needed & {*forward.inputs} - {*forward.optional}
+    ):
+        results = zip(forward.outputs, _apply_rule(forward, op.name, dtype, given), strict=True)
+        shapes = {name: result[0] for name, result in results if result}
+    for name in op.inputs:
+        shape = shapes.get(sources[name][0])
+        if arguments[name] and shape is not None and arguments[name].shape != shape:
+            raise ValueError(
+                f"{op.name}: {name} has shape {arguments[name].shape}; "
+                f"give it the forward result's shape, {shape}"
+            )
+
+
+def _elementwise(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
+    op = context.definition
+    shape = context.broadcast(name for name in op.infer_meta_params if name in context.tensors)
+    return [(shape, context.dtype)] * len(op.outputs)
+
+
+def _unchanged(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
+    op = context.definition
+    is_promoted = x.is_number or op.infer_meta_params[0] in op.dtype_from
+    like_x = x.shape, context.dtype if is_promoted else x.dtype
+    return [context.gradient_of(x) if op.forward else like_x] * len(op.outputs)
+
+
+def _gradients(context: InferContext, *inputs: TensorMeta | None) -> Outputs:
+    return list(map(context.gradient_of, inputs))
 
 
 def _without_axes(shape: Shape, axes: Iterable[int], keepdim: bool) -> Shape:
@@ -84,55 +158,45 @@ def _kthvalue(context: InferContext, x: TensorMeta, k: int, axis: int, keepdim: 
     return [(shape, context.dtype), (shape, INT64)]
 
 
-def _kthvalue_grad(
-    context: InferContext,
-    x: TensorMeta,
-    indices: TensorMeta,
-    out_grad: TensorMeta,
-    k: int,
-    axis: int,
-    keepdim: bool,
-) -> Outputs:
-    (shape, _), _ = _kthvalue(context, x, k, axis, keepdim)
-    context.require_shape("indices", shape)
-    context.require_shape("out_grad", shape)
+def _kthvalue_grad(context: InferContext, x: TensorMeta, indices: TensorMeta, *_: Any) -> Outputs:
     if indices.dtype != INT64:
         raise TypeError(f"{context.op}: indices has dtype {indices.dtype}; cast it to int64")
     return [(x.shape, context.dtype)]
 
 
-def _sum(context: InferContext, x: TensorMeta, axis: Shape | None, keepdim: bool) -> Outputs:
-    axes = [context.axis(one, x.shape) for one in axis or range(len(x.shape))]
+def _reduce(context: InferContext, x: TensorMeta, axis: Any, keepdim: bool) -> Outputs:
+    chosen = (axis,) if isinstance(axis, int) else axis or range(len(x.shape))
+    axes = [context.axis(one, x.shape) for one in chosen]
     if len(set(axes)) < len(axes):
         raise ValueError(f"{context.op}: axis={axis} repeats an axis; name each one once")
+    return [(_without_axes(x.shape, axes, keepdim), context.dtype)]
+
+
+def _sum(context: InferContext, x: TensorMeta, axis: Any, keepdim: bool) -> Outputs:
     dtype = context.dtype if context.dtype in FLOATS else INT64
-    return [(_without_axes(x.shape, axes, keepdim), dtype)]
-
-
-def _sum_grad(
-    context: InferContext, x: TensorMeta, out_grad: TensorMeta, axis: Shape | None, keepdim: bool
-) -> Outputs:
-    context.require_shape("out_grad", _sum(context, x, axis, keepdim)[0][0])
-    return [context.gradient_of(x)]
+    return _reduce(replace(context, dtype=dtype), x, axis, keepdim)
 
 
 def _cast(context: InferContext, x: TensorMeta, dtype: DType) -> Outputs:
     return [(x.shape, dtype)]
 
 
-def _cast_grad(context: InferContext, x: TensorMeta, out_grad: TensorMeta) -> Outputs:
-    context.require_shape("out_grad", x.shape)
+def _cast_grad(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
     return [(x.shape, x.dtype)]
 
 
-RULES = {
-    "ElementwiseInferMeta": Rule(_elementwise, promotes_all=True),
-    "GeneralUnaryGradInferMeta": Rule(_elementwise_grad, promotes_all=True),
-    "GeneralBinaryGradInferMeta": Rule(_elementwise_grad, promotes_all=True),
-    "KthvalueInferMeta": Rule(_kthvalue),
-    "KthvalueGradInferMeta": Rule(_kthvalue_grad),
-    "SumInferMeta": Rule(_sum),
-    "SumGradInferMeta": Rule(_sum_grad),
-    "CastInferMeta": Rule(_cast),
-    "CastGradInferMeta": Rule(_cast_grad),
+# A rule takes the context, then the spec's `param`s.
+RULES: dict[str, Callable[..., Any]] = {
+    "ElementwiseInferMeta": _elementwise,
+    "LerpInferMeta": _elementwise,
+    "UnchangedInferMeta": _unchanged,
+    "GeneralUnaryGradInferMeta": _gradients,
+    "GeneralBinaryGradInferMeta": _gradients,
+    "GeneralTernaryGradInferMeta": _gradients,
+    "KthvalueInferMeta": _kthvalue,
+    "KthvalueGradInferMeta": _kthvalue_grad,
+    "ReduceInferMeta": _reduce,
+    "SumInferMeta": _sum,
+    "CastInferMeta": _cast,
+    "CastGradInferMeta": _cast_grad,
 }

@@ -1,10 +1,11 @@
 # Generated from ops.yaml by `python -m codegen`. Do not edit.
 """Op definitions, and each built-in kernel's key and import path."""
 
-from minphi.core.opdef import Attribute, OpDef
+from minphi.core.opdef import Attribute as _Attribute
+from minphi.core.opdef import OpDef as _OpDef
 
 OPS = (
-    OpDef(
+    _OpDef(
         name='lerp',
         inputs=('x', 'y', 'weight'),
         outputs=('out',),
@@ -14,7 +15,7 @@ OPS = (
         backward=('lerp_grad', 'lerp_weight_grad'),
         inplace='x',
     ),
-    OpDef(
+    _OpDef(
         name='lerp_grad',
         inputs=('x', 'y', 'weight', 'out', 'out_grad'),
         outputs=('x_grad', 'y_grad'),
@@ -24,7 +25,7 @@ OPS = (
         forward='lerp',
         no_need_buffer=('x', 'y', 'out'),
     ),
-    OpDef(
+    _OpDef(
         name='lerp_weight_grad',
         inputs=('x', 'y', 'weight', 'out_grad'),
         outputs=('weight_grad',),
@@ -34,7 +35,7 @@ OPS = (
         forward='lerp',
         no_need_buffer=('weight',),
     ),
-    OpDef(
+    _OpDef(
         name='kthvalue',
         inputs=('x',),
         outputs=('out', 'indices'),
@@ -43,12 +44,12 @@ OPS = (
         dtype_from=('x',),
         backward=('kthvalue_grad',),
         attributes=(
-            Attribute('k', 'int64_t'),
-            Attribute('axis', 'int', -1),
-            Attribute('keepdim', 'bool', False),
+            _Attribute('k', 'int64_t'),
+            _Attribute('axis', 'int', -1),
+            _Attribute('keepdim', 'bool', False),
         ),
     ),
-    OpDef(
+    _OpDef(
         name='kthvalue_grad',
         inputs=('x', 'indices', 'out_grad'),
         outputs=('x_grad',),
@@ -58,12 +59,12 @@ OPS = (
         forward='kthvalue',
         no_need_buffer=('x',),
         attributes=(
-            Attribute('k', 'int64_t'),
-            Attribute('axis', 'int', -1),
-            Attribute('keepdim', 'bool', False),
+            _Attribute('k', 'int64_t'),
+            _Attribute('axis', 'int', -1),
+            _Attribute('keepdim', 'bool', False),
         ),
     ),
-    OpDef(
+    _OpDef(
         name='add',
         inputs=('x', 'y'),
         outputs=('out',),
@@ -73,7 +74,7 @@ OPS = (
         backward=('add_grad',),
         inplace='x',
     ),
-    OpDef(
+    _OpDef(
         name='add_grad',
         inputs=('x', 'y', 'out_grad'),
         outputs=('x_grad', 'y_grad'),
@@ -83,7 +84,7 @@ OPS = (
         forward='add',
         no_need_buffer=('x', 'y'),
     ),
-    OpDef(
+    _OpDef(
         name='subtract',
         inputs=('x', 'y'),
         outputs=('out',),
@@ -93,7 +94,7 @@ OPS = (
         backward=('subtract_grad',),
         inplace='x',
     ),
-    OpDef(
+    _OpDef(
         name='subtract_grad',
         inputs=('x', 'y', 'out_grad'),
         outputs=('x_grad', 'y_grad'),
@@ -103,7 +104,7 @@ OPS = (
         forward='subtract',
         no_need_buffer=('x', 'y'),
     ),
-    OpDef(
+    _OpDef(
         name='multiply',
         inputs=('x', 'y'),
         outputs=('out',),
@@ -113,7 +114,7 @@ OPS = (
         backward=('multiply_grad',),
         inplace='x',
     ),
-    OpDef(
+    _OpDef(
         name='multiply_grad',
         inputs=('x', 'y', 'out_grad'),
         outputs=('x_grad', 'y_grad'),
@@ -122,7 +123,7 @@ OPS = (
         dtype_from=('out_grad',),
         forward='multiply',
     ),
-    OpDef(
+    _OpDef(
         name='divide',
         inputs=('x', 'y'),
         outputs=('out',),
@@ -132,7 +133,7 @@ OPS = (
         backward=('divide_grad',),
         inplace='x',
     ),
-    OpDef(
+    _OpDef(
         name='divide_grad',
         inputs=('x', 'y', 'out', 'out_grad'),
         outputs=('x_grad', 'y_grad'),
@@ -142,7 +143,7 @@ OPS = (
         forward='divide',
         no_need_buffer=('out',),
     ),
-    OpDef(
+    _OpDef(
         name='elementwise_pow',
         inputs=('x', 'y'),
         outputs=('out',),
@@ -151,7 +152,7 @@ OPS = (
         dtype_from=('x',),
         backward=('elementwise_pow_grad',),
     ),
-    OpDef(
+    _OpDef(
         name='elementwise_pow_grad',
         inputs=('x', 'y', 'out_grad'),
         outputs=('x_grad', 'y_grad'),
@@ -160,7 +161,7 @@ OPS = (
         dtype_from=('out_grad',),
         forward='elementwise_pow',
     ),
-    OpDef(
+    _OpDef(
         name='maximum',
         inputs=('x', 'y'),
         outputs=('out',),
@@ -169,7 +170,7 @@ OPS = (
         dtype_from=('x',),
         backward=('maximum_grad',),
     ),
-    OpDef(
+    _OpDef(
         name='maximum_grad',
         inputs=('x', 'y', 'out_grad'),
         outputs=('x_grad', 'y_grad'),
@@ -178,7 +179,7 @@ OPS = (
         dtype_from=('out_grad',),
         forward='maximum',
     ),
-    OpDef(
+    _OpDef(
         name='minimum',
         inputs=('x', 'y'),
         outputs=('out',),
@@ -187,7 +188,7 @@ OPS = (
         dtype_from=('x',),
         backward=('minimum_grad',),
     ),
-    OpDef(
+    _OpDef(
         name='minimum_grad',
         inputs=('x', 'y', 'out_grad'),
         outputs=('x_grad', 'y_grad'),
@@ -196,7 +197,7 @@ OPS = (
         dtype_from=('out_grad',),
         forward='minimum',
     ),
-    OpDef(
+    _OpDef(
         name='fmax',
         inputs=('x', 'y'),
         outputs=('out',),
@@ -205,7 +206,7 @@ OPS = (
         dtype_from=('x',),
         backward=('fmax_grad',),
     ),
-    OpDef(
+    _OpDef(
         name='fmax_grad',
         inputs=('x', 'y', 'out_grad'),
         outputs=('x_grad', 'y_grad'),
@@ -214,7 +215,7 @@ OPS = (
         dtype_from=('out_grad',),
         forward='fmax',
     ),
-    OpDef(
+    _OpDef(
         name='fmin',
         inputs=('x', 'y'),
         outputs=('out',),
@@ -223,7 +224,7 @@ OPS = (
         dtype_from=('x',),
         backward=('fmin_grad',),
     ),
-    OpDef(
+    _OpDef(
         name='fmin_grad',
         inputs=('x', 'y', 'out_grad'),
         outputs=('x_grad', 'y_grad'),
@@ -232,7 +233,7 @@ OPS = (
         dtype_from=('out_grad',),
         forward='fmin',
     ),
-    OpDef(
+    _OpDef(
         name='abs',
         inputs=('x',),
         outputs=('out',),
@@ -241,7 +242,7 @@ OPS = (
         dtype_from=('x',),
         backward=('abs_grad',),
     ),
-    OpDef(
+    _OpDef(
         name='abs_grad',
         inputs=('x', 'out_grad'),
         outputs=('x_grad',),
@@ -250,7 +251,7 @@ OPS = (
         dtype_from=('out_grad',),
         forward='abs',
     ),
-    OpDef(
+    _OpDef(
         name='sum',
         inputs=('x',),
         outputs=('out',),
@@ -259,25 +260,25 @@ OPS = (
         dtype_from=('x',),
         backward=('sum_grad',),
         attributes=(
-            Attribute('axis', 'IntArray', None),
-            Attribute('keepdim', 'bool', False),
+            _Attribute('axis', 'IntArray', None),
+            _Attribute('keepdim', 'bool', False),
         ),
     ),
-    OpDef(
+    _OpDef(
         name='sum_grad',
         inputs=('x', 'out_grad'),
         outputs=('x_grad',),
-        infer_meta='SumGradInferMeta',
-        infer_meta_params=('x', 'out_grad', 'axis', 'keepdim'),
+        infer_meta='UnchangedInferMeta',
+        infer_meta_params=('x',),
         dtype_from=('out_grad',),
         forward='sum',
         no_need_buffer=('x',),
         attributes=(
-            Attribute('axis', 'IntArray', None),
-            Attribute('keepdim', 'bool', False),
+            _Attribute('axis', 'IntArray', None),
+            _Attribute('keepdim', 'bool', False),
         ),
     ),
-    OpDef(
+    _OpDef(
         name='cast',
         inputs=('x',),
         outputs=('out',),
@@ -286,10 +287,10 @@ OPS = (
         dtype_from=('x',),
         backward=('cast_grad',),
         attributes=(
-            Attribute('dtype', 'DataType'),
+            _Attribute('dtype', 'DataType'),
         ),
     ),
-    OpDef(
+    _OpDef(
         name='cast_grad',
         inputs=('x', 'out_grad'),
         outputs=('x_grad',),

@@ -1,6 +1,8 @@
 import os
 import shutil
 import tempfile
+import textwrap
+from contextlib import suppress
 
 import hypothesis
 import numpy as np
@@ -8,8 +10,10 @@ import pytest
 
 import minphi as mp
 from minphi.backends.pool import Pool
+from minphi.cli.main import main
 from minphi.core.devices import as_device, get_backend
 from minphi.dispatch import fallback
+from minphi.infermeta import RULES
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -57,7 +61,7 @@ def device(request, monkeypatch):
     allocator = backend.allocator
 
     def poisoning_allocator(meta):
-        allocate, nbytes = allocator(meta), meta.size * meta.dtype.itemsize
+        allocate, nbytes = allocator(meta), meta.nbytes
 
         def poisoned():
             buffer = allocate()
@@ -79,18 +83,33 @@ def mock():
     return mp.register_backend(mp.testing.MockBackend("MOCK"))
 
 
+@pytest.fixture(autouse=True)
+def registry_is_restored():
+    rules = dict(RULES)
+    with suppress(InterruptedError), mp.KernelFactory.undone_on_error():
+        yield
+        raise InterruptedError
+    RULES.clear()
+    RULES.update(rules)
+
+
 @pytest.fixture
-def register():
-    """`mp.register_kernel`, undone after the test."""
-    kernels = []
+def load(tmp_path):
+    """`mp.load_ops` on text."""
 
-    def register(*args, **kwargs):
-        def decorate(function):
-            kernels.append(mp.register_kernel(*args, **kwargs)(function))
-            return function
+    def load(text, name="my.yaml"):
+        path = tmp_path / name
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
+        return mp.load_ops(path)
 
-        return decorate
+    return load
 
-    yield register
-    for kernel in kernels:
-        mp.KernelFactory.remove(kernel)
+
+@pytest.fixture
+def command(capsys):
+    def command(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        printed = capsys.readouterr()
+        return printed.out + printed.err
+
+    return command

@@ -3,16 +3,6 @@ import json
 import pytest
 
 import minphi as mp
-from minphi.cli.main import main
-
-
-@pytest.fixture
-def command(capsys):
-    def command(*arguments, status=0):
-        assert main(arguments) == status
-        return capsys.readouterr()[status != 0]
-
-    return command
 
 
 def test_kernels(command):
@@ -23,9 +13,9 @@ def test_kernels(command):
     assert "did you mean 'lerp'" in command("kernels", "lrep", status=2)
 
 
-def test_users_text_is_not_markup(command, register):
+def test_users_text_is_not_markup(command):
     source = compile("lambda ctx, x, out: None", "[/red] :smile: [bold]", "eval")
-    register("abs", dtypes="int8")(eval(source))
+    mp.register_kernel("abs", dtypes="int8")(eval(source))
     assert "[/red] :smile: [bold]" in command("kernels", "abs")
 
 
@@ -53,8 +43,8 @@ def test_bench(where, command, tmp_path):
     assert "all NaN" in report["rows"][1]["stress"]
 
 
-def test_bench_refuses_to_time_a_wrong_result(command, register):
-    register("add", dtypes="float32", override=True)(lambda ctx, x, y, out: out.fill(1))
+def test_bench_refuses_to_time_a_wrong_result(command):
+    mp.register_kernel("add", dtypes="float32", override=True)(lambda ctx, x, y, out: out.fill(1))
     assert "wrong result" in command("bench", "tiny", "--device", "cpu", "--peers", "", status=1)
 
 
@@ -69,3 +59,45 @@ def test_bench_refuses_to_time_a_wrong_result(command, register):
 )
 def test_bench_checks_its_arguments_first(arguments, message, command):
     assert message in command("bench", *arguments, status=2)
+
+
+def test_the_benchmark_has_a_users_copy_of_multiply(command, tmp_path):
+    options = ["--device", "cpu", "--rounds", "1", "--peers", "formula"]
+    command("bench", "mul-forward-half", "mul-outer-half", *options, "--json", tmp_path / "r")
+    rows = json.loads((tmp_path / "r").read_text())["rows"]
+    assert [list(row["speedup"]) for row in rows] == [["formula"]] * 2
+
+
+def test_the_matrix_tells_native_from_fallback_from_missing(command, mock):
+    mp.register_kernel("abs", "mock", dtypes="int8")(lambda ctx, x, out: None)
+    row = json.loads(command("kernels", "--matrix", "--json"))["MOCK"]["abs"]
+    assert [row[dtype] for dtype in ("int8", "int32", "uint8")] == ["native", "fallback", "missing"]
+    table = command("kernels", "abs", "--matrix", "--backend", "mock")
+    assert " ".join(table.splitlines()[2].split()) == "abs F F F F - N - F F - - - -"
+
+
+def test_explain(command):
+    printed = command("explain", "kthvalue", "--device", "gpu", "float16[2,3,4,5]:NHWC", "k=2")
+    assert "kthvalue (GPU, NHWC, float16): runs (GPU, STRIDED, float16)" in printed
+    assert "int64[2, 3, 4]" in printed
+    assert "no kernel" in command("explain", "lerp", "--dtype", "int8", status=1)
+    assert "axis=3 is out of range" in command("explain", "sum", "[2]", "axis=3", status=2)
+
+
+def test_check_loads_users_ops_and_reports_a_fault(command, tmp_path):
+    source = tmp_path / "squares.py"
+    source.write_text(
+        "import minphi as mp\n@mp.elementwise\ndef square(x): return x * x\n"
+        "square.gradient(lambda x, out_grad: x * out_grad)"
+    )
+    printed = command("check", "square", "[4]", "--backend", "cpu", "--load", source, status=1)
+    assert "FAILED" in printed and "finite differences" in printed
+    assert "is not a file" in command("check", "--load", "absent.py", status=2)
+
+
+def test_check_a_whole_backend(command, mock):
+    assert "ok      MOCK: copies" in command("check", "--backend", "mock")
+    mp.register_kernel("abs", "mock", dtypes="float32")(lambda ctx, x, out: out.fill(1))
+    assert "FAILED  abs" in command("check", "--backend", "mock", status=1)
+    mock.copy_to_device = lambda pointer, source: None
+    assert "have changed" in command("check", "--backend", "mock", status=1)

@@ -1,31 +1,21 @@
-import inspect
+"""The generated files, ours and users'."""
 
+import inspect
+import runpy
+
+import numpy as np
 import pytest
 
 import minphi as mp
 from minphi.codegen.__main__ import generate
-from minphi.codegen.emit import emit_api, emit_table
-from minphi.codegen.spec import SpecError, parse_spec
-from minphi.core.opdef import Attribute
 from tests.support import ROOT
 
 SPEC = """
 - op : axpy
   args : (Tensor x, Tensor y, float alpha = 1.0, int[] axes = {1, 2}, str mode = "a, b")
   output : Tensor(out)
-  infer_meta :
-    func : ElementwiseInferMeta
-    param : [x, y]
-  kernel :
-    func : axpy
-    data_type : x
+  infer_meta : {func : ElementwiseInferMeta, param : [x, y]}
 """
-
-
-def execute(source):
-    namespace = {}
-    exec(source, namespace)
-    return namespace
 
 
 def test_generated_files_are_current():
@@ -39,46 +29,46 @@ def test_every_registered_import_path_resolves():
     )
 
 
-def test_functions_and_definitions_follow_the_spec():
-    ops = parse_spec(SPEC, "my.yaml")
-    parameters = inspect.signature(execute(emit_api(ops))["axpy"]).parameters
+def test_functions_follow_the_spec(load):
+    parameters = inspect.signature(load(SPEC).axpy).parameters
     assert [parameters[name].default for name in ("alpha", "axes", "mode")] == [1.0, (1, 2), "a, b"]
-    (definition,) = execute(emit_table(ops))["OPS"]
-    assert (definition.inputs, definition.attributes[0]) == (
-        ("x", "y"),
-        Attribute("alpha", "float", 1.0),
-    )
+    assert parameters["alpha"].annotation is float
 
 
-def test_a_doc_stays_text():
+def test_spec_text_stays_text(load):
     doc = '""" + str(1 / 0) + """ ends in é \\'
-    ops = parse_spec(f"{SPEC}  doc : '{doc}'\n", "my.yaml")
-    assert execute(emit_api(ops))["axpy"].__doc__ == doc
+    ops = load(SPEC.replace('"a, b"', "1/0+exit()") + f"  doc : '{doc}'\n")
+    assert (ops.axpy.__doc__, ops.axpy.__defaults__[-1]) == (doc, "1/0+exit()")
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("  kernel :", "  kernal :", "axpy: unknown name 'kernal'.*did you mean 'kernel'"),
-        ("float alpha", "flaot alpha", "unknown type 'flaot'"),
-        ("= 1.0", "= exit()", r"'exit\(\)' is no default"),
-        ("Tensor y", "Tensor lambda", "'lambda' is reserved"),
-        ("Tensor y", "Tensor x", "names two arguments"),
-        ("op : axpy", "op : a(b)", "is not a name"),
-        ("data_type : x", "data_type : z", "unknown name 'z' in data_type"),
-        (
-            "  kernel :",
-            "  backward : axpy_grad\n  kernel :",
-            "unknown name 'axpy_grad' in backward",
-        ),
-        ("  output : Tensor(out)\n", "", "lacks `output`"),
-    ],
-)
-def test_faults_name_the_file_and_line(old, new, message):
-    with pytest.raises(SpecError, match=f"my.yaml:2: .*{message}"):
-        parse_spec(SPEC.replace(old, new), "my.yaml")
+def test_the_command_writes_a_module_that_registers_its_ops(command, tmp_path):
+    spec, module = tmp_path / "my.yaml", tmp_path / "my_ops.py"
+    spec.write_text(SPEC)
+    command("codegen", spec, "-o", module)
+    assert command("codegen", spec) == module.read_text()
+    assert "axpy" not in mp.KernelFactory
+    axpy = runpy.run_path(str(module))["axpy"]
+    mp.register_kernel("axpy", dtypes="float64")(lambda ctx, x, y, a, *rest: rest[-1].fill(a))
+    assert axpy([0.0], [0.0], alpha=3).tolist() == [3]
+
+    command("codegen", spec, "-o", module, "--check")
+    before = module.read_text()
+    spec.write_text(SPEC.replace("1.0", "2.0"))
+    assert "stale" in command("codegen", spec, "-o", module, "--check", status=1)
+    assert "not written by this command" in command("codegen", spec, "-o", spec, status=2)
+    spec.write_text(SPEC.replace("float", "flaot"))
+    assert "my.yaml:3: axpy" in command("codegen", spec, "-o", module, status=2)
+    assert module.read_text() == before
 
 
-def test_a_repeated_op():
-    with pytest.raises(SpecError, match="already defined on line 2"):
-        parse_spec(SPEC + SPEC, "my.yaml")
+def test_a_module_in_format_1_still_works(mock):
+    ops = runpy.run_path(str(ROOT / "tests/data/generated_format_1.txt"))
+    x = mp.to_tensor([1.0, 2.0], "mock")
+    with pytest.warns(mp.FallbackWarning) as caught:
+        assert ops["scale_"](x, factor=3).numpy().tolist() == [3, 6]
+    assert caught[0].filename == __file__
+    assert ops["scale_grad"](np.ones(1)).tolist() == [2]
+
+
+def scale(ctx, x, factor, out):
+    out[...] = x * factor

@@ -137,11 +137,11 @@ VIEWS = {"NCHW": np.asarray, "NHWC": channels_last, "STRIDED": spaced}
         ("NCHW NHWC", "STRIDED", "NCHW", "NCHW", "NCHW"),
     ],
 )
-def test_selection_by_layout(registered, given, chosen, handed, result, register):
+def test_selection_by_layout(registered, given, chosen, handed, result):
     seen = []
     for layout in registered.split():
 
-        @register("abs", layout=layout, dtypes="int16")
+        @mp.register_kernel("abs", layout=layout, dtypes="int16")
         def kernel(ctx, x, out, layout=layout):
             seen.extend([layout, mp.to_tensor(x).layout])
             np.abs(x, out=out)
@@ -158,8 +158,8 @@ def test_the_largest_input_sets_the_layout_and_nchw_wins_ties():
     assert mp.add(mp.to_tensor(channels_last(x)), x).layout == "NCHW"
 
 
-def test_an_nhwc_kernel_cannot_serve_another_rank(register):
-    register("abs", layout="NHWC", dtypes="int8")(lambda ctx, x, out: None)
+def test_an_nhwc_kernel_cannot_serve_another_rank():
+    mp.register_kernel("abs", layout="NHWC", dtypes="int8")(lambda ctx, x, out: None)
     with pytest.raises(mp.KernelNotFoundError, match="rank-4"):
         mp.abs(np.ones(3, np.int8))
 

@@ -41,8 +41,10 @@ def test_only_what_the_kernel_reads_is_copied(x, mock):
     assert (mock.downloads, mock.uploads - before) == (1, 1)
 
 
-def test_a_kernel_of_the_devices_own_needs_no_fallback(x, mock, register):
-    register("add", backend="mock", dtypes="float32")(lambda ctx, x, y, out: np.add(x, y, out=out))
+def test_a_kernel_of_the_devices_own_needs_no_fallback(x, mock):
+    mp.register_kernel("add", backend="mock", dtypes="float32")(
+        lambda ctx, x, y, out: np.add(x, y, out=out)
+    )
     with mp.fallback("error"):
         out = mp.add(x, np.ones(3, np.float32)) + 1
     assert mock.downloads == 0

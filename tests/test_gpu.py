@@ -112,8 +112,8 @@ def test_ops_replay_from_a_graph(shape, gpu, cu):
         np.testing.assert_allclose(float(total), np.sort(x.numpy())[:, 4].sum(), 1e-5)
 
 
-def test_a_real_fallback(register, gpu, cu):
-    @register("abs", dtypes=["int8"])
+def test_a_real_fallback(gpu, cu):
+    @mp.register_kernel("abs", dtypes=["int8"])
     def absolute(ctx, x, out):
         np.abs(x, out=out)
 
@@ -130,24 +130,6 @@ def test_a_real_fallback(register, gpu, cu):
         with pytest.raises(mp.KernelNotFoundError, match="graph capture"):
             mp.abs(x)
         gpu.context.call(cu.cuStreamEndCapture, stream)
-
-
-@pytest.mark.filterwarnings("ignore:.*Grid size")
-def test_a_cuda_jit_kernel(register):
-    from numba import cuda
-
-    @cuda.jit
-    def negate_negatives(x, out):
-        i = cuda.grid(1)
-        if i < x.size:
-            out[i] = -x[i] if x[i] < 0 else x[i]
-
-    @register("abs", backend="GPU", dtypes=["int16"])
-    def absolute(ctx, x, out):
-        assert ctx.scratch((2, 3), "float32").shape == (2, 3)
-        negate_negatives[1, 32, ctx.stream](x, out)
-
-    assert mp.abs(on_gpu(np.array([-3, 4], np.int16))).numpy().tolist() == [3, 4]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

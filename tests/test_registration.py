@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import minphi as mp
-from tests.support import assert_same, run_python
+from tests.support import FLOATS, assert_same, random, run_python
 
 
 def test_a_kernel_for_a_new_dtype():
@@ -27,9 +27,9 @@ def test_a_kernel_for_a_new_dtype():
         mp.unregister_kernel(kthvalue_u8)
 
 
-def test_overrides_stack_and_unwind_in_any_order(register):
+def test_overrides_stack_and_unwind_in_any_order():
     def filling(value):
-        return register("add", dtypes="float32", override=True)(
+        return mp.register_kernel("add", dtypes="float32", override=True)(
             lambda _, x, y, out: out.fill(value)
         )
 
@@ -67,8 +67,8 @@ def test_bad_registrations(arguments, error, message):
         mp.register_kernel(**{"op": "add", "dtypes": ["int8"]} | arguments)(lambda ctx, x: None)
 
 
-def test_a_plain_kernel_gets_promoted_inputs_and_none_for_unwanted_outputs(register):
-    @register("multiply_grad", dtypes="float32", override=True)
+def test_a_plain_kernel_gets_promoted_inputs_and_none_for_unwanted_outputs():
+    @mp.register_kernel("multiply_grad", dtypes="float32", override=True)
     def kernel(ctx, x, y, out_grad, x_grad, y_grad):
         assert [(a.dtype, a.shape) for a in (x, y, x_grad)] == [
             ("f4", (2,)),
@@ -82,8 +82,8 @@ def test_a_plain_kernel_gets_promoted_inputs_and_none_for_unwanted_outputs(regis
     assert_same(x_grad, np.full(2, 3, "f2"))
 
 
-def test_a_plain_kernel_in_place_aliases_nothing_and_may_fail_harmlessly(register):
-    @register("add", dtypes="int8")
+def test_a_plain_kernel_in_place_aliases_nothing_and_may_fail_harmlessly():
+    @mp.register_kernel("add", dtypes="int8")
     def kernel(ctx, x, y, out):
         out.fill(0)
         if y < 0:
@@ -107,10 +107,10 @@ def test_importing_and_listing_load_neither_numba_nor_cuda():
     assert run_python(code) == "set() 1"
 
 
-def test_an_njit_kernel(register):
+def test_an_njit_kernel():
     import numba
 
-    @register("abs", dtypes="int8")
+    @mp.register_kernel("abs", dtypes="int8")
     @numba.njit
     def kernel(ctx, x, out):
         out[:] = np.abs(x)
@@ -118,8 +118,8 @@ def test_an_njit_kernel(register):
     assert mp.abs(np.array([-2], np.int8)).tolist() == [2]
 
 
-def test_a_half_kernel_gets_an_unrounded_number(register):
-    register("multiply", dtypes="float16", override=True)(
+def test_a_half_kernel_gets_an_unrounded_number():
+    mp.register_kernel("multiply", dtypes="float16", override=True)(
         lambda _, x, y, out: np.multiply(x, y, out=out)
     )
     assert mp.multiply(np.full(1, 2.0**-10, "f2"), 2.0**17).tolist() == [128]
@@ -138,3 +138,35 @@ def test_a_bound_method_can_be_unregistered():
     mp.register_kernel("abs", dtypes="int8")(kernels.absolute)
     mp.unregister_kernel(kernels.absolute)
     assert not mp.list_kernels("abs", dtype="int8")
+
+
+def test_a_kernel_that_returns_its_result_is_told_to_store_it():
+    mp.register_kernel("abs", dtypes="int16")(lambda ctx, x, out: np.abs(x))
+    with pytest.raises(TypeError, match=r"abs: .* out\[\.\.\.\] = result"):
+        mp.abs(np.arange(-50, 50, dtype=np.int16))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_one_njit_kernel_serves_every_float_dtype(dtype):
+    import numba
+
+    from minphi import half
+
+    @numba.njit
+    def add(x, y, out):
+        for i in range(out.shape[0]):
+            half.store(out, (i, 0), half.load(x, (i, 0)) + half.load(y, (i, 0)))
+
+    @mp.register_kernel("add", dtypes=dtype, override=True)
+    def kernel(ctx, x, y, out):
+        add(*map(half.view, (x, y, out)))
+
+    x, y = random((99, 1), dtype), random((99, 1), dtype, 1)
+    assert_same(mp.add(x, y), x + y)
+
+
+def test_an_njit_kernel_for_a_half_type_is_pointed_to_the_helpers():
+    import numba
+
+    with pytest.raises(TypeError, match=r"abs: .*minphi\.half\.view"):
+        mp.register_kernel("abs", dtypes="float16")(numba.njit(lambda ctx, x, out: None))

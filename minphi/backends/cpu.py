@@ -67,7 +67,7 @@ class CpuBackend(Backend):
         ctypes.memmove(address_of(target), pointer, target.nbytes)
 
     def allocator(self, meta: TensorMeta) -> Callable[[], NDArray[Any]]:
-        nbytes = meta.size * meta.dtype.itemsize
+        nbytes = meta.nbytes
         shape, dtype, strides = meta.shape, meta.dtype, meta.byte_strides() if nbytes else None
         if nbytes < _POOLED_BYTES:
             return partial[Any](np.ndarray, shape, dtype, None, 0, strides)

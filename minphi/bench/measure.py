@@ -124,7 +124,9 @@ class Benchmark:
         ours = Minphi(self.device)
 
         def trial(shape: Workload, x: HostArray) -> Trial:
-            return self._trial(shape, ours, ours.step(shape), [x], shape.checker([x]), vary=False)
+            return self._trial(
+                shape, ours, ours.selection(shape), [x], shape.checker([x]), vary=False
+            )
 
         (x,) = workload.inputs()
         baseline = trial(workload, x)
@@ -182,7 +184,9 @@ class Benchmark:
         gc.collect()
         backend.pool.reset_peak()
         before = backend.pool.usage().in_use
-        output_bytes = sum(ours.download(out).nbytes for out in ours.step(workload)(*tensors))
+        step = ours.step(workload)
+        assert step
+        output_bytes = sum(ours.download(out).nbytes for out in step(*tensors))
         return int(backend.pool.usage().peak - before - output_bytes)
 
 

@@ -13,6 +13,7 @@ from minphi.bench.workloads import HostArray, Workload, scatter, sum_to
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST
 from minphi.eager.tensor import to_tensor
+from minphi.extension.formulas import elementwise
 from minphi.kernels.cpu.threads import thread_count
 
 Step = Callable[..., Sequence[Any]]
@@ -58,6 +59,8 @@ class Peer(ABC):
             return self.selection(w)
         if w.op == "add":
             return self.compiled(lambda x, y: (x + y,))
+        if w.op == "multiply":
+            return self.compiled(lambda x, y: (x * y,))
         if w.op == "multiply_grad":
             return self.compiled(lambda x, y, g: (self.sum_to(g * y, w.x), self.sum_to(g * x, w.y)))
         if isinstance(w.weight, tuple):
@@ -85,7 +88,7 @@ class Minphi(Peer):
             return lambda x: api.kthvalue(x, w.k, w.axis)
         return lambda x, indices, g: (api.kthvalue_grad(x, indices, g, w.k, w.axis),)
 
-    def step(self, w: Workload) -> Step:
+    def step(self, w: Workload) -> Step | None:
         weight = w.weight
 
         def lerp_and_gradient(x: Any, y: Any, g: Any) -> Sequence[Any]:
@@ -96,9 +99,27 @@ class Minphi(Peer):
             "add": lambda x, y: (api.add(x, y),),
             "lerp": lambda x, y, weight=weight: (api.lerp(x, y, weight),),
             "lerp+lerp_grad": lerp_and_gradient,
+            "multiply": lambda x, y: (api.multiply(x, y),),
             "multiply_grad": api.multiply_grad,
         }
         return steps.get(w.op) or self.selection(w)
+
+
+class Formula(Minphi):
+    """A user's own copy of multiply, which should cost what the built-in one does."""
+
+    name = "formula"
+
+    def step(self, w: Workload) -> Step | None:
+        if not w.op.startswith("multiply"):
+            return None
+
+        @elementwise
+        def bench_multiply(x: float, y: float) -> float:
+            return x * y
+
+        gradient = bench_multiply.gradient(lambda x, y, out_grad: (out_grad * y, out_grad * x))
+        return gradient if w.op == "multiply_grad" else lambda x, y: (bench_multiply(x, y),)
 
 
 class Torch(Peer):
@@ -226,5 +247,5 @@ class NumPy(Peer):
 
 
 PEERS: dict[str, Callable[[str], Peer]] = {
-    peer.name: peer for peer in (Torch, TorchCompile, TorchTopk, Jax, NumPy)
+    peer.name: peer for peer in (Torch, TorchCompile, TorchTopk, Jax, NumPy, Formula)
 }

@@ -100,6 +100,8 @@ class Workload:
         x, y, *rest = (array.astype(np.float64) for array in inputs)
         if self.op == "add":
             return [x + y]
+        if self.op == "multiply":
+            return [x * y]
         if self.op == "multiply_grad":
             return [sum_to(rest[0] * y, self.x), sum_to(rest[0] * x, self.y)]
         weight: Any = rest.pop(0) if isinstance(self.weight, tuple) else self.weight

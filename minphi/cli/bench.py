@@ -1,7 +1,6 @@
 """`minphi bench`."""
 
 import json
-import os
 import sys
 from argparse import Namespace
 from fnmatch import fnmatch
@@ -17,6 +16,7 @@ from minphi.bench.workloads import Workload, load_workloads
 from minphi.cli.output import console, print_table
 from minphi.core.devices import as_device, get_backend
 from minphi.core.errors import suggest
+from minphi.core.files import check_writable, write_text
 from minphi.core.meta import HOST
 
 
@@ -24,8 +24,8 @@ def run(options: Namespace) -> int:
     device = get_backend(as_device(options.device, "--device")).device
     workloads, peers = _chosen_workloads(options.rows), _chosen_peers(options.peers)
     path = Path(options.json) if options.json not in (None, "-") else None
-    if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
-        raise ValueError(f"cannot write {str(path)!r}; name a file in a writable directory")
+    if path:
+        check_writable(path)
     if options.graph and device == HOST:
         raise ValueError("--graph times CUDA graphs; drop it, or use --device gpu")
     benchmark = Benchmark(device, options.rounds, not options.no_stress, options.graph)
@@ -49,9 +49,7 @@ def run(options: Namespace) -> int:
         return 0
     print_report(report)
     if path:
-        partial = path.with_name(f"{path.name}.partial")
-        partial.write_text(text + "\n")
-        partial.replace(path)
+        write_text(path, text + "\n")
     return 0
 
 

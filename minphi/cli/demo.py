@@ -9,9 +9,9 @@ from typing import Any
 from minphi.bench.workloads import load_workloads
 from minphi.cli.output import console, print_table
 from minphi.core.devices import as_device, get_backend
-from minphi.core.factory import KernelFactory
-from minphi.eager.apply import apply, plan_of
+from minphi.eager.apply import apply
 from minphi.eager.tensor import to_tensor
+from minphi.inspection.explain import explain
 
 _CALLS = 20
 
@@ -35,8 +35,14 @@ def run(options: Namespace) -> int:
             return apply(op, operands, attributes)
 
         first, steady = seconds(call, 1), statistics.median(seconds(call, _CALLS) for _ in range(5))
-        kernel = plan_of(KernelFactory.op(op), operands, attributes).kernel
-        rows.append([f"{op}\n{shapes}", f"{kernel.key}\n{kernel.source}"])
+        kernel = explain(op, *operands, *attributes).kernel
+        assert kernel
+        rows.append(
+            [
+                f"{op}\n{shapes}",
+                f"({kernel.backend}, {kernel.layout}, {kernel.dtype})\n{kernel.source}",
+            ]
+        )
         rows[-1] += [f"{first:.2f} s", f"{steady * 1e6:.0f} µs"]
         return call()
 

@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 
 from minphi.cli.output import print_table
-from minphi.core.devices import backend_names, get_backend
+from minphi.core.devices import backend_names, get_backend, refused_plugins
 from minphi.core.errors import DeviceError
 from minphi.core.factory import KernelFactory
 from minphi.core.listing import list_kernels
@@ -19,6 +19,7 @@ def run(options: Namespace) -> int:
     rows = [("minphi", sys.modules["minphi"].__version__), ("python", platform.python_version())]
     rows += [(name, _version(name)) for name in ("numpy", "ml_dtypes", "numba", "numba-cuda")]
     rows += [(name, _status(name)) for name in backend_names()]
+    rows += [("plug-in", reason) for reason in refused_plugins()]
     rows += [
         ("registry", f"{len(KernelFactory)} ops, {len(list_kernels())} kernels"),
         ("fallback", current_policy()),
@@ -41,3 +42,5 @@ def _status(backend: str) -> str:
         return get_backend(backend.lower()).describe()
     except DeviceError as error:
         return str(error)
+    except Exception as error:  # a plug-in's `describe`
+        return f"opened, but cannot describe itself: {error!r}"

@@ -6,7 +6,19 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
+from minphi.cli.inputs import load
 from minphi.core.errors import DeviceError, KernelNotFoundError
+
+_BAD_INPUT = (
+    ValueError,
+    TypeError,
+    IndexError,
+    ImportError,
+    OSError,
+    MemoryError,
+    DeviceError,
+    KernelNotFoundError,
+)
 
 
 def _positive(text: str) -> int:
@@ -28,7 +40,38 @@ def _parser() -> argparse.ArgumentParser:
         kernels.add_argument(f"--{field}", help=f"only those for this {field}")
     kernels.add_argument("--json", action="store_true", help="print a JSON list of records")
 
-    command("info", "show versions, devices and settings")
+    kernels.add_argument(
+        "--matrix", action="store_true", help="show native, fallback or missing, by op and dtype"
+    )
+
+    explain = command("explain", "show which kernel a call would run, and why")
+    explain.add_argument("op")
+    explain.add_argument("--device", default="cpu", help="of the tensors that name none")
+    explain.add_argument("--dtype", default="float32", help="of the tensors that name none")
+    check = command("check", "test the kernels of one op, or of every op")
+    check.add_argument("op", nargs="?")
+    check.add_argument("--backend", help="only this backend's kernels, and its copies")
+    for calling in (explain, check):
+        calling.add_argument(
+            "arguments",
+            nargs="*",
+            metavar="ARG",
+            help="a tensor like [2,3] or float16[8,3,4,4]@gpu:NHWC, a value, or name=value",
+        )
+
+    codegen = command("codegen", "turn a spec into a module of typed functions")
+    codegen.add_argument("specs", nargs="+", metavar="SPEC", help="YAML files, read as one spec")
+    codegen.add_argument("-o", "--output", metavar="FILE", help="write here instead of printing")
+    codegen.add_argument("--check", action="store_true", help="only test that FILE is current")
+
+    info = command("info", "show versions, devices and settings")
+    for loading in (kernels, explain, check, codegen, info):
+        loading.add_argument(
+            "--load",
+            action="append",
+            metavar="SOURCE",
+            help="first load a .yaml spec, a .py file or a module; may be repeated",
+        )
 
     demo = command("demo", "run, check and time lerp, its gradient and kthvalue")
     bench = command("bench", "time minphi beside the peers that are installed")
@@ -36,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         timed.add_argument("--device", default="auto", help="cpu, gpu, or auto (the default)")
     bench.add_argument("rows", nargs="*", metavar="ROW", help="ids to run, such as 'lerp-*'")
     bench.add_argument(
-        "--peers", help="comma-separated: torch, torch.compile, torch.topk, jax, numpy"
+        "--peers", help="comma-separated: torch, torch.compile, torch.topk, jax, numpy, formula"
     )
     bench.add_argument("--rounds", type=_positive, default=15, help="batches behind each median")
     bench.add_argument("--graph", action="store_true", help="time the GPU by CUDA graph replay")
@@ -48,12 +91,20 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    parser = _parser()
+    # argparse leaves over the arguments of a call that come after an option.
+    options, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(options, "arguments") or any(word.startswith("--") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        options.arguments = [*options.arguments, *rest]
     try:
+        for source in getattr(options, "load", None) or ():
+            load(source)
         return int(pkgutil.resolve_name(f"minphi.cli.{options.command}:run")(options))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (ValueError, TypeError, OSError, MemoryError, DeviceError, KernelNotFoundError) as error:
+    except _BAD_INPUT as error:
         print(f"minphi {options.command}: {error}", file=sys.stderr)
         return 2

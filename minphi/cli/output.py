@@ -7,6 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from minphi.core.text import printable
+
 
 def console() -> Console:
     width = None if sys.stdout.isatty() else 240  # a pipe should get whole rows
@@ -21,5 +23,5 @@ def print_table(
     for column, header in enumerate(headers):
         table.add_column(header, justify="right" if numbers and column else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*("\n".join(map(printable, cell.split("\n"))) for cell in row))
     console().print(table)

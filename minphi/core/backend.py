@@ -1,5 +1,6 @@
 """The interface between the dispatcher and a device."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -51,7 +52,7 @@ class Backend(ABC):
 
     def allocator(self, meta: TensorMeta) -> Callable[[], Buffer]:
         """A function that makes an uninitialised buffer for a dense tensor."""
-        return partial(self.allocate, meta.size * meta.dtype.itemsize)
+        return partial(self.allocate, meta.nbytes)
 
     def address(self, buffer: Buffer) -> int:
         pointer: int = buffer.pointer
@@ -67,6 +68,18 @@ class Backend(ABC):
 
     def current_stream(self) -> Any:
         return None
+
+    def kernel_stream(self) -> Any:
+        """What a plain kernel finds in `ctx.stream`."""
+        return self.current_stream()
+
+    def mark(self) -> Any:
+        """The moment when the work queued so far is done, for `seconds_between`."""
+        self.synchronize()
+        return time.perf_counter()
+
+    def seconds_between(self, start: Any, stop: Any) -> float:
+        return float(stop - start)
 
     def precede(self, stream: int) -> None:
         """Makes another library's stream wait for the work queued so far."""

@@ -1,8 +1,9 @@
 """The registry of backends, and the meaning of device names."""
 
-import pkgutil
 import re
 import threading
+from collections.abc import Iterator
+from functools import cache
 
 from minphi.core.backend import Backend
 from minphi.core.dtypes import name_of
@@ -10,30 +11,32 @@ from minphi.core.errors import DeviceError, suggest
 from minphi.core.factory import KernelFactory
 from minphi.core.keys import as_backend_name
 from minphi.core.meta import HOST
+from minphi.core.plugins import LazyBackend, Plugin, installed_plugins
 
-# Backend name -> its first device, or the import path of a function that opens it.
-_registered: dict[str, Backend | str] = {}
+# Backend name -> its first device, or the means to open it.
+_registered: dict[str, Backend | LazyBackend] = {}
 _opened: dict[str, Backend] = {}
 _lock = threading.RLock()
 
 
 def declare_backend(name: str, import_path: str) -> None:
-    """Registers a backend that is imported on first use."""
-    _registered[name] = import_path
+    """Registers a built-in backend, which is imported on first use."""
+    _registered[name] = LazyBackend(name, import_path)
 
 
 def register_backend(backend: Backend) -> Backend:
     """Makes a device available under the backend's name.
 
-    Registering another instance of the same class under that name replaces the first.
+    Registering another instance of a class of the same name replaces the first.
     """
     if not isinstance(backend, Backend):
         raise TypeError(f"register_backend: got {backend!r}; pass an instance of minphi.Backend")
     name = backend.name
-    if not re.fullmatch(r"[A-Z]\w*", name, re.ASCII) or name in ("AUTO", "CUDA"):
+    if not _can_name_a_device(name):
         raise ValueError(f"register_backend: {name!r} cannot name a device; choose an identifier")
     with _lock:
-        if type(_registered.get(name, backend)) is not type(backend):
+        holder = _registered.get(name, backend)
+        if not isinstance(holder, Plugin) and str(type(holder)) != str(type(backend)):
             raise ValueError(f"register_backend: the name {name!r} is taken; choose another")
         _registered[name] = backend
         for device in [device for device in _opened if backend_name(device) == name]:
@@ -42,13 +45,45 @@ def register_backend(backend: Backend) -> Backend:
     return backend
 
 
+@cache
+def refused_plugins() -> tuple[str, ...]:
+    """Declares the installed plug-ins, importing none. Says why any could not be declared."""
+    try:
+        plugins = installed_plugins()
+    except Exception as error:  # one package's damaged metadata fails the whole search
+        return (f"the installed packages' entry points cannot be read: {error!r}",)
+    return tuple(_declare(plugins))
+
+
+def _declare(plugins: list[Plugin]) -> Iterator[str]:
+    for plugin in plugins:
+        holder = _can_name_a_device(plugin.name) and _registered.setdefault(plugin.name, plugin)
+        if holder is not plugin and not isinstance(holder, Backend):
+            yield f"{plugin.path} is ignored: the name {plugin.name!r} is taken or not valid"
+
+
+def _can_name_a_device(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Z]\w*", name, re.ASCII)) and name not in ("AUTO", "CUDA")
+
+
+def _is_registered(name: str) -> bool:
+    return name in _registered or name in backend_names()
+
+
 def backend_names() -> tuple[str, ...]:
+    refused_plugins()
     return tuple(_registered)
+
+
+def import_plugin(name: str) -> None:
+    """Lets a plug-in register its kernels, without opening its device. A failure is kept."""
+    if _is_registered(name) and isinstance(plugin := _registered[name], Plugin):
+        plugin.load()
 
 
 def known_backend(value: object, where: str) -> str:
     name = as_backend_name(value)
-    if name not in _registered:
+    if not _is_registered(name):
         raise ValueError(f"{where}: unknown backend {value!r}; {suggest(name, _registered)}")
     return name
 
@@ -66,7 +101,7 @@ def as_device(value: object, where: str) -> str:
         except DeviceError:
             return HOST
     name = as_backend_name(text).lower()
-    if name.upper() not in _registered:
+    if not _is_registered(name.upper()):
         known = ["auto", *map(str.lower, _registered)]
         raise ValueError(f"{where}: unknown device {value!r}; {suggest(name, known)}")
     if colon and not index.isdecimal():
@@ -78,15 +113,25 @@ def get_backend(device: str) -> Backend:
     """The backend of a canonical device name. Raises DeviceError if it cannot be used."""
     if backend := _opened.get(device):
         return backend
+    name, _, index = device.partition(":")
+    import_plugin(name.upper())  # outside the lock, which its module may wait for in another thread
     with _lock:
         if device not in _opened:
-            name, _, index = device.partition(":")
             entry = _registered[name.upper()]
             if index:
                 _opened[device] = get_backend(name).sibling(int(index))
             else:
-                _opened[device] = pkgutil.resolve_name(entry)() if isinstance(entry, str) else entry
+                _opened[device] = entry.open() if isinstance(entry, LazyBackend) else entry
         return _opened[device]
+
+
+def unusable_reason(name: str) -> str | None:
+    """Why a backend's first device cannot be opened, if it cannot."""
+    try:
+        get_backend(name.lower())
+    except DeviceError as error:
+        return str(error)
+    return None
 
 
 def synchronize(device: object = None) -> None:

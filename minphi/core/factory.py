@@ -2,12 +2,31 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 from minphi.core.errors import UnknownOpError, suggest
-from minphi.core.kernel import Kernel
+from minphi.core.kernel import Kernel, PlannedKernel
 from minphi.core.keys import GENERIC_LAYOUTS, KernelKey
 from minphi.core.opdef import OpDef
+
+# As codegen emits it: op, backend, layout, dtypes, import path.
+KernelRow: TypeAlias = tuple[str, str, str, Iterable[str], str]
+
+
+class Origin(NamedTuple):
+    """Where an op was defined. Only the same file or module may define it again."""
+
+    file: str
+    line: int = 0
+    module: str | None = None
+
+    def matches(self, other: "Origin") -> bool:
+        return self.file == other.file or (self.module is not None and self.module == other.module)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
 
 
 class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
@@ -15,6 +34,7 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
 
     def __init__(self) -> None:
         self._ops: dict[str, OpDef] = {}
+        self._origins: dict[str, Origin] = {}
         # Oldest first, overridden ones included. Replaced whole, so readers need no lock.
         self._history: dict[str, tuple[Kernel, ...]] = {}
         self._lock = threading.Lock()
@@ -45,35 +65,62 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
     def history(self, name: str) -> tuple[Kernel, ...]:
         return self._history[name]
 
-    def load_table(
-        self, ops: Iterable[OpDef], rows: Iterable[tuple[str, str, str, Iterable[str], str]]
+    def define(
+        self,
+        ops: Mapping[OpDef, Origin],
+        kernels: Iterable[Kernel],
+        replacing: Iterable[Origin] = (),
     ) -> None:
-        """Takes what codegen emits; a row is (op, backend, layout, dtypes, import path)."""
-        for op in ops:
-            self._history[op.name] = ()
-            self._ops[op.name] = op
-        for name, backend, layout, dtypes, path in rows:
-            self.add(name, [Kernel(name, KernelKey(backend, layout, d), path) for d in dtypes])
+        """Adds all of the ops and their kernels, or none. An op replaces one of the same origin.
+
+        Any other op from a file in `replacing` goes, as does the gradient of an op that goes.
+        """
+        files = {origin.file for origin in replacing}
+        with self._lock:
+            defined = {op.name: op for op in ops}
+            for op, origin in ops.items():
+                self._check_name(op, origin)
+            gone = {
+                name for name in self._ops if name in defined or self._origins[name].file in files
+            }
+            while gradients := {n for n, op in self._ops.items() if op.forward in gone} - gone:
+                gone |= gradients
+            history = {name: () for name in defined} | _by_op(kernels)
+            for name, op in defined.items():
+                history[name] = _stacked(name, self._inherited(op), history[name], False)
+
+            self._history |= history
+            self._origins |= {op.name: origin for op, origin in ops.items()}
+            self._ops = {n: op for n, op in self._ops.items() if n not in gone} | defined
+            self.invalidate()
+
+    def link_gradient(self, name: str, backward: str) -> None:
+        with self._lock:
+            self._ops = self._ops | {name: replace(self._ops[name], backward=(backward,))}
 
     def add(self, name: str, kernels: Iterable[Kernel], override: bool = False) -> None:
         """Registers all of the kernels or none."""
         with self._lock:
-            taken, added = _newest(self._history[name]), tuple(kernels)
-            for kernel in added:
-                holder = taken.get(_slot(kernel.key))
-                if holder and not override:
-                    raise ValueError(
-                        f"{name}: cannot register {kernel.source} for {kernel.key}, because "
-                        f"{holder.source} holds {holder.key}; pass override=True to replace it"
-                    )
-            self._history[name] += added
+            self._history[name] = _stacked(name, self._history[name], tuple(kernels), override)
             self.invalidate()
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        ops, history, origins = self._ops, dict(self._history), dict(self._origins)
+        try:
+            yield
+        except BaseException:
+            with self._lock:
+                self._ops, self._history, self._origins = ops, self._history | history, origins
+                self.invalidate()
+            raise
 
     def remove(self, function: Callable[..., Any]) -> int:
         """Drops every registration of `function`, and says how many there were."""
         with self._lock:
             removed = 0
-            for name, kernels in self._history.items():
+            for name in self._ops:
+                kernels = self._history[name]
                 self._history[name] = tuple(k for k in kernels if k.function != function)
                 removed += len(kernels) - len(self._history[name])
             self.invalidate()
@@ -81,6 +128,74 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
 
     def invalidate(self) -> None:
         self.cache = {}
+
+    def _check_name(self, op: OpDef, origin: Origin) -> None:
+        holders = [op.name, *([f"{op.name}_"] if op.inplace else [])]
+        if (stem := self._ops.get(op.name.removesuffix("_"))) and stem.inplace:
+            holders.append(stem.name)
+        for holder in holders:
+            if holder in self._ops and not origin.matches(self._origins[holder]):
+                raise ValueError(
+                    f"{origin}: {op.name}: the name is taken by {holder}, "
+                    f"from {self._origins[holder]}; choose another"
+                )
+
+    def _inherited(self, op: OpDef) -> tuple[Kernel, ...]:
+        """What `register_kernel` added outlives a reload of the spec that keeps the signature."""
+        old = self._ops.get(op.name)
+        kernels = self._history[op.name] if old else ()
+        is_formula = any(isinstance(kernel.function, PlannedKernel) for kernel in kernels)
+        if old is None or is_formula or _calling_convention(old) != _calling_convention(op):
+            return ()
+        return tuple(replace(kernel, inherited=True) for kernel in kernels if kernel.function)
+
+
+def origin_of(function: Callable[..., Any]) -> Origin:
+    code = function.__code__
+    return Origin(code.co_filename, code.co_firstlineno, function.__module__)
+
+
+def check_distinct(kernels: Iterable[Kernel]) -> None:
+    holders: dict[tuple[str, str, str], Kernel] = {}
+    for kernel in kernels:
+        if (holder := holders.setdefault(_slot(kernel.key), kernel)) is not kernel:
+            raise ValueError(
+                f"{holder.source} and {kernel.source} both serve {kernel.key}; keep one"
+            )
+
+
+def kernels_of(rows: Iterable[KernelRow]) -> list[Kernel]:
+    return [
+        Kernel(name, KernelKey(backend, layout, dtype), path)
+        for name, backend, layout, dtypes, path in rows
+        for dtype in dtypes
+    ]
+
+
+def _calling_convention(op: OpDef) -> tuple[Any, ...]:
+    return op.inputs, op.kernel_arguments, [a.type for a in op.attributes], op.outputs
+
+
+def _by_op(kernels: Iterable[Kernel]) -> dict[str, tuple[Kernel, ...]]:
+    groups: dict[str, tuple[Kernel, ...]] = {}
+    for kernel in kernels:
+        groups[kernel.op] = (*groups.get(kernel.op, ()), kernel)
+    return groups
+
+
+def _stacked(
+    name: str, history: tuple[Kernel, ...], added: tuple[Kernel, ...], override: bool
+) -> tuple[Kernel, ...]:
+    slots = {_slot(kernel.key) for kernel in added}
+    history = tuple(k for k in history if not (k.inherited and _slot(k.key) in slots))
+    taken = _newest(history)
+    for kernel in added:
+        if (holder := taken.get(_slot(kernel.key))) and not override:
+            raise ValueError(
+                f"{name}: cannot register {kernel.source} for {kernel.key}, because "
+                f"{holder.source} holds {holder.key}; pass override=True to replace it"
+            )
+    return history + added
 
 
 def _slot(key: KernelKey) -> tuple[str, str, str]:

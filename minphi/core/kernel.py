@@ -4,6 +4,7 @@ A plain kernel is a function of (context, arguments..., outputs...). A `PlannedK
 thinking once for each signature and returns a function of the buffers alone.
 """
 
+import inspect
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from minphi.core.backend import Backend
 from minphi.core.dtypes import DType
 from minphi.core.keys import KernelKey
 from minphi.core.meta import TensorMeta
+from minphi.core.opdef import OpDef
 
 # Takes one buffer or number for each input, then one buffer for each output. An absent input and
 # an unwanted output are None. A `no_need_buffer` input is left on whatever device it was on.
@@ -56,12 +58,27 @@ class Kernel:
     op: str
     key: KernelKey
     source: str  # an import path, or the file and line of `function`
-    function: Callable[..., Any] | None = field(default=None, repr=False)
-    capturable: bool = True
+    function: PlannedKernel | Callable[..., Any] | None = field(default=None, repr=False)
+    capturable: bool = False  # of a plain kernel; a planned one always is
+    # Registered for an earlier definition of its op, so that a new kernel replaces it unasked.
+    inherited: bool = False
 
     def load(self) -> PlannedKernel | Callable[..., Any]:
         """The kernel's code, imported on first use."""
-        return self.function if self.function is not None else pkgutil.resolve_name(self.source)
+        if self.function is not None:
+            return self.function
+        try:
+            code: PlannedKernel | Callable[..., Any] = pkgutil.resolve_name(self.source)
+        except (ImportError, AttributeError) as error:
+            raise ImportError(
+                f"{self.op}: cannot import the kernel {self.source!r} for {self.key}: {error}; "
+                "correct the spec's `impl`, or put its module on the Python path"
+            ) from error
+        return code
+
+    @property
+    def is_planned(self) -> bool:
+        return isinstance(self.load(), PlannedKernel)
 
     @property
     def is_elementwise(self) -> bool:
@@ -72,3 +89,28 @@ class Kernel:
     def record(self) -> KernelRecord:
         key = self.key
         return KernelRecord(self.op, key.backend, key.layout.value, key.dtype, self.source)
+
+
+def source_line(function: Any) -> str:
+    code = getattr(inspect.unwrap(getattr(function, "py_func", function)), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno} ({code.co_name})" if code else repr(function)
+
+
+def check_plain_kernel(op: OpDef, function: Any) -> None:
+    names = ("ctx", *op.kernel_arguments, *op.outputs)
+    remedy = f"give it the parameters ({', '.join(names)})"
+    if not callable(function):
+        raise TypeError(f"{op.name}: {function!r} is not a function; write one and {remedy}")
+    if hasattr(function, "forall"):
+        raise TypeError(
+            f"{op.name}: {source_line(function)} is a cuda.jit kernel, which has no grid; register "
+            f"a function ({', '.join(names)}) that launches it as kernel[grid, block, ctx.stream]"
+        )
+    signature = inspect.signature(getattr(function, "py_func", function))  # behind Numba's jit
+    try:
+        given = signature.bind(*names).arguments
+    except TypeError:
+        given = None
+    # Parameters may have any names, but one of the spec's in another's place is surely a slip.
+    if given is None or any(name in names and name != meant for name, meant in given.items()):
+        raise TypeError(f"{op.name}: {source_line(function)} takes {signature}; {remedy}")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minphi.core.devices import known_backend
+from minphi.core.devices import backend_names, import_plugin, known_backend
 from minphi.core.dtypes import as_dtype
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import KernelRecord
@@ -12,7 +12,10 @@ from minphi.core.keys import as_layout
 def list_kernels(
     op: str | None = None, backend: object = None, layout: object = None, dtype: Any = None
 ) -> list[KernelRecord]:
-    """The registered kernels that match every given filter. Imports and compiles nothing."""
+    """The registered kernels that match every given filter.
+
+    It imports plug-ins, to learn their kernels, but opens no device and compiles nothing.
+    """
     filters: dict[str, str] = {}
     if backend is not None:
         filters["backend"] = known_backend(backend, "list_kernels")
@@ -20,6 +23,8 @@ def list_kernels(
         filters["layout"] = as_layout(layout, "list_kernels")
     if dtype is not None:
         filters["dtype"] = as_dtype(dtype, "list_kernels").name
+    for name in [filters["backend"]] if backend is not None else backend_names():
+        import_plugin(name)
     names = KernelFactory if op is None else [KernelFactory.op(op).name]
     return [
         kernel.record

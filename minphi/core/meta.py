@@ -24,6 +24,10 @@ class TensorMeta(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def is_number(self) -> bool:
         return self.device == BY_VALUE
 
@@ -32,6 +36,9 @@ class TensorMeta(NamedTuple):
         if self.is_stored_as(Layout.NCHW):
             return Layout.NCHW
         return Layout.NHWC if self.is_stored_as(Layout.NHWC) else Layout.STRIDED
+
+    def __str__(self) -> str:
+        return "a number" if self.is_number else f"{self.dtype}{list(self.shape)}"
 
     def is_stored_as(self, layout: Layout) -> bool:
         """Strides of length-1 axes do not count. Below or above rank 4, NHWC means C order."""

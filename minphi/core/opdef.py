@@ -46,7 +46,10 @@ class OpDef:
     infer_meta: str
     infer_meta_params: tuple[str, ...]
     dtype_from: tuple[str, ...]
+    kernel_params: tuple[str, ...] | None = None  # what a plain kernel receives; by default, all
     forward: str | None = None
+    # A backward op's own name for an argument or output of its forward op -> the forward op's name.
+    forward_names: tuple[tuple[str, str], ...] = ()
     backward: tuple[str, ...] = ()
     inplace: str | None = None
     optional: tuple[str, ...] = ()
@@ -56,7 +59,29 @@ class OpDef:
     def arguments(self) -> tuple[str, ...]:
         return self.inputs + tuple(attribute.name for attribute in self.attributes)
 
+    @property
+    def kernel_arguments(self) -> tuple[str, ...]:
+        return self.arguments if self.kernel_params is None else self.kernel_params
+
+    def source_of(self, name: str, forward: "OpDef") -> tuple[str, bool]:
+        """For a name of this backward op: the forward op's name, and whether it is its gradient.
+
+        An attribute that the forward op lacks has the empty name.
+        """
+        names = dict(self.forward_names) or {n: n for n in forward.arguments + forward.outputs}
+        if name in names and name not in self.outputs:
+            return names[name], False
+        return names.get(name.removesuffix("_grad"), ""), True
+
+    def check_count(self, given: int, expected: int) -> None:
+        if given != expected:
+            raise TypeError(
+                f"{self.name}: the op was redefined as {self.name}({', '.join(self.arguments)}); "
+                "call it through its new function"
+            )
+
     def check_attributes(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        self.check_count(len(values), len(self.attributes))
         pairs = zip(self.attributes, values, strict=True)
         return tuple([attribute.check(self.name, value) for attribute, value in pairs])
 

@@ -8,7 +8,7 @@ import numpy as np
 from minphi.core.backend import Backend, Buffer
 from minphi.core.devices import get_backend
 from minphi.core.dtypes import as_dtype
-from minphi.core.kernel import Launch, PlannedKernel, Signature
+from minphi.core.kernel import Launch, PlannedKernel, Signature, check_plain_kernel
 from minphi.core.meta import TensorMeta, dense_meta
 from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.prepare import Metas, Plan
@@ -26,8 +26,8 @@ class KernelContext:
 
     @property
     def stream(self) -> Any:
-        """The CUDA stream to launch on, as an integer handle. None on the CPU."""
-        return self._backend.current_stream()
+        """On the GPU, the stream for `kernel[grid, block, ctx.stream]`. None on the CPU."""
+        return self._backend.kernel_stream()
 
     def scratch(self, shape: int | Sequence[int], dtype: Any) -> Any:
         """Uninitialised temporary memory on the kernel's device."""
@@ -85,17 +85,36 @@ def bind_kernel(plan: Plan, outputs: Metas) -> Launch:
 
 
 def _plain_launch(code: Callable[..., Any], plan: Plan, backend: Backend, outputs: Metas) -> Launch:
+    op = plan.op
+    check_plain_kernel(op, code)  # one from a spec has only now been imported
     is_jitted = hasattr(code, "py_func")  # Numba could not take the context
-    context = None if is_jitted else KernelContext(plan.op.name, backend)
+    context = None if is_jitted else KernelContext(op.name, backend)
     metas, count = plan.kernel_inputs + outputs, len(plan.inputs)
+    passed = [op.arguments.index(name) for name in op.kernel_arguments]
+    metas = tuple(meta if i in passed or i >= count else None for i, meta in enumerate(metas))
 
     def launch(*buffers: Buffer) -> None:
         pairs = zip(buffers, metas, strict=True)
         tensors = [backend.expose(buffer, meta) if meta else None for buffer, meta in pairs]
+        arguments = (*tensors[:count], *plan.attributes)
         with backend.activated():
-            code(context, *tensors[:count], *plan.attributes, *tensors[count:])
+            returned = code(context, *[arguments[i] for i in passed], *tensors[count:])
+        if returned is not None and _was_not_stored(returned, tensors[count]):
+            raise TypeError(
+                f"{op.name}: {plan.kernel.source} returned its result; "
+                f"store it instead, as in {op.outputs[0]}[...] = result"
+            )
 
     return launch
+
+
+def _was_not_stored(returned: Any, out: Any) -> bool:
+    """The commonest slip in a first kernel, which would leave its output uninitialised."""
+    if not (isinstance(returned, np.ndarray | np.generic) and isinstance(out, np.ndarray)):
+        return False
+    if returned.shape != out.shape or np.may_share_memory(returned, out):
+        return False
+    return returned.astype(out.dtype).tobytes() != out.tobytes()
 
 
 def _transform(sources: Metas, targets: Metas) -> Callable[[Sequence[Buffer]], list[Buffer]]:

@@ -44,7 +44,7 @@ def permit_fallback(selection: Selection, backend: Backend) -> None:
             f"{op}: no kernel for {key}, so it runs on the CPU, with copies both ways; "
             f'{register}, or silence this with minphi.fallback("allow")',
             FallbackWarning,
-            stacklevel=_levels_to_caller(),
+            stacklevel=users_frame()[1],
         )
         _warned.add((op, key))
 
@@ -64,9 +64,12 @@ def _checked(policy: object, where: str) -> str:
     return policy.lower()
 
 
-def _levels_to_caller() -> int:
-    frame: FrameType | None = sys._getframe(1)
-    level = 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "minphi":
+def users_frame() -> tuple[FrameType, int]:
+    """The nearest caller outside minphi and generated code, and how many levels up it is."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and (
+        str(frame.f_globals.get("__name__")).partition(".")[0] == "minphi"
+        or "_MINPHI_FORMAT" in frame.f_globals
+    ):
         frame, level = frame.f_back, level + 1
-    return level
+    return frame, level

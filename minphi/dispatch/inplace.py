@@ -15,7 +15,8 @@ from minphi.dispatch.prepare import Plan
 from minphi.dispatch.transforms import copier
 
 
-def bind_inplace(plan: Plan) -> Run:
+def check_inplace(plan: Plan) -> int:
+    """The target's position among the inputs."""
     op, name = plan.op, plan.op.inplace
     position = op.inputs.index(name)
     target, result = plan.inputs[position], plan.outputs[0]
@@ -27,6 +28,20 @@ def bind_inplace(plan: Plan) -> Run:
         )
     if overlaps_itself(target.shape, target.strides, 1):
         raise self_overlap_error(op.name, name, target.shape)
+    return position
+
+
+def writes_directly(plan: Plan) -> bool:
+    """Whether the kernel can write into the target, with no temporary between."""
+    target = plan.inputs[plan.op.inputs.index(plan.op.inplace)]
+    assert target
+    return plan.kernel.is_elementwise and target.device == plan.kernel_device == plan.device
+
+
+def bind_inplace(plan: Plan) -> Run:
+    position = check_inplace(plan)
+    target, result = plan.inputs[position], plan.outputs[0]
+    assert target and result
 
     @cache
     def detour() -> tuple[Run, Launch]:
@@ -36,7 +51,7 @@ def bind_inplace(plan: Plan) -> Run:
         run, copy = detour()
         copy(run(buffers), buffers[position])
 
-    if not (plan.kernel.is_elementwise and target.device == plan.kernel_device == plan.device):
+    if not writes_directly(plan):
         return through_temporary
 
     launch, address = bind_kernel(plan, (target,)), get_backend(target.device).address

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from minphi.core.meta import TensorMeta, number_meta
 from minphi.core.opdef import REQUIRED, OpDef
 from minphi.dispatch.bind import Run, bind
 from minphi.dispatch.inplace import bind_inplace, overlaps_itself, self_overlap_error
-from minphi.dispatch.prepare import Plan, prepare
+from minphi.dispatch.prepare import Metas, Plan, prepare
 from minphi.eager.arrays import host_array, host_meta, is_addressable
+from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Array, Tensor
 
 _CACHED_PLANS = 2048
@@ -23,6 +24,8 @@ _BY_TYPE: dict[type, TensorMeta | None] = {
     int: number_meta(INT64),
     type(None): None,
 }
+# Each may wrap a call as it is bound. Whoever changes the list must then discard the bound calls.
+OBSERVERS: list[Callable[[Run, Plan, bool], Run]] = []
 _ndarray, _new = np.ndarray, object.__new__
 
 
@@ -82,8 +85,24 @@ Tensor._apply = apply
 
 def call(name: str, /, *args: Any, **kwargs: Any) -> Array:
     """Calls an op by name, with the arguments of its function."""
+    op, operands, attributes, wanted, inplace = bind_arguments(name, args, kwargs)
+    return apply(op.name, operands, attributes, wanted, inplace)
+
+
+class Arguments(NamedTuple):
+    op: OpDef
+    operands: tuple[Any, ...]
+    attributes: tuple[Any, ...]
+    wanted: Any
+    inplace: bool
+
+
+def bind_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    if not isinstance(name, str):
+        raise TypeError(f"{name!r} is not an op's name; pass a string such as 'lerp'")
     inplace = name not in KernelFactory and name.endswith("_") and name[:-1] in KernelFactory
     op = KernelFactory.op(name[:-1] if inplace and KernelFactory.op(name[:-1]).inplace else name)
+    kwargs = dict(kwargs)
     wanted = kwargs.pop("wanted", None) if op.forward and len(op.outputs) > 1 else None
     usage = f"call {name}({', '.join(op.arguments)})"
     given = dict(zip(op.arguments, args, strict=False))
@@ -92,24 +111,23 @@ def call(name: str, /, *args: Any, **kwargs: Any) -> Array:
     for unknown in kwargs.keys() - op.arguments:
         raise TypeError(f"{name}: unknown argument {unknown!r}; {suggest(unknown, op.arguments)}")
     defaults = {a.name: a.default for a in op.attributes if a.default is not REQUIRED}
-    given = defaults | given | kwargs
+    given = dict.fromkeys(op.optional) | defaults | given | kwargs
     if missing := [argument for argument in op.arguments if argument not in given]:
         raise TypeError(f"{name}: {missing[0]} is missing; {usage}")
     values, count = tuple(given[argument] for argument in op.arguments), len(op.inputs)
-    return apply(op.name, values[:count], values[count:], wanted, inplace)
+    return Arguments(op, values[:count], values[count:], wanted, inplace)
 
 
-def plan_of(
-    op: OpDef, operands: tuple[Any, ...], attributes: tuple[Any, ...], wanted: Any = None
-) -> Plan:
+def metas_of(op: OpDef, operands: tuple[Any, ...]) -> Metas:
     def meta(name: str, operand: Any) -> TensorMeta | None:
-        if isinstance(operand, Tensor):
-            return operand._meta
-        if type(operand) in _BY_TYPE:
-            return _BY_TYPE[type(operand)]
-        return host_meta(host_array(operand, f"{op.name}: {name}"), f"{op.name}: {name}")
+        where = f"{op.name}: {name}"
+        plain = operand if isinstance(operand, TensorSpec) else plain_operand(operand, where)
+        if isinstance(plain, Tensor | TensorSpec):
+            return plain._meta
+        return _BY_TYPE[type(plain)] if type(plain) in _BY_TYPE else host_meta(plain, where)
 
-    return prepare(op, tuple(map(meta, op.inputs, operands)), attributes, wanted)
+    op.check_count(len(operands), len(op.inputs))
+    return tuple(map(meta, op.inputs, operands))
 
 
 def _bind(
@@ -121,15 +139,17 @@ def _bind(
     """
     if inplace:
         position = op.inputs.index(op.inplace)
-        _check_target(op, operands[position])
-    plan = plan_of(op, operands, attributes, wanted)
+        check_target(op, operands[position])
+    plan = prepare(op, metas_of(op, operands), attributes, wanted)
     run, metas = bind_inplace(plan) if inplace else bind(plan), plan.outputs
     if integers := [i for i, operand in enumerate(operands) if type(operand) is int]:
         run = _checking_range(run, plan, integers)
+    for observe in OBSERVERS:
+        run = observe(run, plan, inplace)
 
     def in_place(buffers: Sequence[Any]) -> int:
         if type(buffers[position]) is _ndarray and not buffers[position].flags.writeable:
-            _check_target(op, buffers[position])
+            check_target(op, buffers[position])
         run(buffers)
         return position
 
@@ -165,7 +185,7 @@ def _checking_range(run: Callable[..., Any], plan: Plan, positions: list[int]) -
     return checked
 
 
-def _check_target(op: OpDef, target: Any) -> None:
+def check_target(op: OpDef, target: Any) -> None:
     if not isinstance(target, Tensor | np.ndarray):
         raise TypeError(
             f"{op.name}_: {op.inplace} is a {type(target).__name__}, which cannot be written to; "
@@ -183,23 +203,26 @@ def _apply_converted(
 ) -> Array:
     """The slow path, for operands that first have to become plain arrays or numbers."""
     op = KernelFactory.op(name)
-
-    def convert(argument: str, operand: Any) -> Any:
-        if isinstance(operand, Tensor):
-            return Tensor(operand._meta, operand._buffer)
-        if operand is None:
-            return None
-        if isinstance(operand, int | float) and not isinstance(operand, np.generic):
-            return int(operand) if isinstance(operand, int) else float(operand)
-        return host_array(operand, f"{name}: {argument}")
-
-    converted = tuple(map(convert, op.inputs, operands))
+    op.check_count(len(operands), len(op.inputs))
+    converted = tuple(
+        map(plain_operand, operands, (f"{name}: {argument}" for argument in op.inputs))
+    )
     if not inplace:
         return apply(name, converted, attributes, wanted)
     position = op.inputs.index(op.inplace)
     target = operands[position]
-    _check_target(op, target)
+    check_target(op, target)
     result = apply(name, converted, attributes, wanted, inplace=True)
     if isinstance(target, np.ndarray) and not is_addressable(target):
         target[...] = result
     return target
+
+
+def plain_operand(operand: Any, where: str) -> Any:
+    if isinstance(operand, Tensor):
+        return Tensor(operand._meta, operand._buffer)
+    if operand is None:
+        return None
+    if isinstance(operand, int | float) and not isinstance(operand, np.generic):
+        return int(operand) if isinstance(operand, int) else float(operand)
+    return host_array(operand, where)

@@ -18,7 +18,6 @@ from minphi.dispatch.transforms import converter
 from minphi.eager import dlpack
 from minphi.eager.arrays import exact_integers, host_array, host_meta
 
-Operand: TypeAlias = "Tensor | ArrayLike"
 # An op returns its caller's kind of array, which no annotation can follow.
 Array: TypeAlias = Any
 
@@ -34,7 +33,7 @@ _LEGACY_STREAM = 1  # stream 0, as DLPack and the CUDA array interface write it
 
 
 def _operator(op: str, reflected: bool = False, inplace: bool = False) -> Callable[..., "Tensor"]:
-    def method(self: "Tensor", other: Operand) -> "Tensor":
+    def method(self: "Tensor", other: "Operand") -> "Tensor":
         operands = (other, self) if reflected else (self, other)
         result: Tensor = Tensor._apply(op, operands, (), None, inplace)
         return result
@@ -199,6 +198,9 @@ class Tensor:
         self._meta = dense_meta(array.shape, dtype, device, Layout(state["layout"]))
         stored = host_meta(array, "pickle")
         self._buffer = array if stored == self._meta else converter(stored, self._meta)(array)
+
+
+Operand: TypeAlias = Tensor | ArrayLike
 
 
 def to_tensor(data: Operand, device: object = None, dtype: Any = None) -> Tensor:

@@ -1,16 +1,14 @@
 """Registering users' kernels."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any, TypeVar
 
 from minphi.core.devices import known_backend
-from minphi.core.dtypes import as_dtype
+from minphi.core.dtypes import HALVES, as_dtype
 from minphi.core.factory import KernelFactory
-from minphi.core.kernel import Kernel
+from minphi.core.kernel import Kernel, check_plain_kernel, source_line
 from minphi.core.keys import KernelKey, as_layout
-from minphi.core.opdef import OpDef
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,8 +36,14 @@ def register_kernel(
         raise ValueError(f"{op}: dtypes={dtypes!r} is empty; name at least one")
 
     def register(function: Function) -> Function:
-        _check_signature(definition, function)
-        kernels = [Kernel(op, key, _source(function), function, capturable) for key in keys]
+        check_plain_kernel(definition, function)
+        halves = [key.dtype for key in keys if as_dtype(key.dtype, op) in HALVES]
+        if halves and hasattr(function, "py_func"):
+            raise TypeError(
+                f"{op}: Numba cannot take {halves[0]} arrays; register a plain function that "
+                f"calls {source_line(function)} on minphi.half.view(tensor)"
+            )
+        kernels = [Kernel(op, key, source_line(function), function, capturable) for key in keys]
         KernelFactory.add(op, kernels, override)
         return function
 
@@ -52,27 +56,3 @@ def unregister_kernel(function: Callable[..., Any]) -> None:
         raise ValueError(
             f"unregister_kernel: {function!r} is not registered; pass what register_kernel returned"
         )
-
-
-def _python_function(function: Any) -> Any:
-    return inspect.unwrap(getattr(function, "py_func", function))  # py_func: behind Numba's jit
-
-
-def _source(function: Callable[..., Any]) -> str:
-    code = getattr(_python_function(function), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno} ({code.co_name})" if code else repr(function)
-
-
-def _check_signature(op: OpDef, function: Callable[..., Any]) -> None:
-    names = ("ctx", *op.arguments, *op.outputs)
-    remedy = f"give it the parameters ({', '.join(names)})"
-    if not callable(function):
-        raise TypeError(f"{op.name}: {function!r} is not a function; write one and {remedy}")
-    signature = inspect.signature(getattr(function, "py_func", function))
-    try:
-        given = signature.bind(*names).arguments
-    except TypeError:
-        given = None
-    # Parameters may have any names, but one of the spec's in another's place is surely a slip.
-    if given is None or any(name in names and name != meant for name, meant in given.items()):
-        raise TypeError(f"{op.name}: {_source(function)} takes {signature}; {remedy}")

@@ -2,15 +2,16 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minphi.backends.cpu import address_of
+from minphi.backends.cuda.array import DeviceArray
 from minphi.backends.cuda.driver import Context, checked, cu
-from minphi.backends.cuda.stream import Stream
+from minphi.backends.cuda.stream import Event, Stream
 from minphi.backends.pool import Pool
 from minphi.core.backend import Backend, Memory
 from minphi.core.errors import DeviceError
@@ -22,24 +23,6 @@ OLDEST_CAPABILITY = (7, 5)
 class _PerThread(threading.local):
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-
-
-class DeviceArray:
-    """A tensor as a plain GPU kernel receives it. `numba.cuda.jit` kernels and CuPy accept it."""
-
-    def __init__(self, memory: Memory, meta: TensorMeta) -> None:
-        self._memory = memory
-        self.shape, self.dtype, self.size = meta.shape, meta.dtype, meta.size
-        self.ndim, self.strides = len(meta.shape), meta.byte_strides()
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "data": (memory.pointer if meta.size else 0, False),
-            "shape": meta.shape,
-            "strides": self.strides,
-            "typestr": meta.dtype.str,
-            # Numba would stop the host on a named stream, and the kernel runs on ours anyway.
-            "stream": None,
-        }
 
 
 class CudaBackend(Backend):
@@ -81,7 +64,7 @@ class CudaBackend(Backend):
         return self.pool.take(self.pool.size_class(nbytes))
 
     def allocator(self, meta: TensorMeta) -> Callable[[], Memory]:
-        size, thread = self.pool.size_class(meta.size * meta.dtype.itemsize), self.thread
+        size, thread = self.pool.size_class(meta.nbytes), self.thread
         return lambda: thread.stream.pool.take(size)
 
     def copy_to_device(self, pointer: int, source: NDArray[np.uint8]) -> None:
@@ -102,8 +85,19 @@ class CudaBackend(Backend):
     def expose(self, buffer: Memory, meta: TensorMeta) -> Any:
         return DeviceArray(buffer, meta)
 
-    def activated(self) -> AbstractContextManager[Any]:
-        return self.context.current()
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        with self.context.current(), self.thread.stream.current_in_cupy():
+            yield
+
+    def kernel_stream(self) -> Any:
+        return self.thread.stream.for_numba
+
+    def mark(self) -> Event:
+        return Event(self.context, self.current_stream())
+
+    def seconds_between(self, start: Event, stop: Event) -> float:
+        return stop.seconds_since(start)
 
     def current_stream(self) -> int:
         return self.thread.stream.handle

@@ -1,15 +1,35 @@
 """A CUDA stream, with the memory that is only ever reused in its order."""
 
 import sys
+import weakref
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import Any
 
-from minphi.backends.cuda.driver import Context, cu
+from minphi.backends.cuda.driver import Context, checked, cu
 from minphi.backends.pool import Pool
 from minphi.core.backend import Memory
 from minphi.core.errors import DeviceError
 
 # 32-bit words in `Stream.counters`.
 COUNTERS = 1 << 16
+
+
+class Event:
+    """A point in a stream."""
+
+    def __init__(self, context: Context, stream: int, flags: Any = 0) -> None:
+        self._context = context
+        with context.current():
+            self.handle = checked(cu.cuEventCreate, flags)
+            weakref.finalize(self, cu.cuEventDestroy, self.handle).atexit = False
+            checked(cu.cuEventRecord, self.handle, stream)
+
+    def seconds_since(self, start: "Event") -> float:
+        with self._context.current():
+            checked(cu.cuEventSynchronize, start.handle)
+            checked(cu.cuEventSynchronize, self.handle)
+            return float(checked(cu.cuEventElapsedTime, start.handle, self.handle)) / 1e3
 
 
 class Stream:
@@ -32,13 +52,30 @@ class Stream:
         self._context.call(cu.cuStreamSynchronize, self.handle)
 
     def precede(self, other: int) -> None:
-        call = self._context.call
-        event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        try:
-            call(cu.cuEventRecord, event, self.handle)
-            call(cu.cuStreamWaitEvent, other, event, 0)
-        finally:
-            call(cu.cuEventDestroy, event)
+        event = Event(self._context, self.handle, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self._context.call(cu.cuStreamWaitEvent, other, event.handle, 0)
+
+    @cached_property
+    def for_numba(self) -> Any:
+        """Numba launches on 0, or on a stream object of its own."""
+        if not self.handle:
+            return 0
+        from numba import cuda
+
+        return cuda.external_stream(self.handle)
+
+    def current_in_cupy(self) -> AbstractContextManager[Any]:
+        cupy = sys.modules.get("cupy")
+        if cupy is None or cupy.cuda.get_current_stream().ptr == self.handle:
+            return nullcontext()
+        if not self.handle:
+            return cupy.cuda.Stream.null  # type: ignore[no-any-return]
+        if hasattr(cupy.cuda.Stream, "from_external"):
+            return cupy.cuda.Stream.from_external(self)  # type: ignore[no-any-return]
+        return cupy.cuda.ExternalStream(self.handle)  # type: ignore[no-any-return]
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
 
     def _acquire(self, size: int) -> int:
         if self.is_capturing():

@@ -1,0 +1,33 @@
+"""Writes the op reference, a Markdown page, from a parsed spec."""
+
+from collections.abc import Sequence
+
+from .spec import OpSpec
+
+_HEADER = """<!-- Generated from ops.yaml by `python -m codegen`. Do not edit. -->
+# Op reference
+
+[Ops and tensors](ops.md) has the rules that all ops share.
+"""
+
+
+def emit_reference(ops: Sequence[OpSpec]) -> str:
+    return _HEADER + "".join(map(_section, ops))
+
+
+def _section(op: OpSpec) -> str:
+    parameters = [a.name + (f"={a.default!r}" if a.has_default else "") for a in op.arguments]
+    if op.forward and len(op.outputs) > 1:
+        parameters += ["*", "wanted=None"]
+    backends: dict[tuple[str, ...], list[str]] = {}
+    for row in op.registrations:
+        backends.setdefault(row.dtypes, []).append(row.backend)
+    facts = [f"{' and '.join(names)}: {', '.join(dtypes)}" for dtypes, names in backends.items()]
+    if op.inplace:
+        facts.append(f"In place: `{op.name}_`, which writes into {op.inplace}")
+    if op.backward:
+        facts.append("Gradient: " + ", ".join(f"[{name}](#{name})" for name in op.backward))
+    heading = "###" if op.forward else "##"
+    signature = f"`{op.name}({', '.join(parameters)}) -> {', '.join(op.outputs)}`"
+    doc = op.doc.replace("*", r"\*")
+    return f"\n{heading} {op.name}\n\n{signature}\n\n{doc}\n\n" + "".join(f"- {f}\n" for f in facts)

@@ -1,0 +1,62 @@
+"""What a command line can name: users' specs and modules, and the arguments of a call."""
+
+import ast
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from minphi.eager.spec import TensorSpec
+from minphi.extension.specs import load_ops
+
+_TENSOR = re.compile(
+    r"(?P<dtype>\w*)\[(?P<shape>[\d, ]*)\](?:@(?P<device>\w+(?::\d+)?))?(?::(?P<layout>\w+))?"
+)
+
+
+def load(source: str) -> None:
+    """A spec's `impl` paths and a module are looked for in the current directory too."""
+    path = Path(source)
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    if path.suffix.lower() in (".yaml", ".yml"):
+        load_ops(path)
+    elif path.suffix != ".py":
+        importlib.import_module(source)
+    elif not path.is_file():
+        raise ValueError(f"--load: {source!r} is not a file; check the path")
+    else:
+        sys.path.append(str(path.resolve().parent))
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        sys.modules.setdefault(path.stem, module)
+        spec.loader.exec_module(module)
+
+
+def call_arguments(
+    words: Sequence[str], device: str, dtype: str
+) -> tuple[list[Any], dict[str, Any]]:
+    positional, named = [], {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if equals and name.isidentifier():
+            named[name] = _value(text, device, dtype)
+        else:
+            positional.append(_value(word, device, dtype))
+    return positional, named
+
+
+def _value(text: str, device: str, dtype: str) -> Any:
+    if match := _TENSOR.fullmatch(text):
+        shape = map(int, match["shape"].replace(",", " ").split())
+        return TensorSpec(
+            shape, match["dtype"] or dtype, match["device"] or device, match["layout"] or "NCHW"
+        )
+    try:
+        return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError, RecursionError):
+        return text

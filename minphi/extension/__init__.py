@@ -1,0 +1,1 @@
+"""What users add: kernels, ops from a spec, and ops from a formula."""

@@ -1,0 +1,85 @@
+"""Users' specs. They pass through the same parser and emitter as the built-in one."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from minphi.codegen.errors import SpecError
+from minphi.core.devices import known_backend
+from minphi.core.dtypes import as_dtype
+from minphi.core.factory import KernelFactory, Origin, check_distinct, kernels_of
+from minphi.core.keys import as_layout
+from minphi.core.opdef import OpDef
+from minphi.extension.rules import check_rule
+
+if TYPE_CHECKING:
+    from minphi.codegen.spec import OpSpec
+
+SpecPath = str | os.PathLike[str]
+
+
+def load_ops(path: SpecPath, *more_paths: SpecPath) -> ModuleType:
+    """Registers every op of a spec, or none, and returns a module of their functions.
+
+    Several files are read as one spec. Loading a file again replaces its ops.
+    """
+    specs, module = _checked([path, *more_paths])
+    origins = {
+        op: Origin(os.path.realpath(spec.file), spec.lines[""])
+        for op, spec in zip(module._OPS, specs, strict=True)
+    }
+    try:
+        KernelFactory.define(origins, kernels_of(module._KERNELS), replacing=origins.values())
+    except ValueError as error:
+        raise SpecError(str(error)) from None
+    return module
+
+
+def generate_module(paths: Sequence[SpecPath]) -> str:
+    """The source of a module that registers the spec's ops when it is imported."""
+    from minphi.codegen.emit import emit_module
+
+    return emit_module(_checked(paths)[0])
+
+
+def _checked(paths: Sequence[SpecPath]) -> tuple[Sequence["OpSpec"], ModuleType]:
+    # Imported late, so that programs with no spec of their own do not load PyYAML.
+    from minphi.codegen.document import read_text
+    from minphi.codegen.emit import emit_module
+    from minphi.codegen.links import link
+    from minphi.codegen.spec import parse_entries
+
+    for path in paths:
+        if not isinstance(path, str | os.PathLike) or "\n" in str(path):
+            raise TypeError(f"load_ops: got {path!r:.60}; pass the path of a YAML file")
+    specs = link(op for path in paths for op in parse_entries(read_text(Path(path)), str(path)))
+    module = ModuleType(Path(paths[0]).stem)
+    exec(compile(emit_module(specs, registers=False), f"<{paths[0]}>", "exec"), vars(module))
+    for spec, op in zip(specs, module._OPS, strict=True):
+        _check_names(spec, op)
+    return specs, module
+
+
+def _check_names(spec: "OpSpec", op: OpDef) -> None:
+    """Rules, backends, layouts and dtypes, of which the parser knows nothing."""
+    where: str | int = "infer_meta"
+    try:
+        check_rule(op)
+        where = "args"
+        for attribute in spec.attributes:
+            if attribute.type == "DataType" and attribute.default is not None:
+                as_dtype(attribute.default, attribute.name)
+        rows = []
+        for row in spec.registrations:
+            where = row.line
+            backend, layout = (
+                known_backend(row.backend, "register"),
+                as_layout(row.layout, "register"),
+            )
+            dtypes = [as_dtype(dtype, "register").name for dtype in row.dtypes]
+            rows.append((op.name, backend, layout.value, dtypes, row.impl))
+            check_distinct(kernels_of(rows))
+    except (ValueError, TypeError) as error:
+        raise spec.error(where, str(error)) from None

@@ -1,0 +1,65 @@
+"""Reading and writing float16 and bfloat16 tensors in `numba.njit` and `numba.cuda.jit` kernels.
+
+One kernel serves all four float dtypes: pass it `view(tensor)`, and use `load` and `store` in it.
+Importing this module imports Numba.
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from minphi.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+
+__all__ = ["load", "store", "view"]
+
+# Numba has no half types, so the sign of a 16-bit integer type says which one its bits are.
+_BITS = {FLOAT16: np.dtype(np.uint16), BFLOAT16: np.dtype(np.int16)}
+_HALVES = {types.uint16: FLOAT16, types.int16: BFLOAT16}
+
+
+def view(tensor: Any) -> Any:
+    """A half tensor as integers that Numba accepts. Any other tensor, or None, as it is."""
+    is_half = tensor is not None and tensor.dtype in _BITS
+    return tensor.view(_BITS[tensor.dtype]) if is_half else tensor
+
+
+def _load(typing: Any, array: Any, index: Any) -> Any:
+    """`array[index]` of a `view`; float32 for a half type."""
+    half = _HALVES.get(array.dtype)
+    get = array.dtype(array, types.unliteral(index))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = context.get_function(operator.getitem, get)(builder, args)
+        return _converter(builder).convert(value, half, FLOAT32) if half else value
+
+    return (types.float32 if half else array.dtype)(*get.args), emit
+
+
+def _store(typing: Any, array: Any, index: Any, value: Any) -> Any:
+    """`array[index] = value` in a `view`, rounding once."""
+    half = _HALVES.get(array.dtype)
+    put = types.none(array, types.unliteral(index), array.dtype)
+    wide = FLOAT32 if value == types.float32 else FLOAT64
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        stored = _converter(builder).convert(args[2], wide, half) if half else args[2]
+        context.get_function(operator.setitem, put)(builder, [*args[:2], stored])
+        return context.get_dummy_value()
+
+    return types.none(*put.args[:2], getattr(types, wide.name) if half else array.dtype), emit
+
+
+def _converter(builder: Any) -> Any:
+    if "nvptx" in builder.module.triple:
+        from minphi.kernels.cuda.primitives_code import Converter
+
+        return Converter(builder)
+    from minphi.kernels.cpu.element_code import converter
+
+    return converter(builder)
+
+
+load, store = intrinsic(_load), intrinsic(_store)

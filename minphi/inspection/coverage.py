@@ -1,0 +1,26 @@
+"""Which calls a backend serves itself, which fall back, and which fail."""
+
+from typing import Any
+
+from minphi.core.devices import backend_names, import_plugin, known_backend
+from minphi.core.dtypes import DTYPES, as_dtype
+from minphi.core.factory import KernelFactory
+from minphi.core.keys import KernelKey, Layout
+from minphi.dispatch.selection import select
+
+
+def coverage(
+    op: str | None = None, backend: object = None, dtype: Any = None
+) -> dict[str, dict[str, dict[str, str]]]:
+    """Backend -> op -> dtype -> "native", "fallback" or "missing"."""
+    backends = backend_names() if backend is None else [known_backend(backend, "coverage")]
+    for name in backends:
+        import_plugin(name)
+    ops = list(KernelFactory) if op is None else [KernelFactory.op(op).name]
+    dtypes = list(DTYPES) if dtype is None else [as_dtype(dtype, "coverage").name]
+    return {b: {o: {d: _status(o, b, d) for d in dtypes} for o in ops} for b in backends}
+
+
+def _status(op: str, backend: str, dtype: str) -> str:
+    selection = select(op, KernelKey(backend, Layout.NCHW, dtype), has_rank_four=True)
+    return "fallback" if selection.is_fallback else "native" if selection.kernel else "missing"

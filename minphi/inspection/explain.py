@@ -1,0 +1,126 @@
+"""What a call would do, and why."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from minphi.core.factory import KernelFactory
+from minphi.core.kernel import Kernel, KernelRecord
+from minphi.core.keys import KernelKey, Layout
+from minphi.core.meta import TensorMeta
+from minphi.core.text import table
+from minphi.dispatch.fallback import current_policy
+from minphi.dispatch.inplace import check_inplace, writes_directly
+from minphi.dispatch.prepare import Call, Plan, check_call, plan_call
+from minphi.eager.apply import bind_arguments, check_target, metas_of
+from minphi.eager.spec import TensorSpec
+
+
+@dataclass(frozen=True)
+class Explanation:
+    key: KernelKey  # the call's
+    kernel: KernelRecord | None  # None if the call would raise KernelNotFoundError
+    fallback: bool
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def explain(name: str, /, *args: Any, **attrs: Any) -> Explanation:
+    """Takes the arguments of `call`, where a TensorSpec may stand for an array. Runs nothing."""
+    op, operands, attributes, wanted, inplace = bind_arguments(name, args, attrs)
+    wanted = None if wanted is None else op.check_wanted(wanted)
+    if inplace and not isinstance(target := operands[op.inputs.index(op.inplace)], TensorSpec):
+        check_target(op, target)
+    call = check_call(op, metas_of(op, operands), op.check_attributes(attributes))
+    selection = call.selection
+    is_refused = selection.is_fallback and current_policy() == "error"
+    plan = plan_call(call, wanted) if selection.kernel and not is_refused else None
+    if plan and inplace:
+        check_inplace(plan)
+
+    values = [_tensor(meta) for meta in call.inputs] + list(map(repr, call.attributes))
+    sections: dict[str, list[Any]] = {
+        "arguments": list(zip(op.arguments, values, strict=True)),
+        "candidates": list(_candidates(call, is_refused)) or [("none",)],
+    }
+    if plan:
+        sections["steps"] = list(_steps(plan, inplace))
+        outputs = [call.tensors[op.inplace or ""]] if inplace else plan.outputs
+        results = [_tensor(meta) for meta in outputs]
+    else:
+        results = [f"{r[1]}{list(r[0])}" if r else "None" for r in call.results]
+    sections["outputs"] = list(zip(op.outputs, results, strict=True))
+
+    lines = [f"{name} {selection.key}: {_verdict(call, plan)}"]
+    lines += [f"{title}:\n{table(rows, indent='  ')}" for title, rows in sections.items()]
+    kernel = plan.kernel.record if plan else None
+    return Explanation(
+        selection.key, kernel, bool(plan and selection.is_fallback), "\n".join(lines)
+    )
+
+
+def _verdict(call: Call, plan: Plan | None) -> str:
+    if plan is None:
+        key = call.selection.key
+        return f"no kernel; add one for {key.backend} and {key.dtype} with minphi.register_kernel"
+    return f"{'falls back to' if call.selection.is_fallback else 'runs'} {plan.kernel.key}"
+
+
+def _tensor(meta: TensorMeta | None) -> str:
+    return f"{meta} {meta.layout} on {meta.device}" if meta and not meta.is_number else str(meta)
+
+
+def _candidates(call: Call, is_refused: bool) -> Iterator[tuple[str, str, str]]:
+    """A row for each kernel of the call's dtype. Those for other dtypes share rows."""
+    name, dtype = call.op.name, call.selection.key.dtype
+    current, others = KernelFactory[name].values(), dict[tuple[str, str, str], list[str]]()
+    rows = []
+    for kernel in KernelFactory.history(name):
+        key = kernel.key
+        if key.dtype == dtype:
+            why = _why(kernel, call, is_refused) if kernel in current else "lost: overridden"
+            rows.append((str(key), why, kernel.source))
+        elif kernel in current:
+            others.setdefault((key.backend, key.layout, kernel.source), []).append(key.dtype)
+    yield from sorted(rows, key=lambda row: row[1])
+    for (backend, layout, source), dtypes in others.items():
+        yield f"({backend}, {layout}, *)", f"lost: only for {' '.join(dtypes)}", source
+
+
+def _why(kernel: Kernel, call: Call, is_refused: bool) -> str:
+    key, wanted, chosen = kernel.key, call.selection.key, call.selection.kernel
+    if kernel is chosen:
+        if is_refused:
+            return 'lost: fallback is off (the policy is "error")'
+        if call.selection.is_fallback:
+            return f"chosen: {wanted.backend} has no kernel for {wanted.dtype}"
+        if key.layout == wanted.layout:
+            return "chosen: the exact layout"
+        is_generic = key.layout in (Layout.ALL_LAYOUT, Layout.STRIDED)
+        return "chosen: the generic kernel" if is_generic else "chosen: the only layout left"
+    if key.backend not in (wanted.backend, "CPU"):
+        return f"lost: the call is for {wanted.backend}"
+    if chosen and chosen.key.backend == wanted.backend != key.backend:
+        return f"lost: {wanted.backend} has its own kernel"
+    if chosen is None or chosen.key.backend != key.backend:
+        return "lost: it needs a rank-4 input"
+    return f"lost: {chosen.key.layout} comes first for a {wanted.layout} call"
+
+
+def _steps(plan: Plan, inplace: bool) -> Iterator[tuple[str, str]]:
+    op = plan.op
+    steps = [
+        (step.name, f"{step}, {step.nbytes:,} bytes" if step.nbytes else str(step))
+        for step in plan.conversions()
+    ]
+    yield from (step for step in steps if step[0] in op.inputs)
+    for name, meta in zip(op.inputs, plan.kernel_inputs, strict=True):
+        is_read = meta and not meta.is_number and name not in op.no_need_buffer
+        if meta and is_read and plan.kernel.is_elementwise and meta.dtype != plan.dtype:
+            yield name, f"cast {meta.dtype} -> {plan.dtype} inside the kernel, with no copy"
+    yield "kernel", f"run on {plan.kernel_device}"
+    yield from (step for step in steps if step[0] in op.outputs)
+    if inplace and not writes_directly(plan):
+        yield op.outputs[0], f"copy into {op.inplace}"

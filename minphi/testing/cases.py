@@ -1,0 +1,155 @@
+"""The inputs that `check_op` tries: an example, and the awkward forms of it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minphi.core.dtypes import FLOAT32, FLOAT64, FLOATS, DType
+from minphi.core.opdef import REQUIRED, OpDef
+from minphi.infermeta import is_elementwise
+from minphi.testing.harness import Values, call_of
+
+EXAMPLE = "the example"
+SHAPE = (3, 4, 5)
+_ATTRIBUTES: dict[str, Any] = {
+    **dict.fromkeys(("int", "int64_t"), 2),
+    **dict.fromkeys(("float", "double", "Scalar"), 0.75),
+    **dict.fromkeys(("int[]", "IntArray"), (0,)),
+    **{"bool": False, "DataType": FLOAT32},
+}
+_LARGEST_INTEGER = 9  # products of two still fit int8
+
+
+class NeedsExampleError(ValueError):
+    """No example was given, and none could be made up."""
+
+
+def random_array(shape: tuple[int, ...], seed: int) -> NDArray[Any]:
+    """Mostly positive, and away from 0, to suit most functions."""
+    random = np.random.default_rng(seed)
+    return np.asarray(random.uniform(0.5, 2, shape) * random.choice([1, 1, 1, -1], shape))
+
+
+def made_up_attributes(op: OpDef) -> Values:
+    return {
+        a.name: _ATTRIBUTES.get(a.type) if a.default is REQUIRED else a.default
+        for a in op.attributes
+    }
+
+
+def made_up_example(op: OpDef) -> Values:
+    values: Values = {name: random_array(SHAPE, seed) for seed, name in enumerate(op.inputs)}
+    try:
+        attributes = made_up_attributes(op)
+        values |= zip(attributes, op.check_attributes(tuple(attributes.values())), strict=True)
+        call_of(op, values)
+    except (ValueError, TypeError, IndexError) as error:
+        raise NeedsExampleError(
+            f"{op.name}: made-up arguments do not fit ({error}); give some"
+        ) from None
+    return values
+
+
+def shape_cases(op: OpDef, example: Values) -> dict[str, Values]:
+    """The example, and each other shape of it that the op's rule accepts."""
+    cases = {EXAMPLE: example}
+    for label, changes in _reshaped(op, arrays_of(op, example)):
+        try:
+            call_of(op, example | changes)
+        except (ValueError, TypeError, IndexError):
+            continue
+        cases[label] = example | changes
+    return cases
+
+
+def _reshaped(op: OpDef, arrays: Values) -> Iterator[tuple[str, Values]]:
+    full = max((array.shape for array in arrays.values()), key=np.prod)
+    if is_elementwise(op):
+        alike = [name for name in op.infer_meta_params if name in arrays]
+        full = np.broadcast_shapes(*(arrays[name].shape for name in alike))
+    else:
+        alike = [name for name, array in arrays.items() if array.shape == full]
+    if 0 in full or not alike:
+        return
+    # An example of one element says too little, so it is repeated with slight changes.
+    shape = full if np.prod(full) > 1 or len(alike) < len(arrays) else (*full[:-2], 2, 3)
+    whole = {name: _grown(arrays[name], shape) for name in alike}
+
+    if is_elementwise(op) and len(alike) > 1:
+        stacked = {
+            n: _grown(a, (1 + max(a.shape), *a.shape)) if a.ndim < 2 else a
+            for n, a in whole.items()
+        }
+        for name, array in stacked.items():
+            yield f"{name} broadcast over the first axis", stacked | {name: array[0]}
+            yield f"{name} broadcast over the last axis", stacked | {name: array[..., :1]}
+    if shape != full:
+        yield "larger input", whole
+    if len(shape) < 4:
+        yield (
+            "rank-4 input",
+            {n: _grown(a, (2, 3, 2, 2)[: 4 - a.ndim] + a.shape) for n, a in whole.items()},
+        )
+    yield "empty input", {name: array[:0] for name, array in whole.items() if array.ndim}
+    if len(alike) == len(arrays):
+        yield "0-d input", {name: np.asarray(array.flat[0]) for name, array in whole.items()}
+
+
+def _grown(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Broadcast to `shape`, but with floats shrunk a little, so that the copies differ."""
+    grown = np.broadcast_to(array, shape).copy()
+    if array.dtype in FLOATS and array.shape != shape:
+        grown = (grown * np.random.default_rng(0).uniform(0.7, 1, shape)).astype(array.dtype)
+    return grown
+
+
+def _spaced(array: NDArray[Any]) -> NDArray[Any]:
+    view = np.zeros([2 * size for size in reversed(array.shape)], array.dtype).T
+    every_other: Any = (..., *[slice(None, None, 2)] * array.ndim)
+    spaced: NDArray[Any] = view[every_other]
+    spaced[...] = array
+    return spaced
+
+
+def _repeated(array: NDArray[Any]) -> NDArray[Any]:
+    return np.broadcast_to(array[:1], array.shape) if array.ndim > 1 else array
+
+
+def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
+    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1) if array.ndim == 4 else array
+
+
+# The forms in memory that only a STRIDED kernel sees.
+ARRANGEMENTS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
+    "strided input": _spaced,
+    "input with stride 0": _repeated,
+    "channels-last input": _channels_last,
+}
+
+
+def arrays_of(op: OpDef, values: Values) -> Values:
+    return {name: values[name] for name in op.inputs if isinstance(values[name], np.ndarray)}
+
+
+def with_dtype(op: OpDef, values: Values, dtype: DType) -> Values:
+    """The values for a kernel of `dtype`, C-contiguous. A tensor of indices keeps its own."""
+    promoted, changes = call_of(op, values).promoted, dict[str, Any]()
+    for name in op.inputs:
+        value = values[name]
+        if isinstance(value, np.ndarray):
+            follows = name in promoted or (dtype in FLOATS and value.dtype in FLOATS)
+            changes[name] = _converted(value, dtype) if follows else value.copy()
+        elif name in promoted and dtype not in FLOATS:
+            changes[name] = int(_converted(np.asarray(value), dtype))
+    return values | changes
+
+
+def _converted(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    if dtype not in FLOATS and array.dtype != dtype and array.size:
+        wide = np.nan_to_num(array.astype(FLOAT64), posinf=1, neginf=-1)
+        if array.dtype in FLOATS:
+            wide = np.round(wide * (_LARGEST_INTEGER / (np.abs(wide).max() or 1)))
+        array = np.asarray(np.abs(wide) if dtype.kind == "u" else wide).astype(np.int64)
+    return array.astype(dtype, order="C")

@@ -1,0 +1,118 @@
+"""A backward op's arguments from its forward op's, and its check by finite differences."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minphi.core.dtypes import DTYPES, FLOAT32, FLOAT64, FLOATS
+from minphi.core.factory import KernelFactory
+from minphi.core.kernel import Kernel
+from minphi.core.opdef import OpDef
+from minphi.testing.cases import arrays_of, random_array, with_dtype
+from minphi.testing.harness import Fault, Values, call_of, run_kernel
+from minphi.testing.reference import TOLERANCES, Reference, mean_size
+
+_STEPS = {FLOAT64: (1e-6, 1e-5), FLOAT32: (1e-3, 2e-2)}  # relative step, and tolerance
+_MOST_ELEMENTS = 24  # of one input, chosen at random
+
+
+def forward_values(backward: OpDef, values: Values) -> Values | None:
+    """The forward call behind a backward one, if the backward op takes all of its arguments."""
+    forward = KernelFactory.op(backward.forward or "")
+    known = {backward.source_of(name, forward): value for name, value in values.items()}
+    if all((name, False) in known for name in forward.arguments):
+        return {name: known[name, False] for name in forward.arguments}
+    return None
+
+
+def backward_values(backward: OpDef, values: Values, reference: Reference) -> Values:
+    forward = KernelFactory.op(backward.forward or "")
+    values = with_dtype(forward, values, reference.dtype)
+    outputs = dict(zip(forward.outputs, reference.compute(values), strict=False))
+    result = {attribute.name: attribute.default for attribute in backward.attributes}
+    for name in backward.arguments:
+        source, is_gradient = backward.source_of(name, forward)
+        if source:
+            value: Any = (values | outputs)[source]
+            result[name] = random_array(value.shape, len(result) + 100) if is_gradient else value
+    return result
+
+
+def check_by_differences(kernel: Kernel, values: Values, reference: Reference) -> None:
+    """`kernel` is a backward op's; `values` and `reference` are for the forward op."""
+    backward, dtype = KernelFactory.op(kernel.op), DTYPES[kernel.key.dtype]
+    forward = KernelFactory.op(backward.forward or "")
+    results = call_of(forward, with_dtype(forward, values, reference.dtype)).results
+    involved = [reference.dtype, *(r[1] for r in results if r and r[1] in FLOATS)]
+    coarsest = min(involved, key=lambda one: one.itemsize)
+    if coarsest not in _STEPS or dtype not in FLOATS:
+        return
+    step, tolerance = _STEPS[coarsest]
+    tolerance = max(tolerance, 4 * TOLERANCES[dtype.name])
+    values = with_dtype(forward, _off_ties(forward, values), dtype)
+    arguments = with_dtype(backward, backward_values(backward, values, reference), dtype)
+    values = with_dtype(forward, values, reference.dtype)
+    weights = {backward.source_of(name, forward): arguments[name] for name in backward.inputs}
+    centre = reference.compute(values)
+    # Outside the function's domain, a slope reads 0, and any gradient will do.
+    is_defined = all(np.isfinite(output).all() for output in centre if output is not None)
+
+    def slope(name: str, at: tuple[int, ...], direction: int) -> float:
+        moved = values[name].copy()
+        moved[at] += direction * step * (abs(moved[at]) or 1)
+        outputs = zip(
+            forward.outputs, reference.compute(values | {name: moved}), centre, strict=False
+        )
+        change = sum(
+            np.sum(
+                np.where(_same(new, old), 0, _wide(new) - _wide(old)) * _wide(weights[out, True])
+            )
+            for out, new, old in outputs
+            if (out, True) in weights and new is not None and new.dtype in FLOATS
+        )
+        return float(change / (_wide(moved[at]) - _wide(values[name][at])))
+
+    for output, gradient in zip(backward.outputs, run_kernel(kernel, arguments), strict=True):
+        name = backward.source_of(output, forward)[0]
+        if (
+            gradient is None
+            or name not in arrays_of(forward, values)
+            or values[name].dtype not in FLOATS
+        ):
+            continue
+        chosen = np.random.default_rng(0).permutation(gradient.size)[:_MOST_ELEMENTS]
+        places = [tuple(map(int, np.unravel_index(i, gradient.shape))) for i in sorted(chosen)]
+        slopes = np.array([[slope(name, at, way) for way in (1, -1)] for at in places])
+        # The outputs' own rounding, over the step, blurs each slope.
+        blur = (
+            8 * np.finfo(coarsest).eps / step * max(mean_size(c) for c in centre if c is not None)
+        )
+        for at, (right, left) in zip(places, slopes, strict=True):
+            want, got = (right + left) / 2, float(gradient[at])
+            # At a kink the two sides differ, and anything between them will do.
+            bound = tolerance * (abs(want) + mean_size(slopes)) + abs(right - left)
+            bound += blur / (abs(float(values[name][at])) or 1)
+            is_known = np.isfinite(want) and (is_defined or (want != 0 and np.isfinite(got)))
+            if is_known and not abs(got - want) <= bound:
+                raise Fault(
+                    f"disagrees with finite differences of {forward.name}: "
+                    f"{output}{list(at)} is {got:.6g}, not {want:.6g}"
+                )
+
+
+def _off_ties(op: OpDef, values: Values) -> Values:
+    random, moved = np.random.default_rng(0), dict[str, Any]()
+    for name, array in arrays_of(op, with_dtype(op, values, FLOAT64)).items():
+        if array.dtype == FLOAT64:
+            shift = random.uniform(0.001, 0.01, array.shape)
+            moved[name] = np.asarray(np.where(array == 0, shift, array * (1 - shift)))
+    return values | moved
+
+
+def _wide(value: Any) -> NDArray[Any]:
+    return np.asarray(value).astype(FLOAT64)
+
+
+def _same(new: Any, old: Any) -> NDArray[Any]:
+    return np.asarray((new == old) | (np.isnan(new) & np.isnan(old)))

@@ -1,0 +1,121 @@
+"""Runs one chosen kernel on host values, and watches what it does to memory."""
+
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minphi.core.backend import Buffer
+from minphi.core.devices import get_backend
+from minphi.core.dtypes import DTYPES, FLOATS
+from minphi.core.factory import KernelFactory
+from minphi.core.kernel import Kernel
+from minphi.core.meta import HOST, TensorMeta
+from minphi.core.opdef import OpDef
+from minphi.dispatch.bind import bind_kernel
+from minphi.dispatch.prepare import Call, check_call, plan_call
+from minphi.eager.apply import metas_of
+
+Values: TypeAlias = dict[str, Any]  # argument name -> NumPy array, number, None or attribute
+Results: TypeAlias = list[NDArray[Any] | None]
+
+_GUARD_BYTES = 64
+_POISONS = (0xFF, 0x55)  # no result can equal both
+
+
+class Fault(Exception):
+    """What is wrong with a kernel, worded to follow its name."""
+
+
+def call_of(op: OpDef, values: Values, device: str = HOST) -> Call:
+    def placed(meta: TensorMeta) -> TensorMeta:
+        strides = tuple(map(abs, meta.strides))  # a device's tensor starts where its memory does
+        return meta if meta.is_number else meta._replace(device=device, strides=strides)
+
+    metas = metas_of(op, tuple(values[name] for name in op.inputs))
+    attributes = tuple(values[attribute.name] for attribute in op.attributes)
+    return check_call(op, tuple(meta and placed(meta) for meta in metas), attributes)
+
+
+def run_kernel(kernel: Kernel, values: Values, wanted: tuple[bool, ...] | None = None) -> Results:
+    """The kernel gets its inputs with no copy between, so that a write to one of them shows."""
+    op = KernelFactory.op(kernel.op)
+    call = call_of(op, values, kernel.key.backend.lower())
+    call = replace(
+        call, dtype=DTYPES[kernel.key.dtype], selection=replace(call.selection, kernel=kernel)
+    )
+    plan = plan_call(call, wanted)
+    plan = replace(plan, inputs=plan.kernel_inputs)
+    runs = []
+    for poison in _POISONS:
+        pairs = zip(op.inputs, plan.inputs, strict=True)
+        inputs = {n: _Watched(m, poison, values[n]) for n, m in pairs if m and not m.is_number}
+        pairs = zip(op.outputs, plan.kernel_outputs, strict=True)
+        outputs = {name: _Watched(meta, poison) for name, meta in pairs if meta}
+        watched = inputs | outputs
+        buffers = [
+            watched[n].buffer if n in watched else values.get(n) for n in op.inputs + op.outputs
+        ]
+        try:
+            bind_kernel(plan, plan.kernel_outputs)(*buffers)
+            get_backend(plan.device).synchronize()
+        except Exception as error:
+            raise Fault(f"raises {type(error).__name__}: {error}") from error
+        for name, tensor in inputs.items():
+            if not np.array_equal(tensor.read(), tensor.initial):
+                raise Fault(f"changes its input {name}")
+        runs.append({name: tensor.result(name) for name, tensor in outputs.items()})
+    for name in runs[0]:
+        _check_written(name, *(run[name] for run in runs))
+    return [runs[0].get(name) for name in op.outputs]
+
+
+def _check_written(name: str, first: NDArray[Any], second: NDArray[Any]) -> None:
+    left = _is_all(first, _POISONS[0]) & _is_all(second, _POISONS[1])
+    if left.any():
+        raise Fault(
+            f"leaves {np.count_nonzero(left)} of {left.size} elements of {name} unwritten, "
+            f"the first at {np.argwhere(left)[0].tolist()}"
+        )
+    # Float sums may differ between runs, as with atomics. But the first poison is NaN.
+    differs = np.isnan(first) != np.isnan(second) if first.dtype in FLOATS else first != second
+    if differs.any():
+        raise Fault(f"gives a different {name} each time: it reads memory that is still unwritten")
+
+
+def _is_all(array: NDArray[Any], byte: int) -> NDArray[np.bool_]:
+    return np.asarray(array.view(f"u{array.itemsize}") == int.from_bytes([byte] * array.itemsize))
+
+
+class _Watched:
+    """A tensor in memory of its own, with poison in its gaps and past its end."""
+
+    def __init__(self, meta: TensorMeta, poison: int, value: Any = None) -> None:
+        self._meta, self._backend = meta, get_backend(meta.device)
+        self.initial = np.full(meta.byte_span()[1] + _GUARD_BYTES, poison, np.uint8)
+        if value is not None:
+            self._view(self.initial)[...] = value
+        if meta.device == HOST:
+            self._host = self.initial.copy()
+            self.buffer: Buffer = self._view(self._host)
+        else:
+            self.buffer = self._backend.allocate(self.initial.size)
+            self._backend.copy_to_device(self._backend.address(self.buffer), self.initial)
+
+    def read(self) -> NDArray[np.uint8]:
+        if self._meta.device == HOST:
+            return self._host
+        content = np.empty_like(self.initial)
+        self._backend.copy_to_host(content, self._backend.address(self.buffer))
+        return content
+
+    def result(self, name: str) -> NDArray[Any]:
+        content = self.read()
+        if not np.array_equal(content[-_GUARD_BYTES:], self.initial[-_GUARD_BYTES:]):
+            raise Fault(f"writes past the end of {name}")
+        return self._view(content)
+
+    def _view(self, content: NDArray[np.uint8]) -> NDArray[Any]:
+        meta = self._meta
+        return np.ndarray(meta.shape, meta.dtype, content, 0, meta.byte_strides())
