@@ -34,9 +34,18 @@ def test_the_public_names_exist_and_are_documented():
     assert [name for name in mp.__all__ if not hasattr(mp, name) or name not in text] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(page, mock):
+@pytest.mark.filterwarnings("ignore:.*Grid size")
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, id=p.name, marks=[pytest.mark.gpu] * p.name.startswith("gpu")) for p in PAGES],
+)
+def test_examples(page, mock, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if page.name.startswith("gpu"):
+        pytest.importorskip("cupy")
     text = page.read_text(encoding="utf-8").replace("```", "")
-    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    examples = doctest.DocTestParser().get_doctest(
+        text, {"__name__": "docs"}, page.name, str(page), 0
+    )
     assert len(examples.examples) >= text.count("python\n")
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0

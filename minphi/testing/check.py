@@ -56,7 +56,7 @@ def check_op(
         checker.check(op, example, given)
     if checker.faults:
         raise AssertionError("\n".join(checker.faults.values()))
-    return [kernel.record for kernel in checker.tried]
+    return [k.record for k in checker.tried if checker.backend in (None, k.key.backend)]
 
 
 def _example(op: OpDef, args: tuple[Any, ...], attrs: dict[str, Any]) -> Values:
