@@ -2,6 +2,7 @@
 
 from minphi import api, op_table, testing
 from minphi.api import *  # noqa: F403
+from minphi.autodiff.transforms import grad, value_and_grad, vjp
 from minphi.codegen.errors import SpecError
 from minphi.core.backend import Backend, Memory
 from minphi.core.devices import declare_backend, register_backend, release_memory, synchronize
@@ -19,6 +20,7 @@ from minphi.extension.rules import register_infer_meta
 from minphi.extension.specs import load_ops
 from minphi.inspection.explain import explain
 from minphi.inspection.profile import profile
+from minphi.static.program import build
 
 __version__ = "0.1.0"
 
@@ -34,10 +36,12 @@ __all__ = [
     "SpecError",
     "Tensor",
     "TensorSpec",
+    "build",
     "call",
     "elementwise",
     "explain",
     "fallback",
+    "grad",
     "list_kernels",
     "load_ops",
     "profile",
@@ -49,6 +53,8 @@ __all__ = [
     "testing",
     "to_tensor",
     "unregister_kernel",
+    "value_and_grad",
+    "vjp",
 ]
 __all__ += api.__all__
 

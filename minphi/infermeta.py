@@ -57,8 +57,14 @@ def infer_outputs(op: OpDef, dtype: DType, arguments: dict[str, Any]) -> Outputs
     return _apply_rule(op, op.name, dtype, arguments)
 
 
-def rule_of(name: str) -> Callable[..., Any]:
-    rule: Callable[..., Any] = RULES.get(name) or pkgutil.resolve_name(name)
+def _rule_of(op: OpDef) -> Callable[..., Any]:
+    try:
+        rule: Callable[..., Any] = RULES.get(op.infer_meta) or pkgutil.resolve_name(op.infer_meta)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"{op.name}: cannot import the rule {op.infer_meta!r}: {error}; "
+            "correct the spec, or put its module on the Python path"
+        ) from error
     return rule
 
 
@@ -83,7 +89,7 @@ def promoted_inputs(op: OpDef) -> set[str]:
 def _apply_rule(op: OpDef, caller: str, dtype: DType, arguments: dict[str, Any]) -> Outputs:
     tensors = {name: arguments[name] for name in op.inputs if arguments.get(name)}
     context = InferContext(caller, dtype, tensors, op)
-    given = rule_of(op.infer_meta)(context, *(arguments[name] for name in op.infer_meta_params))
+    given = _rule_of(op)(context, *(arguments[name] for name in op.infer_meta_params))
     try:
         is_one = len(op.outputs) == 1 and len(given) == 2
         outputs = [output and _checked(*output) for output in ([given] if is_one else given)]
@@ -129,6 +135,11 @@ def _elementwise(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
     op = context.definition
     shape = context.broadcast(name for name in op.infer_meta_params if name in context.tensors)
     return [(shape, context.dtype)] * len(op.outputs)
+
+
+def _broadcast(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
+    """A rule apart, because it promotes only the tensors in `data_type`, and so not a mask."""
+    return _elementwise(context, x)
 
 
 def _unchanged(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
@@ -189,6 +200,7 @@ def _cast_grad(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
 RULES: dict[str, Callable[..., Any]] = {
     "ElementwiseInferMeta": _elementwise,
     "LerpInferMeta": _elementwise,
+    "BroadcastInferMeta": _broadcast,
     "UnchangedInferMeta": _unchanged,
     "GeneralUnaryGradInferMeta": _gradients,
     "GeneralBinaryGradInferMeta": _gradients,

@@ -56,6 +56,14 @@ def blind_to_broadcasting(ctx, x, y, out):
     out[...] = np.resize(x, out.shape) + np.resize(y, out.shape)
 
 
+def blind_to_negative_strides(ctx, x, y, out):
+    out[...] = (x + y) * all(step >= 0 for step in x.strides)
+
+
+def broadcasting_one_way(ctx, x, y, out):
+    out[...] = (x + y) * (out.shape in (x.shape, y.shape))
+
+
 def failing_when_empty(ctx, x, y, out):
     out[...] = x + y + 0 * x.max()
 
@@ -79,6 +87,7 @@ def overrunning(ctx, x, y, out):
         (changing, "changes its input x"),
         (blind_to_strides, "on strided input"),
         (blind_to_broadcasting, "on x broadcast over the last axis"),
+        (broadcasting_one_way, "broadcast both ways"),
         (failing_when_empty, r"on empty input.*\n  raises ValueError"),
         (failing_at_rank_0, r"on 0-d input.*\n  raises IndexError"),
         (overrunning, "writes past the end of out"),
@@ -92,7 +101,10 @@ def test_planted_faults(kernel, message, backend, dtype, mock):
     assert f"({kernel.__name__})" in str(caught.value) and (x == X).all()
 
 
-@pytest.mark.parametrize("kernel", [blind_to_strides, blind_to_broadcasting, failing_at_rank_0])
+@pytest.mark.parametrize(
+    "kernel",
+    [blind_to_strides, blind_to_negative_strides, blind_to_broadcasting, failing_at_rank_0],
+)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_an_ops_only_kernel_is_checked_against_itself(kernel, dtype, load):
     load(WITH_GRADIENT.replace(", float alpha = 1.0", "").replace(", float alpha", ""))
@@ -109,6 +121,22 @@ def test_a_users_reference(load):
     assert len(check_op("axpy", X, Y, alpha=2, reference=lambda x, y, alpha: alpha * x + y)) == 3
     with pytest.raises(AssertionError, match="disagrees with the reference"):
         check_op("axpy", X, Y, reference=lambda x, y: x - y)
+    with pytest.raises(AssertionError, match="the reference returns None"):
+        check_op("axpy", X, Y, reference=lambda x, y: None)
+    with pytest.raises(AssertionError, match="every result is NaN"):
+        check_op("axpy", X * np.nan, Y)
+
+
+def test_large_integers_are_compared_exactly():
+    mp.register_kernel("add", dtypes="int64", override=True)(
+        lambda ctx, x, y, out: np.copyto(out, x.astype(float) + y, "unsafe")
+    )
+    with pytest.raises(AssertionError, match=r"add \(CPU, ALL_LAYOUT, int64\)"):
+        check_op("add", np.array([2**60, 2**61]), np.array([1, 2]), backend="cpu")
+
+
+def test_a_sum_that_cancels_is_no_fault():
+    assert check_op("sum", X - X.mean(), backend="cpu")
 
 
 def test_an_nhwc_kernel_is_reached_from_an_example_of_lower_rank():
@@ -120,7 +148,7 @@ def test_an_nhwc_kernel_is_reached_from_an_example_of_lower_rank():
         check_op("abs", X, backend="cpu")
 
 
-@pytest.mark.parametrize("checked", ["softgate", "softgate_grad"])
+@pytest.mark.parametrize("checked", [["softgate"], ["softgate_grad"], ["softgate", X, 1.0]])
 def test_a_wrong_gradient_formula(checked):
     @mp.elementwise
     def softgate(x, y):
@@ -131,8 +159,8 @@ def test_a_wrong_gradient_formula(checked):
         s = 1 / (1 + math.exp(-x))
         return out_grad * y * s * (1 - s), out_grad * s * 1.001
 
-    with pytest.raises(AssertionError, match=r"finite differences of softgate: y_grad\[0, 0"):
-        check_op(checked, backend="cpu")
+    with pytest.raises(AssertionError, match=r"finite differences of softgate: y_grad"):
+        check_op(*checked, backend="cpu")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

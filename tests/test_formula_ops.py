@@ -41,6 +41,9 @@ FORMULAS = {
     "loops": series,
     "built-ins": lambda x: max(x, 0, SLOPE) + min(1, x) + float(x > 0) + 2**x + x**-2 + x % 2,
     "numpy": lambda x: np.exp(x) + np.tanh(x) + np.where(x > 0, x, 0) + np.clip(x, -1, np.pi),
+    "powers": lambda x: (
+        x * 2**-COUNT + pow(10, -COUNT) + round(x) + round(2.5 + 0 * x) + round(x, 1)
+    ),
     "special": lambda x: math.gamma(abs(x)) + math.floor(x),
 }
 
@@ -146,6 +149,13 @@ def test_redefining_drops_the_old_gradient_and_kernels():
     assert "softgate_grad" not in mp.KernelFactory and not mp.list_kernels("softgate", dtype="int8")
     with pytest.raises(TypeError, match=r"redefined as softgate\(x\)"):
         old(1.0, 2.0)
+
+
+def test_a_factorys_earlier_op_never_runs_the_later_formula():
+    double, triple = as_op(lambda x: 2 * x), as_op(lambda x: 3 * x)
+    assert triple(1.0) == 3
+    with pytest.raises(TypeError, match=r"wrapped: .*its own __name__"):
+        double(1.0)
 
 
 def test_a_name_from_elsewhere_is_taken():

@@ -40,6 +40,7 @@ HIJACK = 'mp.register_kernel("add", dtypes="float64", override=True)(lambda c, x
         ("bad", f"import minphi as mp; {HIJACK}; import no_such_driver", "no_such_driver"),
         ("bad", "raise SystemExit('no licence')", "no licence"),
         ("bad", "def make(): raise RuntimeError('no card')", "RuntimeError: no card"),
+        ("bad", f"import minphi as mp; {HIJACK}; make = len", "TypeError"),
         ("bad", "make = dict", "not a Backend named 'BAD'"),
         ("cpu", "raise RuntimeError", "the name 'CPU' is taken"),
     ],

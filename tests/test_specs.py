@@ -136,6 +136,8 @@ def test_entries_in_phis_style_from_two_files(tmp_path):
         ("Tensor out_grad", "Tensor dout", 13, "axpy_grad: axpy has no 'dout'"),
         ("Tensor out_grad", "Tensor out", 13, "axpy_grad: it takes no output's gradient"),
         ("out_grad, float alpha", "out_grad, int alpha", 13, "axpy_grad: .*make it a float"),
+        ("param : [x, y]}", "param : [y, x]}", 15, "axpy_grad: .*in order"),
+        ("GeneralBinaryGrad", "Unchanged", 15, "axpy_grad: .*does not fit the 2 outputs"),
         ("param : [x, y]}", "param : x}", 15, "axpy_grad: .*one tensor for each output"),
         ("  backward :", REGISTER.replace("64", "65") + "  backward :", 10, "axpy: .*'float64'"),
         ("  backward :", REGISTER.replace("CPU", "CPX") + "  backward :", 10, "axpy: .*'CPU'"),
@@ -267,3 +269,9 @@ def test_a_tensor_outside_param_is_neither_broadcast_nor_promoted(load):
     ops = load(AXPY.replace("[x, y]", "x"))
     mp.register_kernel("axpy", dtypes="float32")(lambda ctx, x, y, alpha, out: out.fill(y[2]))
     assert_same(ops.axpy(np.ones(2, "f4"), np.arange(5)), np.full(2, 2, "f4"))
+
+
+def test_a_mask_is_broadcast_but_not_promoted(load):
+    ops = load(AXPY.replace("Elementwise", "Broadcast"))
+    mp.register_kernel("axpy", dtypes="float32")(axpy)
+    assert_same(ops.axpy(np.ones(1, "f4"), np.array([True, False])), np.array([2, 1], "f4"))

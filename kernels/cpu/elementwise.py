@@ -1,7 +1,9 @@
 """The CPU elementwise engine: cuts a loop into tasks and packs the kernel's words."""
 
 import struct
+from collections.abc import Callable
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +54,8 @@ class Schedule(NamedTuple):
 def bind_loop(loop: Loop, backend: Backend) -> Launch:
     body, schedule = loop.body, plan_schedule(loop)
     kernel = load_kernel("minphi.kernels.cpu.elementwise_code:build", _variant(loop))
-    run = runner(kernel, ceil_div(schedule.units, schedule.units_per_task) * schedule.splits)
+    tasks = ceil_div(schedule.units, schedule.units_per_task) * schedule.splits
+    run = runner(kernel, tasks)
 
     # The words: operands, the partial sums' address, the schedule, then the two spaces.
     itemsizes = [operand.dtype.itemsize for operand in body.operands]
@@ -72,6 +75,13 @@ def bind_loop(loop: Loop, backend: Backend) -> Launch:
             run(packed := pack(*operands, address_of(partials), constants))
             kernel(packed, COMBINE)
 
+    def fixed(*buffers: Any) -> Callable[[], None]:
+        operands = [buffers[p] if by_value else address_of(buffers[p]) for p, by_value in sources]
+        words = pack(*operands, 0, constants)
+        return partial(kernel, words, 0) if tasks == 1 else partial(run, words)
+
+    if not has_partials:
+        launch.fixed = fixed  # type: ignore[attr-defined]
     return launch
 
 

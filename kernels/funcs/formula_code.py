@@ -45,6 +45,13 @@ def _where(condition: bool, a: float, b: float) -> float:
     return a if condition else b
 
 
+def _round(x: float, digits: int = 0) -> float:
+    scale = 10.0**digits
+    whole = math.floor(x * scale)
+    rest = x * scale - whole
+    return (whole + 1 if rest > 0.5 or (rest == 0.5 and whole % 2 != 0) else whole) / scale
+
+
 def _sign(x: float) -> float:
     return 1.0 if x > 0.0 else -1.0 if x < 0.0 else x
 
@@ -55,7 +62,9 @@ _PORTABLE: dict[Any, Any] = {
     **{getattr(np, name): getattr(math, name) for name in ("floor", "ceil", "trunc", "copysign")},
     **{getattr(np, name): getattr(math, name) for name in ("fabs", "isinf", "isfinite")},
     **{max: _larger, min: _smaller, np.clip: _clip, np.where: _where, np.sign: _sign},
-    **{np.abs: abs, np.power: operator.pow, pow: operator.pow, np.square: lambda x: x * x},
+    **{np.abs: abs, np.square: lambda x: x * x},
+    **dict.fromkeys((pow, np.power, operator.pow), lambda x, y: x**y),
+    **dict.fromkeys((round, np.round, np.rint), _round),
     float: lambda x: x * 1.0,
 }
 
@@ -194,7 +203,11 @@ def _rewrite(ir: Any, rewrites: Any, beside: Any) -> type:
             elif kind in ("binop", "inplace_binop"):
                 left, right = node.lhs, node.rhs
                 function = node.fn if kind == "binop" else node.immutable_fn
-                divides = function is operator.truediv
+                exponent = node.static_rhs
+                may_be_negative = not isinstance(exponent, int | np.integer) or exponent < 0
+                divides = function is operator.truediv or (
+                    function is operator.pow and may_be_negative
+                )
                 node.lhs = self.cast(left, self.model() if divides else right)
                 # An integer exponent stays one, and is multiplied out.
                 node.rhs = self.cast(right, right if function is operator.pow else node.lhs)
@@ -209,7 +222,10 @@ def _rewrite(ir: Any, rewrites: Any, beside: Any) -> type:
             takes_reals &= function not in (math.ldexp, np.ldexp)
             call.args = [self.cast(a, self.model() if takes_reals else a) for a in call.args]
             code = getattr(getattr(function, "py_func", None), "__code__", None)
-            while code in (_larger.__code__, _smaller.__code__) and len(call.args) > 2:
+            is_extreme = code in (_larger.__code__, _smaller.__code__)
+            if is_extreme and len(call.args) < 2:
+                self.refuse("max and min take two or more numbers here, not a sequence")
+            while is_extreme and len(call.args) > 2:
                 call.args[:2] = [self.assign(ir.Expr.call(call.func, call.args[:2], (), self.loc))]
 
         def captured(self, node: Any) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from minphi.bench.peers import PEERS, Minphi, Peer, Step
+from minphi.bench.programs import ProgramWorkload, measure_program
 from minphi.bench.timing import Timing, Trial
-from minphi.bench.workloads import PATTERNS, HostArray, Workload
+from minphi.bench.workloads import PATTERNS, HostArray, Workload, WrongResultError
 from minphi.core.devices import get_backend, release_memory
 from minphi.core.meta import HOST
 from minphi.dispatch.fallback import fallback
@@ -28,10 +29,6 @@ _SLOW_SECONDS = 0.05  # a call this slow is sampled only three times
 Row = dict[str, Any]
 
 
-class WrongResultError(RuntimeError):
-    pass
-
-
 @dataclass(frozen=True)
 class Benchmark:
     device: str
@@ -41,7 +38,7 @@ class Benchmark:
 
     def run(
         self,
-        workloads: Sequence[Workload],
+        workloads: Sequence[Workload | ProgramWorkload],
         peer_names: Sequence[str],
         starting: Callable[[str], None],
     ) -> dict[str, Any]:
@@ -62,9 +59,12 @@ class Benchmark:
             eager = [peer for peer in peers if peer.name in ("minphi", "torch")]
             streaming = self.measure(_STREAMING, eager)["device_us"]
             bandwidth = _STREAMING.bytes_moved / min(streaming.values()) * 1e6
-            rows = []
+            rows, programs = [], []
             for workload in workloads:
                 starting(workload.id)
+                if isinstance(workload, ProgramWorkload):
+                    programs.append(measure_program(workload, device, peers, self.rounds))
+                    continue
                 row = self.measure(workload, peers)
                 row["bandwidth_share"] = row["bytes"] / bandwidth / row["device_us"]["minphi"] * 1e6
                 if self.stress and workload.op == "kthvalue":
@@ -89,6 +89,7 @@ class Benchmark:
             "skipped": skipped,
             "bandwidth_bytes_per_second": bandwidth,
             "rows": rows,
+            "programs": programs,
         }
 
     def measure(self, workload: Workload, peers: Sequence[Peer]) -> Row:

@@ -142,7 +142,7 @@ class Torch(Peer):
         return self.torch.from_numpy(array).to(self._device, copy=True)
 
     def download(self, array: Any) -> HostArray:
-        return np.asarray(array.cpu())
+        return np.asarray(array.detach().cpu())
 
     def use_stream(self, handle: int) -> Any:
         return self.torch.cuda.stream(self.torch.cuda.ExternalStream(handle, self._device))

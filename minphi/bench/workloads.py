@@ -25,6 +25,10 @@ PATTERNS: dict[str, Callable[[HostArray, int], HostArray]] = {
 }
 
 
+class WrongResultError(RuntimeError):
+    pass
+
+
 @dataclass(frozen=True)
 class Workload:
     id: str

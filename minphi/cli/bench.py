@@ -10,9 +10,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from minphi.bench.measure import Benchmark, Row, WrongResultError
+from minphi.bench.measure import Benchmark, Row
 from minphi.bench.peers import PEERS
-from minphi.bench.workloads import Workload, load_workloads
+from minphi.bench.programs import PROGRAMS, ProgramWorkload
+from minphi.bench.workloads import Workload, WrongResultError, load_workloads
 from minphi.cli.output import console, print_table
 from minphi.core.devices import as_device, get_backend
 from minphi.core.errors import suggest
@@ -53,8 +54,8 @@ def run(options: Namespace) -> int:
     return 0
 
 
-def _chosen_workloads(patterns: list[str]) -> list[Workload]:
-    workloads = load_workloads()
+def _chosen_workloads(patterns: list[str]) -> list[Workload | ProgramWorkload]:
+    workloads: list[Workload | ProgramWorkload] = [*load_workloads(), *PROGRAMS]
     ids = [workload.id for workload in workloads]
     for pattern in patterns:
         if not any(fnmatch(name, pattern) for name in ids):
@@ -81,7 +82,12 @@ def print_report(report: dict[str, Any]) -> None:
     peers = [name for name in PEERS if any(name in row["speedup"] for row in rows)]
     headers = ["row", "µs", "of bandwidth", *peers]
     headers += ["host µs", "torch host µs", "extra KB", "targets"] if on_gpu else []
-    print_table(headers, [_cells(row, peers, on_gpu) for row in rows], numbers=True)
+    if rows:
+        print_table(headers, [_cells(row, peers, on_gpu) for row in rows], numbers=True)
+    if programs := report["programs"]:
+        say("\nBuilt programs, by the wall clock, beside minphi's eager mode and torch's.\n")
+        headers = ["row", "µs", "eager", "torch", "peak buffers"]
+        print_table(headers, map(_program_cells, programs), numbers=True)
 
     if stressed := [row for row in rows if "stress" in row]:
         say("\nkthvalue: time an element, over that of random data at the row's own size.\n")
@@ -102,6 +108,13 @@ def _cells(row: Row, peers: list[str], on_gpu: bool) -> list[str]:
         cells += [f"{host[name]:.1f}" if name in host else "" for name in ("minphi", "torch")]
         cells += [f"{row['extra_bytes'] / 1024:.0f}", _verdict(row)]
     return cells
+
+
+def _program_cells(row: Row) -> list[str]:
+    wall = row["wall_us"]
+    ratios = [f"{wall[n] / wall['built']:.2f}" if n in wall else "" for n in ("eager", "torch")]
+    peak = f"{row['peak_buffers']:.1f}" if "peak_buffers" in row else ""
+    return [row["id"], f"{wall['built']:.1f}", *ratios, peak]
 
 
 def _verdict(row: Row) -> str:

@@ -12,6 +12,7 @@ from minphi.core.dtypes import FLOATS
 from minphi.core.factory import KernelFactory
 from minphi.core.listing import list_kernels
 from minphi.core.text import printable
+from minphi.eager.apply import op_named
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import to_tensor
 from minphi.testing.cases import NeedsExampleError, random_array
@@ -29,7 +30,9 @@ def run(options: Namespace) -> int:
         if reason:
             _report("skipped", name, reason)
     if options.op:
-        positional, named = call_arguments(options.arguments, "cpu", "float64")
+        positional, named = call_arguments(
+            op_named(options.op)[0], options.arguments, "cpu", "float64"
+        )
         args = [_filled(value, seed) for seed, value in enumerate(positional)]
         attrs = {name: _filled(value, seed) for seed, (name, value) in enumerate(named.items(), 50)}
         return int(not _check(options.op, backend, args, attrs))

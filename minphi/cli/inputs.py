@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from minphi.core.opdef import OpDef
 from minphi.eager.spec import TensorSpec
 from minphi.extension.specs import load_ops
 
@@ -38,24 +39,29 @@ def load(source: str) -> None:
 
 
 def call_arguments(
-    words: Sequence[str], device: str, dtype: str
+    op: OpDef, words: Sequence[str], device: str, dtype: str
 ) -> tuple[list[Any], dict[str, Any]]:
-    positional, named = [], {}
+    positional, named = list[Any](), {}
     for word in words:
         name, equals, text = word.partition("=")
         if equals and name.isidentifier():
-            named[name] = _value(text, device, dtype)
+            named[name] = _tensor(text, device, dtype) if name in op.inputs else _value(text)
         else:
-            positional.append(_value(word, device, dtype))
+            is_input = len(positional) < len(op.inputs)
+            positional.append(_tensor(word, device, dtype) if is_input else _value(word))
     return positional, named
 
 
-def _value(text: str, device: str, dtype: str) -> Any:
+def _tensor(text: str, device: str, dtype: str) -> Any:
     if match := _TENSOR.fullmatch(text):
         shape = map(int, match["shape"].replace(",", " ").split())
         return TensorSpec(
             shape, match["dtype"] or dtype, match["device"] or device, match["layout"] or "NCHW"
         )
+    return _value(text)
+
+
+def _value(text: str) -> Any:
     try:
         return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
     except (ValueError, SyntaxError, RecursionError):

@@ -75,10 +75,10 @@ def backend_names() -> tuple[str, ...]:
     return tuple(_registered)
 
 
-def import_plugin(name: str) -> None:
-    """Lets a plug-in register its kernels, without opening its device. A failure is kept."""
-    if _is_registered(name) and isinstance(plugin := _registered[name], Plugin):
-        plugin.load()
+def import_plugin(name: str) -> bool:
+    """Lets a plug-in register its kernels, without opening its device. False if that fails."""
+    plugin = _registered[name] if _is_registered(name) else None
+    return plugin.load() if isinstance(plugin, Plugin) else True
 
 
 def known_backend(value: object, where: str) -> str:

@@ -4,13 +4,15 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from minphi.core.errors import UnknownOpError, suggest
 from minphi.core.kernel import Kernel, PlannedKernel
 from minphi.core.keys import GENERIC_LAYOUTS, KernelKey
 from minphi.core.opdef import OpDef
 
+_MOST_CACHED = 2048
+T = TypeVar("T")
 # As codegen emits it: op, backend, layout, dtypes, import path.
 KernelRow: TypeAlias = tuple[str, str, str, Iterable[str], str]
 
@@ -115,13 +117,13 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
                 self.invalidate()
             raise
 
-    def remove(self, function: Callable[..., Any]) -> int:
-        """Drops every registration of `function`, and says how many there were."""
+    def remove(self, is_unwanted: Callable[[Kernel], bool]) -> int:
+        """Drops those kernels, and says how many there were."""
         with self._lock:
             removed = 0
             for name in self._ops:
                 kernels = self._history[name]
-                self._history[name] = tuple(k for k in kernels if k.function != function)
+                self._history[name] = tuple(k for k in kernels if not is_unwanted(k))
                 removed += len(kernels) - len(self._history[name])
             self.invalidate()
             return removed
@@ -148,6 +150,14 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
         if old is None or is_formula or _calling_convention(old) != _calling_convention(op):
             return ()
         return tuple(replace(kernel, inherited=True) for kernel in kernels if kernel.function)
+
+
+def remember(cache: dict[Any, Any], key: Any, value: T) -> T:
+    """`cache` is `KernelFactory.cache` as it was before `value` was derived."""
+    if len(cache) >= _MOST_CACHED:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def origin_of(function: Callable[..., Any]) -> Origin:

@@ -19,6 +19,7 @@ from minphi.core.opdef import OpDef
 
 # Takes one buffer or number for each input, then one buffer for each output. An absent input and
 # an unwanted output are None. A `no_need_buffer` input is left on whatever device it was on.
+# It may have `fixed`: from buffers that outlive the result, to a quicker function of nothing.
 Launch: TypeAlias = Callable[..., None]
 
 

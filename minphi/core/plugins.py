@@ -6,6 +6,7 @@ from typing import Any
 from minphi.core.backend import Backend
 from minphi.core.errors import DeviceError
 from minphi.core.factory import KernelFactory
+from minphi.core.kernel import Kernel
 
 ENTRY_POINT_GROUP = "minphi.backends"
 
@@ -26,15 +27,19 @@ class Plugin(LazyBackend):
     def __init__(self, name: str, path: str) -> None:
         super().__init__(name, path)
         self._target: Any = None
+        self._kernels: set[Kernel] = set()
         self._import_error: BaseException | None = None
 
-    def load(self) -> None:
+    def load(self) -> bool:
         if self._target is None and self._import_error is None:
             try:
+                before = _every_kernel()
                 with KernelFactory.undone_on_error():
                     self._target = pkgutil.resolve_name(self.path)
+                self._kernels = _every_kernel() - before
             except (Exception, SystemExit) as error:
                 self._import_error = error
+        return self._import_error is None
 
     def open(self) -> Backend:
         self.load()
@@ -46,11 +51,16 @@ class Plugin(LazyBackend):
                 if not isinstance(backend, Backend) or backend.name != self.name:
                     raise TypeError(f"it gave {backend!r}, not a Backend named {self.name!r}")
         except (Exception, SystemExit) as error:
+            KernelFactory.remove(lambda k: k in self._kernels and k.key.backend != self.name)
             raise DeviceError(
                 f"{self.name.lower()} is unusable: its plug-in {self.path} failed with "
                 f"{type(error).__name__}: {error}; repair or uninstall the plug-in"
             ) from error
         return backend
+
+
+def _every_kernel() -> set[Kernel]:
+    return {kernel for name in KernelFactory for kernel in KernelFactory.history(name)}
 
 
 def installed_plugins() -> list[Plugin]:

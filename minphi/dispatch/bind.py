@@ -93,9 +93,13 @@ def _plain_launch(code: Callable[..., Any], plan: Plan, backend: Backend, output
     passed = [op.arguments.index(name) for name in op.kernel_arguments]
     metas = tuple(meta if i in passed or i >= count else None for i, meta in enumerate(metas))
 
+    def exposed(buffer: Buffer, meta: TensorMeta) -> Any:
+        """A gradient keeps no data for a `no_need_buffer` input, but the kernel wants a tensor."""
+        return backend.expose(backend.allocator(meta)() if buffer is None else buffer, meta)
+
     def launch(*buffers: Buffer) -> None:
         pairs = zip(buffers, metas, strict=True)
-        tensors = [backend.expose(buffer, meta) if meta else None for buffer, meta in pairs]
+        tensors = [meta and exposed(buffer, meta) for buffer, meta in pairs]
         arguments = (*tensors[:count], *plan.attributes)
         with backend.activated():
             returned = code(context, *[arguments[i] for i in passed], *tensors[count:])
@@ -122,7 +126,10 @@ def _transform(sources: Metas, targets: Metas) -> Callable[[Sequence[Buffer]], l
         return converter(source, target) if source and target and source != target else _same
 
     steps = list(map(step, sources, targets))
-    return lambda buffers: [step(buffer) for step, buffer in zip(steps, buffers, strict=True)]
+    return lambda buffers: [
+        None if buffer is None else step(buffer)
+        for step, buffer in zip(steps, buffers, strict=True)
+    ]
 
 
 def _same(buffer: Buffer) -> Buffer:

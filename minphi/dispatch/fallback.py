@@ -27,7 +27,7 @@ def current_policy() -> str:
     return _policy.get() or _checked(os.environ.get("MINPHI_FALLBACK") or "warn", "MINPHI_FALLBACK")
 
 
-def permit_fallback(selection: Selection, backend: Backend) -> None:
+def permit_fallback(selection: Selection, backend: Backend | None = None) -> None:
     """Raises or warns, as the policy says, before a fallback runs."""
     op, key, policy = selection.op, selection.key, current_policy()
     register = f"register a {key.backend} kernel for {key.dtype}"
@@ -35,7 +35,7 @@ def permit_fallback(selection: Selection, backend: Backend) -> None:
         raise selection.not_found(
             'off (the policy is "error")', f'{register}, or use minphi.fallback("allow")'
         )
-    if backend.is_capturing():
+    if backend and backend.is_capturing():
         raise selection.not_found(
             "off during graph capture", f"{register}, or call the op outside the capture"
         )

@@ -49,6 +49,7 @@ class Plan:
     dtype: DType
     device: str  # of the results
     kernel_device: str
+    unread: Collection[str]  # inputs whose data the kernel never sees
     inputs: Metas
     kernel_inputs: Metas
     kernel_outputs: Metas
@@ -148,6 +149,7 @@ def plan_call(call: Call, wanted: tuple[bool, ...] | None = None) -> Plan:
         dtype=dtype,
         device=device,
         kernel_device=kernel_device,
+        unread=unread,
         inputs=call.inputs,
         kernel_inputs=tuple(
             m and as_handed(n, m) for n, m in zip(op.inputs, call.inputs, strict=True)

@@ -10,18 +10,15 @@ from numpy.typing import NDArray
 from minphi.core.backend import Buffer
 from minphi.core.devices import backend_name, get_backend
 from minphi.core.dtypes import FLOATS
-from minphi.core.factory import KernelFactory
+from minphi.core.factory import KernelFactory, remember
 from minphi.core.kernel import Launch, PlannedKernel, Signature
-from minphi.core.meta import HOST, TensorMeta, dense_meta
+from minphi.core.meta import HOST, TensorMeta, dense_meta, number_meta
 
 
 def converter(source: TensorMeta, target: TensorMeta) -> Callable[[Buffer], Buffer]:
     """A function from a buffer or number described by `source` to a new one as `target`."""
     if target.is_number:
         return lambda array: array.item()
-    if source.is_number:
-        place = converter(target._replace(device=HOST), target) if target.device != HOST else None
-        return lambda number: _number_array(number, target, place)
     allocate, copy = get_backend(target.device).allocator(target), copier(source, target)
 
     def convert(buffer: Buffer) -> Buffer:
@@ -32,15 +29,26 @@ def converter(source: TensorMeta, target: TensorMeta) -> Callable[[Buffer], Buff
     return convert
 
 
+def cached_converter(source: TensorMeta, target: TensorMeta) -> Callable[[Buffer], Buffer]:
+    cache = KernelFactory.cache
+    found: Callable[[Buffer], Buffer] | None = cache.get((source, target))
+    return found or remember(cache, (source, target), converter(source, target))
+
+
 def copier(source: TensorMeta, target: TensorMeta) -> Launch:
-    """A function of (source buffer, target buffer). They have one shape, and do not overlap."""
-    if source.size == 0:
+    """A function of (source buffer, target buffer). They have one shape, and do not overlap.
+
+    A number as the source fills the target.
+    """
+    if target.size == 0:
         return lambda *_: None
+    if source.is_number:
+        return _filler(source, target)
     if source.device == target.device:
         if cast := _device_cast(source):
             backend = get_backend(source.device)
             return cast.plan(Signature(backend, source.dtype, {"x": source}, {}, (target,)))
-    elif _same_bytes(source, target) and _is_dense(source):
+    elif same_bytes(source, target) and _is_dense(source):
         if source.device == HOST:
             return lambda array, memory: _upload(array, memory, target)
         if target.device == HOST:
@@ -56,10 +64,21 @@ def copier(source: TensorMeta, target: TensorMeta) -> Launch:
     return _through(source, target._replace(device=HOST), target)
 
 
-def _number_array(number: float, meta: TensorMeta, place: Callable[..., Buffer] | None) -> Buffer:
-    with np.errstate(over="ignore"):
-        array = np.array(float(number) if meta.dtype in FLOATS else number, meta.dtype)
-    return place(array) if place else array
+def _filler(source: TensorMeta, target: TensorMeta) -> Launch:
+    if target.device == HOST:
+        is_float = target.dtype in FLOATS
+
+        def fill(number: float, array: NDArray[Any]) -> None:
+            with np.errstate(over="ignore"):
+                array[...] = float(number) if is_float else number
+
+        return fill
+    if cast := _device_cast(target):  # which a CUDA graph can hold, unlike an upload
+        number = number_meta(target.dtype)
+        return cast.plan(
+            Signature(get_backend(target.device), target.dtype, {"x": number}, {}, (target,))
+        )
+    return _through(source, dense_meta(target.shape, target.dtype, HOST), target)
 
 
 def _device_cast(source: TensorMeta) -> PlannedKernel | None:
@@ -118,7 +137,7 @@ def _download(memory: Buffer, array: NDArray[Any], meta: TensorMeta) -> None:
     backend.copy_to_host(array.ravel("K").view(np.uint8), backend.address(memory))
 
 
-def _same_bytes(source: TensorMeta, target: TensorMeta) -> bool:
+def same_bytes(source: TensorMeta, target: TensorMeta) -> bool:
     axes = zip(source.shape, source.strides, target.strides, strict=True)
     return source.dtype == target.dtype and all(size == 1 or a == b for size, a, b in axes)
 

@@ -1,31 +1,46 @@
 """An eager call: describe the operands, look up the bound plan, run it, wrap the results."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minphi.core.dtypes import FLOAT64, FLOATS, INT64
+from minphi.core.dtypes import FLOATS, DType
 from minphi.core.errors import suggest
-from minphi.core.factory import KernelFactory
-from minphi.core.meta import TensorMeta, number_meta
+from minphi.core.factory import KernelFactory, remember
+from minphi.core.keys import KernelKey
+from minphi.core.meta import TensorMeta
 from minphi.core.opdef import REQUIRED, OpDef
 from minphi.dispatch.bind import Run, bind
-from minphi.dispatch.inplace import bind_inplace, overlaps_itself, self_overlap_error
+from minphi.dispatch.inplace import (
+    bind_inplace,
+    overlaps_itself,
+    self_overlap_error,
+    writes_directly,
+)
 from minphi.dispatch.prepare import Metas, Plan, prepare
 from minphi.eager.arrays import host_array, host_meta, is_addressable
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Array, Tensor
+from minphi.eager.tracing import CATCHING, NUMBERS, Traced, trace_for
+from minphi.eager.writes import WATCHES, note_write, region_at
 
-_CACHED_PLANS = 2048
-_BY_TYPE: dict[type, TensorMeta | None] = {
-    float: number_meta(FLOAT64),
-    int: number_meta(INT64),
-    type(None): None,
-}
+
+class Activity(NamedTuple):
+    """What an observer is told of a call."""
+
+    op: str
+    key: KernelKey | None  # of the kernel; None for a program's conversion
+    device: str  # of the results
+    fallback: bool
+    bytes_copied: int
+
+
 # Each may wrap a call as it is bound. Whoever changes the list must then discard the bound calls.
-OBSERVERS: list[Callable[[Run, Plan, bool], Run]] = []
+OBSERVERS: list[Callable[[Callable[..., Any], Activity], Callable[..., Any]]] = []
+_BY_TYPE: dict[type, TensorMeta | None] = {**NUMBERS, type(None): None}
 _ndarray, _new = np.ndarray, object.__new__
 
 
@@ -41,6 +56,9 @@ def apply(
         attributes = KernelFactory.op(name).check_attributes(attributes)
     if wanted is not None:
         wanted = KernelFactory.op(name).check_wanted(wanted)
+
+    if CATCHING and trace_for(()):
+        return _apply_converted(name, operands, attributes, wanted, inplace)
 
     key: list[Any] = [name, attributes, wanted, inplace]
     buffers = []
@@ -64,9 +82,7 @@ def apply(
             if not all(is_addressable(a) for a in operands if type(a) is _ndarray):
                 return _apply_converted(name, operands, attributes, wanted, inplace)
             bound = _bind(KernelFactory.op(name), operands, attributes, wanted, inplace)
-            if len(cache) >= _CACHED_PLANS:
-                cache.clear()
-            cache[signature] = bound
+            remember(cache, signature, bound)
         run, meta = bound
         if meta is None:
             result = run(buffers)
@@ -97,12 +113,17 @@ class Arguments(NamedTuple):
     inplace: bool
 
 
-def bind_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+def op_named(name: str) -> tuple[OpDef, bool]:
+    """The op, and whether the name is that of its in-place form."""
     if not isinstance(name, str):
         raise TypeError(f"{name!r} is not an op's name; pass a string such as 'lerp'")
     inplace = name not in KernelFactory and name.endswith("_") and name[:-1] in KernelFactory
     op = KernelFactory.op(name[:-1] if inplace and KernelFactory.op(name[:-1]).inplace else name)
-    kwargs = dict(kwargs)
+    return op, inplace
+
+
+def bind_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    (op, inplace), kwargs = op_named(name), dict(kwargs)
     wanted = kwargs.pop("wanted", None) if op.forward and len(op.outputs) > 1 else None
     usage = f"call {name}({', '.join(op.arguments)})"
     given = dict(zip(op.arguments, args, strict=False))
@@ -142,14 +163,16 @@ def _bind(
         check_target(op, operands[position])
     plan = prepare(op, metas_of(op, operands), attributes, wanted)
     run, metas = bind_inplace(plan) if inplace else bind(plan), plan.outputs
-    if integers := [i for i, operand in enumerate(operands) if type(operand) is int]:
-        run = _checking_range(run, plan, integers)
+    if any(type(operand) is int for operand in operands):
+        run = _checking_range(run, plan)
     for observe in OBSERVERS:
-        run = observe(run, plan, inplace)
+        run = observe(run, _activity(plan, inplace))
 
     def in_place(buffers: Sequence[Any]) -> int:
         if type(buffers[position]) is _ndarray and not buffers[position].flags.writeable:
             check_target(op, buffers[position])
+        if WATCHES and (target := plan.inputs[position]):
+            note_write(region_at(target, buffers[position]), f"{op.name}_")
         run(buffers)
         return position
 
@@ -164,28 +187,44 @@ def _bind(
     return to_tensors if as_tensors else lambda buffers: tuple(run(buffers)), None
 
 
-def _checking_range(run: Callable[..., Any], plan: Plan, positions: list[int]) -> Any:
-    """A Python int that the call's dtype cannot hold is refused, not wrapped."""
-    if plan.dtype in FLOATS:
-        low, high = -sys.float_info.max, sys.float_info.max
-    elif plan.dtype.kind == "b":
-        low, high = 0, 1
-    else:
-        low, high = np.iinfo(plan.dtype).min, np.iinfo(plan.dtype).max
+def _activity(plan: Plan, inplace: bool) -> Activity:
+    copied = sum(step.nbytes for step in plan.conversions())
+    if inplace and not writes_directly(plan):
+        copied += sum(meta.nbytes for meta in plan.outputs if meta)
+    name = plan.op.name + "_" * inplace
+    return Activity(name, plan.kernel.key, plan.device, plan.selection.is_fallback, copied)
 
-    def checked(buffers: list[Any]) -> Any:
-        for position in positions:
-            if not low <= buffers[position] <= high:
-                raise ValueError(
-                    f"{plan.op.name}: {plan.op.inputs[position]}={buffers[position]} does not fit "
-                    f"{plan.dtype}; use {low}..{high}, or cast the tensor to a wider dtype"
-                )
+
+def _checking_range(run: Run, plan: Plan) -> Run:
+    def checked(buffers: Sequence[Any]) -> Any:
+        check_range(plan, buffers)
         return run(buffers)
 
     return checked
 
 
+def check_range(plan: Plan, operands: Sequence[Any]) -> None:
+    """A Python int that the call's dtype cannot hold is refused, not wrapped."""
+    low, high = _range_of(plan.dtype)
+    for operand in operands:
+        if type(operand) is int and not low <= operand <= high:
+            name = next(n for n, o in zip(plan.op.inputs, operands, strict=True) if o is operand)
+            raise ValueError(
+                f"{plan.op.name}: {name}={operand} does not fit "
+                f"{plan.dtype}; use {low}..{high}, or cast the tensor to a wider dtype"
+            )
+
+
+@functools.cache
+def _range_of(dtype: DType) -> tuple[float, float]:
+    if dtype in FLOATS:
+        return -sys.float_info.max, sys.float_info.max
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def check_target(op: OpDef, target: Any) -> None:
+    if isinstance(target, Traced) and target._meta.is_number:
+        target = 0.0
     if not isinstance(target, Tensor | np.ndarray):
         raise TypeError(
             f"{op.name}_: {op.inplace} is a {type(target).__name__}, which cannot be written to; "
@@ -207,6 +246,10 @@ def _apply_converted(
     converted = tuple(
         map(plain_operand, operands, (f"{name}: {argument}" for argument in op.inputs))
     )
+    if trace := trace_for(converted):
+        if inplace:
+            check_target(op, operands[op.inputs.index(op.inplace)])
+        return trace.apply(op, converted, attributes, wanted, inplace)
     if not inplace:
         return apply(name, converted, attributes, wanted)
     position = op.inputs.index(op.inplace)
@@ -218,11 +261,16 @@ def _apply_converted(
     return target
 
 
+def is_operand(value: Any) -> bool:
+    """Whether it is meant as an array or a number, as opposed to an option."""
+    return isinstance(value, int | float | list) or hasattr(value, "__array__")
+
+
 def plain_operand(operand: Any, where: str) -> Any:
+    if operand is None or type(operand) is Tensor or isinstance(operand, Traced):
+        return operand
     if isinstance(operand, Tensor):
         return Tensor(operand._meta, operand._buffer)
-    if operand is None:
-        return None
     if isinstance(operand, int | float) and not isinstance(operand, np.generic):
         return int(operand) if isinstance(operand, int) else float(operand)
     return host_array(operand, where)

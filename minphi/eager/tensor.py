@@ -1,5 +1,6 @@
 """The public tensor."""
 
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
@@ -14,7 +15,7 @@ from minphi.core.dtypes import DType, as_dtype
 from minphi.core.errors import DeviceError
 from minphi.core.keys import Layout
 from minphi.core.meta import HOST, Shape, TensorMeta, dense_meta
-from minphi.dispatch.transforms import converter
+from minphi.dispatch.transforms import cached_converter, converter
 from minphi.eager import dlpack
 from minphi.eager.arrays import exact_integers, host_array, host_meta
 
@@ -41,12 +42,17 @@ def _operator(op: str, reflected: bool = False, inplace: bool = False) -> Callab
     return method
 
 
+def _comparison(test: Callable[[Any, Any], Any]) -> Any:
+    return lambda self, other: self._compare(test, other)
+
+
 class Tensor:
     """An array on a device. Make one with `to_tensor`."""
 
     __module__ = "minphi"  # pickles name the class, so it must not move with this file
     __slots__ = ("__weakref__", "_buffer", "_meta")
     _apply: ClassVar[Callable[..., Any]]  # set by eager.apply, which imports this module
+    _convert: ClassVar[Callable[..., Any]]  # likewise, by eager.tracing
 
     def __init__(self, meta: TensorMeta, buffer: Buffer) -> None:
         self._meta = meta
@@ -62,7 +68,7 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        return self._meta.device
+        return self._meta.device or HOST  # a traced number has none
 
     @property
     def layout(self) -> Layout:
@@ -70,7 +76,10 @@ class Tensor:
 
     def numpy(self) -> NDArray[Any]:
         """The data as a NumPy array: shared on the CPU, copied from any other device."""
-        array: NDArray[Any] = self.to(HOST)._buffer
+        array: NDArray[Any] = self._buffer
+        if self.device != HOST:  # not by `to`, which a trace would only record
+            meta = dense_meta(self.shape, self.dtype, HOST, self.layout)
+            array = cached_converter(self._meta, meta)(self._buffer)
         return array.view()  # so that reshaping it in place leaves ours alone
 
     def to(self, device: object) -> "Tensor":
@@ -78,10 +87,10 @@ class Tensor:
         return self._as(as_device(device, "Tensor.to"), self.dtype)
 
     def _as(self, device: str, dtype: DType, copy: bool = False) -> "Tensor":
-        if (device, dtype) == (self.device, self.dtype) and not copy:
+        if (device, dtype) == (self._meta.device, self.dtype) and not copy:
             return self
-        meta = dense_meta(self.shape, dtype, device, self.layout)
-        return Tensor(meta, converter(self._meta, meta)(self._buffer))
+        result: Tensor = Tensor._convert(self, dense_meta(self.shape, dtype, device, self.layout))
+        return result
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
@@ -98,13 +107,13 @@ class Tensor:
         result: Tensor = Tensor._apply("abs", (self,), ())
         return result
 
-    def __eq__(self, other: object) -> Any:
+    def _compare(self, test: Callable[[Any, Any], Any], other: Any) -> Any:
         """Compares values on the host, and gives a NumPy array."""
-        return self.numpy() == other
+        return test(self.numpy(), other)
 
-    def __ne__(self, other: object) -> Any:
-        return self.numpy() != other
-
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __hash__ = object.__hash__
 
     def __bool__(self) -> bool:

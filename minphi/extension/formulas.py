@@ -16,6 +16,8 @@ from minphi.eager.tensor import Array
 from minphi.kernels.elementwise import ENGINES, UserFormulaKernel
 
 Formula = Callable[..., Any]
+_latest: dict[str, Any] = {}
+_retired: set[Any] = set()
 
 
 class ElementwiseOp(Protocol):
@@ -43,6 +45,7 @@ def elementwise(formula: Formula) -> ElementwiseOp:
     )
     _define(op, function, inputs)
     caller: Any = functools.wraps(function)(_caller(op))
+    _retire_twin(caller, function)
     caller.formula, caller.gradient = function, functools.partial(_gradient, name)
     return cast(ElementwiseOp, caller)
 
@@ -98,11 +101,29 @@ def _define(op: OpDef, function: FunctionType, reads: Sequence[str]) -> None:
     KernelFactory.define({op: origin_of(function)}, kernels)
 
 
+def _retire_twin(caller: Any, function: FunctionType) -> None:
+    """A factory's ops share a name, so its earlier one would silently run the later formula."""
+    earlier = _latest.get(function.__name__)
+    if earlier and earlier.formula.__code__ is function.__code__ and function.__closure__:
+        try:
+            is_same = earlier.formula.__closure__ == function.__closure__
+        except ValueError:  # arrays
+            is_same = False
+        if not is_same:
+            _retired.add(earlier)
+    _latest[function.__name__] = caller
+
+
 def _caller(op: OpDef) -> Callable[..., Array]:
     name, count = op.name, len(op.inputs)
 
     def function(*operands: Any, **named: Any) -> Array:
-        if named or len(operands) != count:
+        if named or len(operands) != count or function in _retired:
+            if function in _retired:
+                raise TypeError(
+                    f"{name}: this op was replaced by one from the same def with other captured "
+                    "values; give each its own __name__ before minphi.elementwise"
+                )
             return call(name, *operands, **named)
         return apply(name, operands, ())
 

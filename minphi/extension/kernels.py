@@ -52,7 +52,7 @@ def register_kernel(
 
 def unregister_kernel(function: Callable[..., Any]) -> None:
     """Removes a kernel from every key it holds, and restores whatever it overrode."""
-    if not callable(function) or not KernelFactory.remove(function):
+    if not callable(function) or not KernelFactory.remove(lambda k: k.function == function):
         raise ValueError(
             f"unregister_kernel: {function!r} is not registered; pass what register_kernel returned"
         )

@@ -52,14 +52,24 @@ def check_rule(op: OpDef) -> None:
         raise ValueError(
             f"{name} takes ({wanted}), not {list(params)}; set `param` to fit"
         ) from None
-    if name.startswith("General") and name.endswith("GradInferMeta"):
-        if len(params) != len(op.outputs) or not set(params) <= set(op.inputs):
+    if RULES[name].__module__ == "minphi.infermeta":
+        _check_built_in_rule(op)
+
+
+def _check_built_in_rule(op: OpDef) -> None:
+    name, params, count = op.infer_meta, op.infer_meta_params, len(op.outputs)
+    if name.startswith("General"):
+        pairs = zip(params, op.outputs, strict=False)
+        is_swapped = any(f"{p}_grad" in op.outputs and f"{p}_grad" != out for p, out in pairs)
+        if len(params) != count or is_swapped or not set(params) <= set(op.inputs):
             raise ValueError(
-                f"{name} has {list(params)}; set `param` to one tensor for each output"
+                f"{name} has {list(params)}; set `param` to one tensor for each output, in order"
             )
-    elif RULES[name].__module__ == "minphi.infermeta" and params[0] not in set(op.inputs) - set(
-        op.optional
-    ):
-        raise ValueError(
-            f"{name} has {params[0]} first; start `param` with a tensor that is not optional"
-        )
+        return
+    if params[0] not in set(op.inputs) - set(op.optional):
+        raise ValueError(f"{name} has {params[0]} first; start `param` with a required tensor")
+    gives_any = (
+        name.startswith(("Elementwise", "Lerp", "Broadcast", "Unchanged")) and not op.forward
+    )
+    if not gives_any and count != (2 if name == "KthvalueInferMeta" else 1):
+        raise ValueError(f"{name} does not fit the {count} outputs; choose another rule")

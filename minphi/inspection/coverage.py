@@ -14,11 +14,13 @@ def coverage(
 ) -> dict[str, dict[str, dict[str, str]]]:
     """Backend -> op -> dtype -> "native", "fallback" or "missing"."""
     backends = backend_names() if backend is None else [known_backend(backend, "coverage")]
-    for name in backends:
-        import_plugin(name)
+    broken = {name for name in backends if not import_plugin(name)}
     ops = list(KernelFactory) if op is None else [KernelFactory.op(op).name]
     dtypes = list(DTYPES) if dtype is None else [as_dtype(dtype, "coverage").name]
-    return {b: {o: {d: _status(o, b, d) for d in dtypes} for o in ops} for b in backends}
+    return {
+        b: {o: {d: "missing" if b in broken else _status(o, b, d) for d in dtypes} for o in ops}
+        for b in backends
+    }
 
 
 def _status(op: str, backend: str, dtype: str) -> str:

@@ -64,7 +64,9 @@ def explain(name: str, /, *args: Any, **attrs: Any) -> Explanation:
 def _verdict(call: Call, plan: Plan | None) -> str:
     if plan is None:
         key = call.selection.key
-        return f"no kernel; add one for {key.backend} and {key.dtype} with minphi.register_kernel"
+        refusal = ", and fallback is off" * call.selection.is_fallback
+        remedy = f"add one for {key.backend} and {key.dtype} with minphi.register_kernel"
+        return f"no kernel{refusal}; {remedy}"
     return f"{'falls back to' if call.selection.is_fallback else 'runs'} {plan.kernel.key}"
 
 

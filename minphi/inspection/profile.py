@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -18,11 +18,8 @@ from minphi.core.factory import KernelFactory
 from minphi.core.files import write_text
 from minphi.core.keys import KernelKey
 from minphi.core.text import table
-from minphi.dispatch.bind import Run
 from minphi.dispatch.fallback import users_frame
-from minphi.dispatch.inplace import writes_directly
-from minphi.dispatch.prepare import Plan
-from minphi.eager.apply import OBSERVERS
+from minphi.eager.apply import OBSERVERS, Activity
 
 _MOST_PENDING = 4096  # calls whose GPU events are alive
 _open: list["Profile"] = []
@@ -33,7 +30,7 @@ class Event(NamedTuple):
     """One call."""
 
     op: str
-    key: KernelKey  # of the kernel that ran
+    key: KernelKey | None  # of the kernel that ran; None for a program's conversion
     device: str  # of the results
     fallback: bool
     bytes_copied: int
@@ -74,7 +71,14 @@ class Profile:
         """The totals for each op and kernel key, then each place that fell back."""
         events = self.events
         totals = [
-            (*group[0][:2], len(group), _time(group), sum(e.fallback for e in group), _bytes(group))
+            (
+                group[0].op,
+                group[0].key or "",
+                len(group),
+                _time(group),
+                sum(e.fallback for e in group),
+                _bytes(group),
+            )
             for group in _grouped(events, lambda e: (e.op, e.key))
         ]
         text = table(
@@ -149,23 +153,20 @@ def _update_observers() -> None:
     KernelFactory.invalidate()
 
 
-def _timed(run: Run, plan: Plan, inplace: bool) -> Run:
-    backend, copied = get_backend(plan.device), sum(step.nbytes for step in plan.conversions())
-    if inplace and not writes_directly(plan):
-        copied += sum(meta.nbytes for meta in plan.outputs if meta)
-    facts = plan.op.name + "_" * inplace, plan.kernel.key, plan.device, plan.selection.is_fallback
+def _timed(run: Callable[..., Any], activity: Activity) -> Callable[..., Any]:
+    backend = get_backend(activity.device)
 
-    def timed(buffers: Sequence[Any]) -> Any:
+    def timed(*buffers: Any) -> Any:
         profiles = tuple(_open)
         if backend.is_capturing():  # nothing runs now, and an event would become part of the graph
-            return run(buffers)
+            return run(*buffers)
         for one in profiles:
             one._meet(backend)
         frame = users_frame()[0]
         caller = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        event = Event(*facts, copied, caller, threading.get_native_id(), 0.0, 0.0)
+        event = Event(*activity, caller, threading.get_native_id(), 0.0, 0.0)
         start = backend.mark()
-        result = run(buffers)
+        result = run(*buffers)
         stop = backend.mark()
         for one in profiles:
             one._add(event, backend, start, stop)

@@ -12,6 +12,7 @@ from minphi.infermeta import is_elementwise
 from minphi.testing.harness import Values, call_of
 
 EXAMPLE = "the example"
+_EMPTY = "empty input"
 SHAPE = (3, 4, 5)
 _ATTRIBUTES: dict[str, Any] = {
     **dict.fromkeys(("int", "int64_t"), 2),
@@ -57,10 +58,15 @@ def shape_cases(op: OpDef, example: Values) -> dict[str, Values]:
     cases = {EXAMPLE: example}
     for label, changes in _reshaped(op, arrays_of(op, example)):
         try:
-            call_of(op, example | changes)
-        except (ValueError, TypeError, IndexError):
+            results = call_of(op, example | changes).results
+        except Exception:  # however the rule refuses them
             continue
-        cases[label] = example | changes
+        # One empty tensor among others, as a table beside its indices, may have no answer.
+        is_partly_empty = label == _EMPTY and len(changes) < len(arrays_of(op, example))
+        if not is_partly_empty or any(result and 0 in result[0] for result in results):
+            cases[label] = example | changes
+    if numbers := {n: np.asarray(example[n]) for n in op.inputs if type(example[n]) is float}:
+        cases["0-d input in a number's place"] = example | numbers
     return cases
 
 
@@ -85,6 +91,11 @@ def _reshaped(op: OpDef, arrays: Values) -> Iterator[tuple[str, Values]]:
         for name, array in stacked.items():
             yield f"{name} broadcast over the first axis", stacked | {name: array[0]}
             yield f"{name} broadcast over the last axis", stacked | {name: array[..., :1]}
+        column, columns = list(stacked.items())[1]
+        yield (
+            "input broadcast both ways",
+            {n: a[:1] for n, a in stacked.items()} | {column: columns[..., :1]},
+        )
     if shape != full:
         yield "larger input", whole
     if len(shape) < 4:
@@ -92,7 +103,7 @@ def _reshaped(op: OpDef, arrays: Values) -> Iterator[tuple[str, Values]]:
             "rank-4 input",
             {n: _grown(a, (2, 3, 2, 2)[: 4 - a.ndim] + a.shape) for n, a in whole.items()},
         )
-    yield "empty input", {name: array[:0] for name, array in whole.items() if array.ndim}
+    yield _EMPTY, {name: array[:0] for name, array in whole.items() if array.ndim}
     if len(alike) == len(arrays):
         yield "0-d input", {name: np.asarray(array.flat[0]) for name, array in whole.items()}
 
@@ -113,6 +124,10 @@ def _spaced(array: NDArray[Any]) -> NDArray[Any]:
     return spaced
 
 
+def _reversed(array: NDArray[Any]) -> NDArray[Any]:
+    return np.flip(np.flip(array).copy()) if array.ndim else array
+
+
 def _repeated(array: NDArray[Any]) -> NDArray[Any]:
     return np.broadcast_to(array[:1], array.shape) if array.ndim > 1 else array
 
@@ -124,6 +139,7 @@ def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
 # The forms in memory that only a STRIDED kernel sees.
 ARRANGEMENTS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
     "strided input": _spaced,
+    "input with negative strides": _reversed,
     "input with stride 0": _repeated,
     "channels-last input": _channels_last,
 }
@@ -147,9 +163,7 @@ def with_dtype(op: OpDef, values: Values, dtype: DType) -> Values:
 
 
 def _converted(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    if dtype not in FLOATS and array.dtype != dtype and array.size:
+    if dtype not in FLOATS and array.dtype in FLOATS and array.size:
         wide = np.nan_to_num(array.astype(FLOAT64), posinf=1, neginf=-1)
-        if array.dtype in FLOATS:
-            wide = np.round(wide * (_LARGEST_INTEGER / (np.abs(wide).max() or 1)))
-        array = np.asarray(np.abs(wide) if dtype.kind == "u" else wide).astype(np.int64)
-    return array.astype(dtype, order="C")
+        array = np.round(wide * (_LARGEST_INTEGER / (np.abs(wide).max() or 1))).astype(np.int64)
+    return np.array(np.abs(array) if dtype.kind == "u" else array).astype(dtype, order="C")

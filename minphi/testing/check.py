@@ -6,16 +6,18 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minphi.core.devices import known_backend, unusable_reason
-from minphi.core.dtypes import DTYPES
+from minphi.core.dtypes import DTYPES, FLOATS
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel, KernelRecord
 from minphi.core.keys import Layout
 from minphi.core.listing import list_kernels
 from minphi.core.opdef import OpDef
-from minphi.eager.apply import bind_arguments, plain_operand
+from minphi.eager.apply import bind_arguments, op_named, plain_operand
 from minphi.eager.tensor import Tensor
+from minphi.infermeta import is_elementwise
 from minphi.testing import cases, gradients
 from minphi.testing.harness import Fault, Values, call_of, run_kernel
 from minphi.testing.reference import (
@@ -23,6 +25,7 @@ from minphi.testing.reference import (
     ReferenceFailed,
     compare,
     function_reference,
+    is_ours,
     kernel_reference,
     mean_size,
 )
@@ -43,7 +46,12 @@ def check_op(
     `reference` computes the op from NumPy arrays; by default, the CPU float64 kernel does.
     With no example, one is made up. Returns the kernels that passed.
     """
-    op = bind_arguments(name, example_args, attrs).op if example_args else KernelFactory.op(name)
+    name = getattr(name, "__name__", name)  # the op's function will do
+    op = op_named(name)[0]
+    if attrs and not example_args and not attrs.keys() & {*op.inputs}:
+        example_args = tuple(
+            cases.random_array(cases.SHAPE, seed) for seed in range(len(op.inputs))
+        )
     example = _example(op, example_args, attrs) if example_args or attrs else None
     if reference is not None and not callable(reference):
         raise TypeError(f"check_op: reference={reference!r} is not a function; pass one, or None")
@@ -157,7 +165,9 @@ class _Checker:
                     expected = reference.compute(values)
                     for name, got, want in zip(op.outputs, results, expected, strict=False):
                         if got is not None and want is not None:
-                            scale = scales.setdefault(name, mean_size(want))
+                            if name not in scales:
+                                scales[name] = _scale(op, values, want)
+                            scale = scales[name]
                             compare(
                                 name, got, want, DTYPES[kernel.key.dtype], scale, reference.name
                             )
@@ -182,6 +192,14 @@ class _Checker:
             )
 
 
+def _scale(op: OpDef, values: Values, want: NDArray[Any]) -> float:
+    """The first result's size; or the inputs' if they may be summed, and cancel."""
+    if want.size and np.isnan(want.astype(np.float64)).all() and not op.forward:
+        raise Fault("cannot be checked: every result is NaN; give an example in the op's domain")
+    floats = [a for a in cases.arrays_of(op, values).values() if a.dtype in FLOATS]
+    return max(map(mean_size, [want] if is_elementwise(op) else [want, *floats]))
+
+
 def _fits(kernel: Kernel, values: Values) -> bool:
     arrays = cases.arrays_of(KernelFactory.op(kernel.op), values).values()
     return kernel.key.layout != Layout.NHWC or any(array.ndim == 4 for array in arrays)
@@ -196,7 +214,7 @@ def _trials(
         return
     first = next(iter(fitting))
     # The engine's dtypes share their indexing, and each form of input would cost a compilation.
-    if kernel.is_elementwise and dtype.name != "float32":
+    if is_ours(kernel) and kernel.is_elementwise and dtype.name != "float32":
         yield first, fitting[first], None
         return
     yield from ((label, values, None) for label, values in fitting.items())

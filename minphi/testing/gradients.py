@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minphi.core.dtypes import DTYPES, FLOAT32, FLOAT64, FLOATS
+from minphi.core.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, FLOATS
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel
 from minphi.core.opdef import OpDef
@@ -13,7 +13,8 @@ from minphi.testing.cases import arrays_of, random_array, with_dtype
 from minphi.testing.harness import Fault, Values, call_of, run_kernel
 from minphi.testing.reference import TOLERANCES, Reference, mean_size
 
-_STEPS = {FLOAT64: (1e-6, 1e-5), FLOAT32: (1e-3, 2e-2)}  # relative step, and tolerance
+# For the coarsest dtype in the forward op: the relative step, and the tolerance.
+_STEPS = {FLOAT64: (1e-6, 1e-5), FLOAT32: (1e-3, 3e-3), FLOAT16: (3e-2, 5e-2), BFLOAT16: (0.1, 0.2)}
 _MOST_ELEMENTS = 24  # of one input, chosen at random
 
 
@@ -45,7 +46,7 @@ def check_by_differences(kernel: Kernel, values: Values, reference: Reference) -
     forward = KernelFactory.op(backward.forward or "")
     results = call_of(forward, with_dtype(forward, values, reference.dtype)).results
     involved = [reference.dtype, *(r[1] for r in results if r and r[1] in FLOATS)]
-    coarsest = min(involved, key=lambda one: one.itemsize)
+    coarsest = min(involved, key=lambda one: -TOLERANCES.get(one.name, 1))
     if coarsest not in _STEPS or dtype not in FLOATS:
         return
     step, tolerance = _STEPS[coarsest]
@@ -60,7 +61,7 @@ def check_by_differences(kernel: Kernel, values: Values, reference: Reference) -
 
     def slope(name: str, at: tuple[int, ...], direction: int) -> float:
         moved = values[name].copy()
-        moved[at] += direction * step * (abs(moved[at]) or 1)
+        moved[at] += direction * step * (abs(float(moved[at])) or 1)
         outputs = zip(
             forward.outputs, reference.compute(values | {name: moved}), centre, strict=False
         )
@@ -86,7 +87,10 @@ def check_by_differences(kernel: Kernel, values: Values, reference: Reference) -
         slopes = np.array([[slope(name, at, way) for way in (1, -1)] for at in places])
         # The outputs' own rounding, over the step, blurs each slope.
         blur = (
-            8 * np.finfo(coarsest).eps / step * max(mean_size(c) for c in centre if c is not None)
+            8
+            * float(np.spacing(coarsest.type(1)))
+            / step
+            * max(mean_size(c) for c in centre if c is not None)
         )
         for at, (right, left) in zip(places, slopes, strict=True):
             want, got = (right + left) / 2, float(gradient[at])

@@ -31,7 +31,11 @@ class Fault(Exception):
 def call_of(op: OpDef, values: Values, device: str = HOST) -> Call:
     def placed(meta: TensorMeta) -> TensorMeta:
         strides = tuple(map(abs, meta.strides))  # a device's tensor starts where its memory does
-        return meta if meta.is_number else meta._replace(device=device, strides=strides)
+        return (
+            meta
+            if meta.is_number or device == HOST
+            else meta._replace(device=device, strides=strides)
+        )
 
     metas = metas_of(op, tuple(values[name] for name in op.inputs))
     attributes = tuple(values[attribute.name] for attribute in op.attributes)
@@ -45,7 +49,10 @@ def run_kernel(kernel: Kernel, values: Values, wanted: tuple[bool, ...] | None =
     call = replace(
         call, dtype=DTYPES[kernel.key.dtype], selection=replace(call.selection, kernel=kernel)
     )
-    plan = plan_call(call, wanted)
+    try:
+        plan = plan_call(call, wanted)
+    except ImportError as error:
+        raise Fault(f"cannot be imported: {error}") from error
     plan = replace(plan, inputs=plan.kernel_inputs)
     runs = []
     for poison in _POISONS:
@@ -93,7 +100,8 @@ class _Watched:
 
     def __init__(self, meta: TensorMeta, poison: int, value: Any = None) -> None:
         self._meta, self._backend = meta, get_backend(meta.device)
-        self.initial = np.full(meta.byte_span()[1] + _GUARD_BYTES, poison, np.uint8)
+        self._low, high = meta.byte_span()
+        self.initial = np.full(high - self._low + _GUARD_BYTES, poison, np.uint8)
         if value is not None:
             self._view(self.initial)[...] = value
         if meta.device == HOST:
@@ -118,4 +126,4 @@ class _Watched:
 
     def _view(self, content: NDArray[np.uint8]) -> NDArray[Any]:
         meta = self._meta
-        return np.ndarray(meta.shape, meta.dtype, content, 0, meta.byte_strides())
+        return np.ndarray(meta.shape, meta.dtype, content, -self._low, meta.byte_strides())

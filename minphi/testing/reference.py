@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from minphi.core.dtypes import DTYPES, FLOAT64, FLOATS, DType
 from minphi.core.factory import KernelFactory
-from minphi.core.kernel import Kernel
+from minphi.core.kernel import Kernel, PlannedKernel
 from minphi.core.keys import Layout
 from minphi.core.opdef import OpDef
 from minphi.infermeta import is_elementwise
@@ -45,6 +45,8 @@ def function_reference(op: OpDef, function: Callable[[Values], Any]) -> Referenc
         results = (
             results if isinstance(results, tuple | list) and len(op.outputs) > 1 else [results]
         )
+        if all(result is None for result in results):
+            raise ReferenceFailed("the reference returns None; make it return the op's result")
         return [None if result is None else np.asarray(result) for result in results]
 
     return Reference("the reference", FLOAT64, compute)
@@ -55,9 +57,13 @@ def kernel_reference(checked: Kernel) -> Reference:
     op = KernelFactory.op(checked.op)
     candidates = [k for k in KernelFactory.history(op.name) if k.key.backend == "CPU"][::-1]
     candidates = [k for k in candidates if k.key.layout != Layout.NHWC]
+    # float64 cannot hold every int64, so a built-in integer kernel comes first.
+    exact = [
+        k for k in candidates if k is not checked and k.key.dtype == checked.key.dtype == "int64"
+    ]
     kernel = min(
         (k for k in candidates if k.key.dtype in ("float64", checked.key.dtype)),
-        key=lambda k: (k.key.dtype != "float64", not k.is_planned),
+        key=lambda k: (not (k in exact and is_ours(k)), k.key.dtype != "float64", not is_ours(k)),
         default=checked,
     )
     name, dtype = f"{kernel.key} at {kernel.source}", DTYPES[kernel.key.dtype]
@@ -76,6 +82,10 @@ def kernel_reference(checked: Kernel) -> Reference:
 
     itself = "its own result on contiguous input of full size"
     return Reference(itself if kernel is checked else name, dtype, compute, kernel)
+
+
+def is_ours(kernel: Kernel) -> bool:
+    return isinstance(kernel.function, PlannedKernel) or kernel.source.startswith("minphi.kernels.")
 
 
 def _broadcast(op: OpDef, values: Values, dtype: DType) -> Values:
@@ -114,7 +124,9 @@ def compare(
         is_near = np.isfinite(exact) & (np.abs(wide - exact) <= bound)
         agrees = is_near | (wide == rounded) | (np.isnan(wide) & np.isnan(exact))
     elif want.dtype in FLOATS:  # an integer kernel may round either way, and wraps
-        agrees = (np.abs(wide - exact) < 1) | ~(np.abs(exact) < 2.0**53)
+        agrees = (np.abs(wide - exact) < np.maximum(1, 2.0**-50 * np.abs(exact))) | ~(
+            np.abs(exact) < 2.0**63
+        )
         agrees |= got == exact.astype(np.int64).astype(got.dtype)
     else:
         agrees = got == want.astype(got.dtype)

@@ -56,14 +56,14 @@ def launcher(
     layout = struct.Struct(f"<Q{varying}{len(constants)}s")
     pack, size, thread = layout.pack_into, layout.size - 8, backend.thread
     config_for = cache(partial(_config, backend, grid, threads))
-    launch_kernel = cu.cuLaunchKernelEx
 
     def launch(values: Sequence[Any]) -> None:
-        config, (buffer, extra) = config_for(thread.stream.handle), _parameters.block
+        stream, (buffer, extra) = thread.stream, _parameters.block
+        config = config_for(stream.handle)
         pack(buffer, 0, size, *values, constants)
-        if launch_kernel(config, function, 0, extra)[0]:
+        if stream.launch(config, function, 0, extra)[0]:
             # Most likely another context is current. A real fault recurs here, and raises.
-            backend.context.call(launch_kernel, config, function, 0, extra)
+            backend.context.call(stream.launch, config, function, 0, extra)
 
     return launch
 

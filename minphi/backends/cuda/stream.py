@@ -35,6 +35,7 @@ class Event:
 class Stream:
     def __init__(self, context: Context, handle: int) -> None:
         self._context, self.handle = context, handle
+        self.launch: Any = cu.cuLaunchKernelEx  # a graph's recorder puts its own here
         # A freed block goes straight to the next op on this stream, which runs after its last user.
         self.pool = Pool(self._acquire, self._release, precision=7)
 

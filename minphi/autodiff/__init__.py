@@ -1,0 +1,1 @@
+"""Reverse-mode gradients, from the spec's `backward` entries alone."""

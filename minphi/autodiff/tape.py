@@ -1,0 +1,226 @@
+"""Records the ops that a function calls, and runs their backward ops in reverse."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from minphi.core.dtypes import FLOATS
+from minphi.core.factory import KernelFactory
+from minphi.core.meta import HOST, TensorMeta, dense_meta
+from minphi.core.opdef import OpDef
+from minphi.eager.apply import apply
+from minphi.eager.tensor import Tensor
+from minphi.eager.tracing import Trace, Traced, convert, meta_of
+from minphi.eager.writes import Region, Watch, region_of
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One differentiable value. It holds no data, so the value itself may be freed."""
+
+    meta: TensorMeta  # of its gradient
+
+    def fit(self, gradient: Any) -> Any:
+        """`gradient` in this value's dtype and on its device. A number fills it."""
+        given = meta_of(gradient)
+        if (given.dtype, given.device) == (self.meta.dtype, self.meta.device):
+            return gradient
+        return convert(gradient, self.meta)
+
+
+class Record(NamedTuple):
+    inputs: Sequence[Node | None]
+    outputs: Sequence[Node | None]
+    # From a gradient or None for each output, to one for each input.
+    backward: Callable[[list[Any]], Sequence[Any]]
+
+
+class Variable(Traced):
+    __slots__ = ("_node", "_value", "_watch")
+    _why_hidden = "which would lose its gradient; use minphi ops, or compute it outside"
+
+    def __init__(self, tape: "Tape", value: Any, is_argument: bool = False) -> None:
+        self._trace, self._value, self._meta = tape, value, meta_of(value)
+        self._node = Node(_dense(self._meta))
+        # Only an argument can be reached, and overwritten, under another name.
+        self._watch = Watch(value) if is_argument else None
+
+    def _region(self) -> Region:
+        return region_of(self._value)
+
+    def _item(self, kind: str) -> Any:
+        if kind == "float":
+            self._refuse("float()")
+        return (bool if kind == "bool" else int)(self._value)
+
+    def _compare(self, test: Callable[[Any, Any], Any], other: Any) -> Any:
+        return test(self._value, other._value if isinstance(other, Variable) else other)
+
+    def __repr__(self) -> str:
+        return f"Traced({self._value!r})"
+
+
+class Tape(Trace):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._records: list[Record] = []
+
+    def node_of(self, operand: Any) -> Node | None:
+        if not (isinstance(operand, Variable) and operand._trace is self):
+            return None
+        if operand._watch and (writer := operand._watch.overwritten_by):
+            raise RuntimeError(
+                f"{self.name}: {writer} overwrote a {operand._meta} argument through another "
+                "array that shares its memory; pass a copy"
+            )
+        return operand._node
+
+    def value_of(self, operand: Any) -> Any:
+        return operand._value if self.node_of(operand) else operand
+
+    def apply(
+        self,
+        op: OpDef,
+        operands: tuple[Any, ...],
+        attributes: tuple[Any, ...],
+        wanted: tuple[bool, ...] | None,
+        inplace: bool,
+    ) -> Any:
+        nodes, values = list(map(self.node_of, operands)), tuple(map(self.value_of, operands))
+        backward = _Backward(op, nodes)
+        known = dict(zip(op.arguments, values + attributes, strict=True))
+        target = operands[op.inputs.index(op.inplace)] if inplace else None
+        if inplace:
+            if not self.node_of(target):
+                raise TypeError(
+                    f"{op.name}_: writing a traced value into {op.inplace}, which is not traced, "
+                    f"would lose its gradient; use {op.name}"
+                )
+            # The op's own backward may need what it is about to overwrite.
+            for name in backward.reads & {*op.inputs}:
+                if known[name] is not None and region_of(known[name]).overlaps(region_of(target)):
+                    known[name] = convert(known[name], _dense(meta_of(known[name])))
+
+        result = apply(op.name, values, attributes, wanted, inplace)
+        results = result if len(op.outputs) > 1 else (result,)
+        backward.save(known | dict(zip(op.outputs, results, strict=True)))
+        outputs = list(map(self._traced, results))
+        self._records.append(Record(nodes, list(map(self.node_of, outputs)), backward))
+        if isinstance(target, Variable):
+            target._node, target._watch = outputs[0]._node, target._watch and Watch(target)
+            return target
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+    def convert(self, operand: Any, target: TensorMeta) -> Any:
+        node, result = self.node_of(operand), self._traced(convert(self.value_of(operand), target))
+        is_fill = operand._meta.shape != target.shape
+        backward = partial(_gradient_of_conversion, is_fill)
+        self._records.append(Record([node], [self.node_of(result)], backward))
+        return result
+
+    def gradients(self, seeds: Sequence[tuple[Node, Any]]) -> dict[Node, Any]:
+        """The arguments' gradients. An argument that no seed depends on has none."""
+        totals: dict[Node, Any] = {}
+
+        def accumulate(node: Node, gradient: Any) -> None:
+            gradient = node.fit(gradient)
+            totals[node] = (
+                apply("add", (totals[node], gradient), ()) if node in totals else gradient
+            )
+
+        for seed in seeds:
+            accumulate(*seed)
+        for record in reversed(self._records):
+            given = [node and totals.pop(node, None) for node in record.outputs]
+            if any(gradient is not None for gradient in given):
+                for node, gradient in zip(record.inputs, record.backward(given), strict=True):
+                    if node and gradient is not None:
+                        accumulate(node, gradient)
+        return totals
+
+    def _traced(self, value: Any) -> Any:
+        """Integers have no gradient, so they leave the trace."""
+        return (
+            Variable(self, value) if value is not None and meta_of(value).dtype in FLOATS else value
+        )
+
+
+class _Backward:
+    """The backward ops that one call needs, and what they read of it."""
+
+    def __init__(self, op: OpDef, inputs: Sequence[Node | None]) -> None:
+        self._op = op
+        self._needed = {name for name, node in zip(op.inputs, inputs, strict=True) if node}
+        gradient_ops = map(KernelFactory.op, op.backward)
+        self._ops = [one for one in gradient_ops if self._needed & {*self._given_by(one)}]
+        self._sources = {
+            one.name: {n: one.source_of(n, op) for n in one.arguments} for one in self._ops
+        }
+        self.reads = {
+            source
+            for one in self._ops
+            for name, (source, is_gradient) in self._sources[one.name].items()
+            if not is_gradient and name in one.kernel_arguments and name not in one.no_need_buffer
+        }
+
+    def save(self, known: dict[str, Any]) -> None:
+        self._saved, self._watches = known, dict[str, Watch]()
+        for name in self._op.inputs + self._op.outputs:
+            if known[name] is None or (meta := meta_of(known[name])).is_number:
+                continue
+            if name in self.reads:
+                self._watches[name] = Watch(known[name])
+            else:
+                known[name] = Tensor(_dense(meta), None)
+
+    def __call__(self, given: list[Any]) -> list[Any]:
+        op = self._op
+        gradients = {n: g for n, g in zip(op.outputs, given, strict=True) if g is not None}
+        self._check(gradients)
+        found: dict[str, Any] = {}
+        for one in self._ops:
+            values = [self._argument(one, name, gradients) for name in one.arguments]
+            sources, count = self._given_by(one), len(one.inputs)
+            wanted = [name in self._needed for name in sources] if len(sources) > 1 else None
+            results = apply(one.name, tuple(values[:count]), tuple(values[count:]), wanted)
+            found |= zip(sources, results if wanted else [results], strict=True)
+        return [found.get(name) for name in op.inputs]
+
+    def _given_by(self, gradient_op: OpDef) -> list[str]:
+        return [gradient_op.source_of(name, self._op)[0] for name in gradient_op.outputs]
+
+    def _argument(self, gradient_op: OpDef, name: str, gradients: dict[str, Any]) -> Any:
+        source, is_gradient = self._sources[gradient_op.name][name]
+        if not source:
+            return next(a.default for a in gradient_op.attributes if a.name == name)
+        if not is_gradient:
+            return self._saved[source]
+        if source in gradients or name in gradient_op.optional:
+            return gradients.get(source)
+        return convert(0, _dense(meta_of(self._saved[source])))
+
+    def _check(self, gradients: dict[str, Any]) -> None:
+        op = self._op
+        taken = {source for sources in self._sources.values() for source in sources.values()}
+        missing = self._needed - {name for one in self._ops for name in self._given_by(one)}
+        missing = missing or {name for name in gradients if (name, True) not in taken}
+        if missing:
+            remedy = "add a `backward` entry that covers it, or a `.gradient` formula"
+            if op.forward:
+                remedy = "second-order gradients need a `backward` entry on this backward op"
+            raise NotImplementedError(f"{op.name}: no gradient for {min(missing)}; {remedy}")
+        for name, watch in self._watches.items():
+            if watch.overwritten_by:
+                raise RuntimeError(
+                    f"{op.name}: its gradient needs {name}, which {watch.overwritten_by} has "
+                    "overwritten in place; use the out-of-place op, or take the gradient first"
+                )
+
+
+def _dense(meta: TensorMeta) -> TensorMeta:
+    return dense_meta(meta.shape, meta.dtype, meta.device or HOST, meta.layout)
+
+
+def _gradient_of_conversion(is_fill: bool, given: list[Any]) -> list[Any]:
+    return [apply("sum", (given[0],), (None, False))] if is_fill else given

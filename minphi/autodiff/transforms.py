@@ -1,0 +1,152 @@
+"""`vjp`, `grad` and `value_and_grad`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minphi.autodiff.tape import Node, Tape, Variable
+from minphi.core.dtypes import FLOATS
+from minphi.eager.apply import is_operand, plain_operand
+from minphi.eager.tensor import Tensor
+from minphi.eager.tracing import Traced, convert, meta_of, with_kind_of
+from minphi.eager.trees import leaves, leaves_like, rebuilt, tree_map
+
+Function = Callable[..., Any]
+
+
+def vjp(f: Function, *args: Any) -> tuple[Any, Function]:
+    """`f(*args)`, and a function from that result's gradient to one gradient for each argument.
+
+    An argument that is not of a float dtype gets None.
+    """
+    return _vjp("vjp", f, args)
+
+
+def value_and_grad(f: Function, argnums: int | Sequence[int] = 0) -> Function:
+    """A function that gives `f`'s scalar result, and its gradient for the chosen arguments."""
+    return _value_and_grad("value_and_grad", f, argnums)
+
+
+def grad(f: Function, argnums: int | Sequence[int] = 0) -> Function:
+    """A function that gives the gradient of `f`'s scalar result; a tuple if `argnums` is one."""
+    both = _value_and_grad("grad", f, argnums)
+    return functools.wraps(f)(lambda *args, **kwargs: both(*args, **kwargs)[1])
+
+
+def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Function:
+    _check_callable(name, f)
+    numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
+    if not all(type(number) is int for number in numbers):
+        raise TypeError(f"{name}: argnums={argnums!r} is not valid; pass one position or several")
+
+    @functools.wraps(f)
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not all(-len(args) <= number < len(args) for number in numbers):
+            raise ValueError(
+                f"{name}: argnums={argnums} is out of range for {len(args)} positional arguments; "
+                "pass by position each argument to differentiate"
+            )
+        positions = [number % len(args) for number in numbers]
+        chosen = {position: args[position] for position in positions}
+        for position, argument in chosen.items():
+            for leaf in leaves(argument):
+                if not _is_float(leaf, name):
+                    raise TypeError(
+                        f"{name}: argument {position} is {_described(leaf)}, which has no "
+                        "gradient; pass floats, or change argnums"
+                    )
+
+        def of_chosen(*traced: Any) -> Any:
+            replaced = dict(enumerate(args)) | dict(zip(chosen, traced, strict=True))
+            return f(*replaced.values(), **kwargs)
+
+        out, pullback = _vjp(name, of_chosen, tuple(chosen.values()))
+        if not _is_float(out, name) or meta_of(plain_operand(out, name)).size != 1:
+            error = ValueError if _is_float(out, name) else TypeError
+            raise error(
+                f"{name}: the function returned {_described(out)}, not a float scalar; "
+                "reduce it with minphi.sum, or use minphi.vjp"
+            )
+        gradients = dict(zip(chosen, pullback(1.0), strict=True))
+        results = tuple(gradients[position] for position in positions)
+        return out, results if isinstance(argnums, Sequence) else results[0]
+
+    return differentiated
+
+
+def _vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Function]:
+    _check_callable(name, f)
+    tape = Tape(name)
+
+    def traced(leaf: Any) -> Any:
+        return Variable(tape, plain_operand(leaf, name), True) if _is_float(leaf, name) else leaf
+
+    inputs = tree_map(traced, args)
+    # Taken now, since an in-place op gives its target a new node.
+    starts = [(tape.node_of(leaf), _kind(tape.value_of(leaf))) for leaf in leaves(inputs)]
+    try:
+        result = f(*inputs)
+        ends = [tape.node_of(leaf) for leaf in leaves(result)]
+        out = tree_map(tape.value_of, result)
+    finally:
+        tape.is_open = False
+    nesting, out_nesting = (tree_map(lambda _: None, tree) for tree in (args, out))
+    floats = [_is_float(leaf, name) for leaf in leaves(out)]
+
+    def pullback(*out_grad: Any) -> tuple[Any, ...]:
+        given = leaves_like(out_nesting, out_grad[0] if len(out_grad) == 1 else out_grad)
+        if given is None and len(out_grad) == sum(floats) == 1:  # as for (values, indices)
+            given = [out_grad[0] if is_float else None for is_float in floats]
+        if given is None:
+            raise ValueError(
+                f"{name}: out_grad is not nested like the function's {len(ends)} results; "
+                "pass one gradient, or None, for each"
+            )
+        pairs = zip(ends, given, strict=True)
+        seeds = [(node, _seed(name, node, g)) for node, g in pairs if node and g is not None]
+        totals = tape.gradients(seeds)
+
+        def finished(node: Node, kind: Any) -> Any:
+            gradient = totals.get(node, 0)
+            if node not in totals or any(gradient is seed for _, seed in seeds):
+                gradient = convert(gradient, node.meta)  # zeros, or a copy of the caller's array
+            return with_kind_of(gradient, kind)
+
+        gradients: tuple[Any, ...] = rebuilt(
+            nesting, (n and finished(n, kind) for n, kind in starts)
+        )
+        return gradients
+
+    return out, pullback
+
+
+def _seed(name: str, node: Node, out_grad: Any) -> Any:
+    seed = plain_operand(out_grad, f"{name}: out_grad")
+    meta = meta_of(seed)
+    if not meta.is_number and meta.shape != node.meta.shape:
+        raise ValueError(
+            f"{name}: out_grad has shape {meta.shape}; give it the result's, {node.meta.shape}"
+        )
+    return seed
+
+
+def _kind(value: Any) -> Any:
+    """Stands for `value` in `with_kind_of`, without keeping its memory alive."""
+    if isinstance(value, Traced):
+        return value
+    return Tensor(value._meta, None) if isinstance(value, Tensor) else None
+
+
+def _is_float(leaf: Any, name: str) -> bool:
+    return is_operand(leaf) and meta_of(plain_operand(leaf, name)).dtype in FLOATS
+
+
+def _described(leaf: Any) -> str:
+    if is_operand(leaf) and not isinstance(leaf, int | float):
+        return str(meta_of(plain_operand(leaf, "")))
+    return f"a {type(leaf).__name__}"
+
+
+def _check_callable(name: str, f: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"{name}: got {f!r:.60}; pass a function first")

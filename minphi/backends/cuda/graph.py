@@ -1,0 +1,120 @@
+"""A CUDA graph whose kernels can be pointed at other memory between launches.
+
+To update a step, it is simply run again: on a `_Recorder`, a launch rewrites the graph's node.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from minphi.backends.cuda.backend import CudaBackend
+from minphi.backends.cuda.driver import cu
+from minphi.backends.cuda.stream import Stream
+from minphi.core.backend import Memory
+from minphi.core.errors import DeviceError
+
+
+class _Recorder(Stream):
+    """Captures for `home`, the stream that will run the graph."""
+
+    def __init__(self, backend: CudaBackend, home: Stream) -> None:
+        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+        super().__init__(backend.context, int(backend.context.call(cu.cuStreamCreate, flags)))
+        self.counters, self._home = home.counters, home
+        self._scratch: list[Memory] = []  # which the graph's kernels use at every launch
+
+    def _acquire(self, size: int) -> int:
+        self._scratch.append(self._home.pool.take(self._home.pool.size_class(size)))
+        return self._scratch[-1].pointer
+
+    def _release(self, pointer: int) -> None:
+        pass
+
+
+class Graph:
+    def __init__(
+        self, backend: CudaBackend, names: Sequence[str], steps: Sequence[Callable[[], None]]
+    ) -> None:
+        """The steps are captured at the first `update` or `launch`."""
+        self._backend, self._names, self._steps = backend, names, steps
+        self._executable: Any = None
+        self._nodes: list[list[Any]] = []  # for each step, those of our own launches
+        self._parameters: dict[tuple[int, int, int], Any] = {}
+
+    def update(self, position: int) -> None:
+        if self._executable is None:
+            self._capture()
+        thread, self._pending = self._backend.thread, iter(self._nodes[position])
+        previous, thread.stream = thread.stream, self._recorder
+        self._recorder.launch = self._rewrite_node
+        try:
+            self._steps[position]()
+        finally:
+            thread.stream, self._recorder.launch = previous, None
+
+    def launch(self) -> None:
+        if self._executable is None:
+            self._capture()
+        self._call(cu.cuGraphLaunch, self._executable, self._backend.thread.stream.handle)
+
+    def _capture(self) -> None:
+        thread, call = self._backend.thread, self._backend.context.call
+        home = thread.stream
+        thread.stream = self._recorder = recorder = _Recorder(self._backend, home)
+        recorder.launch, self._nodes = self._add_node, []
+        # Relaxed, so that a kernel may compile and load, and other threads may go on as usual.
+        call(
+            cu.cuStreamBeginCapture,
+            recorder.handle,
+            cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
+        )
+        try:
+            for name, step in zip(self._names, self._steps, strict=True):
+                self._nodes.append([])
+                self._capture_step(name, step)
+        except BaseException:
+            with suppress(DeviceError):
+                call(cu.cuGraphDestroy, call(cu.cuStreamEndCapture, recorder.handle))
+            raise
+        else:
+            graph = call(cu.cuStreamEndCapture, recorder.handle)
+        finally:
+            thread.stream, recorder.launch = home, None
+            call(cu.cuStreamDestroy, recorder.handle)
+        weakref.finalize(self, cu.cuGraphDestroy, graph).atexit = False
+        self._executable = call(cu.cuGraphInstantiate, graph, 0)
+        weakref.finalize(self, cu.cuGraphExecDestroy, self._executable).atexit = False
+
+    def _capture_step(self, name: str, step: Callable[[], None]) -> None:
+        try:
+            step()
+        finally:
+            status = self._backend.context.call(cu.cuStreamIsCapturing, self._recorder.handle)
+            if status != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+                raise DeviceError(
+                    f"{name}: its kernel did something that a CUDA graph cannot hold; "
+                    "register it without capturable=True"
+                )
+
+    def _add_node(self, *launch: Any) -> tuple[int]:
+        self._call(cu.cuLaunchKernelEx, *launch)
+        with self._backend.context.current():
+            dependencies = cu.cuStreamGetCaptureInfo(self._recorder.handle)[4]
+        self._nodes[-1].append(cu.CUgraphNode(int(dependencies[0])))
+        return (0,)
+
+    def _rewrite_node(self, config: Any, function: Any, _: int, extra: int) -> tuple[int]:
+        key = id(config), id(function), extra
+        if (parameters := self._parameters.get(key)) is None:
+            parameters = self._parameters[key] = cu.CUDA_KERNEL_NODE_PARAMS()
+            parameters.func, parameters.extra = function, extra
+            for field in (f"{shape}Dim{axis}" for shape in ("grid", "block") for axis in "XYZ"):
+                setattr(parameters, field, getattr(config, field))
+        node = next(self._pending)
+        self._call(cu.cuGraphExecKernelNodeSetParams, self._executable, node, parameters)
+        return (0,)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> None:
+        if function(*arguments)[0]:  # most likely, another context is current
+            self._backend.context.call(function, *arguments)

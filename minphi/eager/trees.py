@@ -1,0 +1,46 @@
+"""Arrays nested in tuples, lists and dicts."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: tree_map(function, value) for key, value in tree.items()}
+    if not isinstance(tree, tuple | list) or _is_numbers(tree):
+        return function(tree)
+    items = [tree_map(function, item) for item in tree]
+    return items if isinstance(tree, list) else getattr(tree, "_make", tuple)(items)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    tree_map(found.append, tree)
+    return found
+
+
+def rebuilt(tree: Any, new_leaves: Iterable[Any]) -> Any:
+    supply = iter(new_leaves)
+    return tree_map(lambda _: next(supply), tree)
+
+
+def leaves_like(model: Any, tree: Any) -> list[Any] | None:
+    """What `tree` has in the place of each of `model`'s leaves; None if it is nested otherwise."""
+    if isinstance(model, dict):
+        if not isinstance(tree, dict) or tree.keys() != model.keys():
+            return None
+        parts = [leaves_like(model[key], tree[key]) for key in model]
+    elif not isinstance(model, tuple | list) or _is_numbers(model):
+        return [tree]
+    elif isinstance(tree, tuple | list) and len(tree) == len(model):
+        parts = list(map(leaves_like, model, tree))
+    else:
+        return None
+    return None if None in parts else [leaf for part in parts for leaf in part or ()]
+
+
+def _is_numbers(tree: Any) -> bool:
+    """A list of plain numbers is one array, as it is to an op."""
+    if not isinstance(tree, list) or not tree:
+        return False
+    return all(type(item) in (int, float, bool) or _is_numbers(item) for item in tree)

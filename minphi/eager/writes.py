@@ -1,0 +1,58 @@
+"""Notices when one of our in-place ops overwrites memory that someone has put aside."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minphi.core.backend import Buffer
+from minphi.core.devices import get_backend
+from minphi.core.meta import TensorMeta
+from minphi.eager.tensor import Tensor
+from minphi.eager.tracing import Traced, meta_of
+
+# Empty unless a gradient is pending, so an in-place op usually does no more than test it.
+WATCHES: dict[int, "weakref.ref[Watch]"] = {}
+_MOST_WORK = 1000  # of NumPy's exact test, beyond which two views are taken to overlap
+
+
+class Region(NamedTuple):
+    space: object  # a device, or a value of a program that has no memory yet
+    low: int = 0
+    high: int = 1
+    buffer: Buffer = None
+
+    def overlaps(self, other: "Region") -> bool:
+        if self.space != other.space or max(self.low, other.low) >= min(self.high, other.high):
+            return False
+        if isinstance(self.buffer, np.ndarray):
+            return np.may_share_memory(self.buffer, other.buffer, _MOST_WORK)  # type: ignore[arg-type]
+        return True
+
+
+def region_at(meta: TensorMeta, buffer: Buffer) -> Region:
+    if meta.is_number:
+        return Region(None, 0, 0)
+    start, (low, high) = get_backend(meta.device).address(buffer), meta.byte_span()
+    return Region(meta.device, start + low, start + high, buffer)
+
+
+def region_of(operand: Any) -> Region:
+    if isinstance(operand, Traced):
+        region: Region = operand._region()  # type: ignore[attr-defined]
+        return region
+    return region_at(meta_of(operand), operand._buffer if isinstance(operand, Tensor) else operand)
+
+
+class Watch:
+    def __init__(self, operand: Any) -> None:
+        self.region = region_of(operand)
+        self.overwritten_by: str | None = None
+        key, watches = id(self), WATCHES
+        watches[key] = weakref.ref(self, lambda _: watches.pop(key, None))
+
+
+def note_write(region: Region, writer: str) -> None:
+    for reference in WATCHES.copy().values():
+        if (watch := reference()) and watch.region.overlaps(region):
+            watch.overwritten_by = watch.overwritten_by or writer

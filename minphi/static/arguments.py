@@ -1,0 +1,99 @@
+"""Checks a call's arguments against those for which a program was built."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minphi.core.backend import Buffer
+from minphi.core.devices import get_backend
+from minphi.core.meta import HOST, TensorMeta
+from minphi.dispatch.inplace import overlaps_itself
+from minphi.dispatch.transforms import copier, same_bytes
+from minphi.eager.apply import is_operand, plain_operand
+from minphi.eager.arrays import is_addressable
+from minphi.eager.tensor import Tensor
+from minphi.eager.tracing import meta_of
+from minphi.static.replay import buffer_in
+from minphi.static.steps import Value
+
+
+class Parameter(NamedTuple):
+    """One leaf of the arguments. With no value, it is fixed at `example`."""
+
+    name: str
+    value: Value | None
+    example: Any = None
+    is_written: bool = False
+
+
+def described(meta: TensorMeta) -> str:
+    return "a Python float" if meta.is_number else f"{meta} on {meta.device}"
+
+
+def reader(program: str, parameter: Parameter) -> Callable[[Any, list[Callable[[], None]]], Buffer]:
+    """From an argument to its buffer. What must be done after the run is added to the list."""
+    assert parameter.value
+    meta = parameter.value.meta
+    as_array = (meta.shape, meta.byte_strides(), meta.dtype) if meta.device == HOST else None
+    is_read_only = not parameter.is_written
+
+    def read(argument: Any, afterwards: list[Callable[[], None]]) -> Buffer:
+        kind = type(argument)
+        if kind is Tensor and argument._meta == meta and (is_read_only or meta.device != HOST):
+            return argument._buffer
+        if kind is np.ndarray and is_read_only:
+            if (argument.shape, argument.strides, argument.dtype) == as_array:
+                return argument
+        elif meta.is_number and kind in (float, int):
+            return float(argument)
+        return _adapted(f"{program}: {parameter.name}", parameter, argument, afterwards)
+
+    return read
+
+
+def check_fixed(program: str, parameters: Sequence[Parameter], arguments: Sequence[Any]) -> None:
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        example = parameter.example
+        if parameter.value is None and (type(argument) is not type(example) or argument != example):
+            raise ValueError(
+                f"{program}: {parameter.name} is {argument!r:.60}, but was built as the constant "
+                f"{example!r:.60}; pass that, or build again"
+            )
+
+
+def relocated(buffer: Buffer, source: TensorMeta, target: TensorMeta) -> Buffer:
+    low, high = target.byte_span()
+    copy = buffer_in(get_backend(target.device).allocate(high - low), target)
+    copier(source, target)(buffer, copy)
+    return copy
+
+
+def _adapted(where: str, parameter: Parameter, argument: Any, afterwards: list[Any]) -> Buffer:
+    assert parameter.value
+    built = parameter.value.meta
+    remedy = f"but was built as {described(built)}; pass that, or build again"
+    if not is_operand(argument):
+        raise TypeError(f"{where} is a {type(argument).__name__}, {remedy}")
+    operand = plain_operand(argument, where)
+    meta, buffer = meta_of(operand, where), getattr(operand, "_buffer", operand)
+    if (meta.shape, meta.dtype, meta.device) != (built.shape, built.dtype, built.device):
+        error = TypeError if meta.dtype != built.dtype else ValueError
+        raise error(f"{where} is {described(meta)}, {remedy}")
+    if parameter.is_written and not _is_writable(argument, meta, buffer):
+        raise ValueError(f"{where} is updated in place, but cannot be written to; pass a copy")
+    if same_bytes(meta, built):
+        return buffer
+    copy = relocated(buffer, meta, built)
+    if parameter.is_written:
+        afterwards.append(lambda: copier(built, meta)(copy, buffer))
+    return copy
+
+
+def _is_writable(argument: Any, meta: TensorMeta, buffer: Buffer) -> bool:
+    if not isinstance(argument, Tensor) and not (
+        isinstance(argument, np.ndarray) and is_addressable(argument)
+    ):
+        return False
+    is_locked = meta.device == HOST and not buffer.flags.writeable
+    return not is_locked and not overlaps_itself(meta.shape, meta.strides, 1)

@@ -1,0 +1,78 @@
+"""Arrays that a traced function uses without being given them.
+
+A program reads and writes a captured array where it lies, as the function would. But an array that
+the function made for itself is new at every call, so the program must restore it each time.
+"""
+
+import gc
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from minphi.backends.cpu import address_of, array_over
+from minphi.core.backend import Memory
+from minphi.core.devices import get_backend
+from minphi.core.meta import HOST, TensorMeta, dense_meta
+from minphi.eager.arrays import host_meta
+from minphi.static.steps import Role, Step, Value
+
+
+class Constants:
+    def __init__(self) -> None:
+        self._values: dict[tuple[TensorMeta, int], Value] = {}
+        # Each host value's owning array, in a one-item list that is our only reference to it.
+        self._owners: dict[Value, list[Any]] = {}
+        self._boxes: dict[int, list[Any]] = {}
+
+    def value(self, meta: TensorMeta, buffer: Any) -> Value:
+        if meta.is_number:
+            return Value(meta, Role.CONSTANT, buffer)
+        key = meta, get_backend(meta.device).address(buffer)
+        if key not in self._values:
+            if meta.device == HOST:
+                self._values[key] = self._host_value(meta, buffer)
+            else:
+                self._values[key] = Value(meta, Role.CONSTANT, buffer)
+        return self._values[key]
+
+    def renew_private(
+        self, steps: list[Step], results: Collection[Value]
+    ) -> tuple[list[Step], dict[Value, Value]]:
+        """Restores those that are written, and gives a fresh copy for each that is a result."""
+        written = {value for step in steps for value in step.writes} & self._owners.keys()
+        returned = [value for value in results if value in self._owners]
+        if written or returned:
+            gc.collect()
+        boxes = {id(box): box for value in written if _is_private(box := self._owners[value])}
+        restoring = []
+        for (array,) in boxes.values():
+            meta = host_meta(array, "build")
+            restoring.append(
+                Step((Value(meta, Role.CONSTANT, array.copy("K")),), (self.value(meta, array),))
+            )
+            del array
+        copies = {
+            value: Value(dense_meta(value.meta.shape, value.meta.dtype, HOST, value.meta.layout))
+            for value in returned
+            if _is_private(self._owners[value])
+        }
+        copying = [Step((value,), (copy,)) for value, copy in copies.items()]
+        return restoring + steps + copying, copies
+
+    def _host_value(self, meta: TensorMeta, array: Any) -> Value:
+        owner = array
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        box = self._boxes.setdefault(id(owner), [owner])
+        view = array_over(Memory(address_of(array), box), meta)
+        value = Value(meta, Role.CONSTANT, view)
+        self._owners[value] = box
+        return value
+
+
+def _is_private(box: list[Any]) -> bool:
+    """Whether nothing but `box` has kept the array since the function returned."""
+    alone = [np.empty(0)]
+    return bool(box[0].flags.owndata and sys.getrefcount(box[0]) == sys.getrefcount(alone[0]))

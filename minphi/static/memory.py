@@ -1,0 +1,71 @@
+"""Gives each temporary value a buffer, which passes to another value once it is dead."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from minphi.infermeta import is_elementwise
+from minphi.static.steps import Role, Step, Value
+
+
+@dataclass(eq=False)
+class Slab:
+    device: str
+    nbytes: int
+
+
+@dataclass(eq=False)
+class _Life:
+    """From a value's first write to its last use, or that of its successor in place."""
+
+    device: str
+    nbytes: int
+    first: int
+    last: int
+
+
+def plan_memory(steps: Sequence[Step], results: Collection[Value]) -> dict[Value, Slab]:
+    """Largest first, each takes the first buffer that is free for its whole life."""
+    lives = _lives(steps, results)
+    tenants: dict[Slab, list[_Life]] = {}
+    homes: dict[_Life, Slab] = {}
+    for life in sorted(dict.fromkeys(lives.values()), key=lambda life: -life.nbytes):
+        vacant = (
+            slab
+            for slab, others in tenants.items()
+            if slab.device == life.device
+            and all(
+                other.last < life.first or life.last < other.first for other in reversed(others)
+            )
+        )
+        homes[life] = slab = next(vacant, None) or Slab(life.device, life.nbytes)
+        tenants.setdefault(slab, []).append(life)
+    return {value: homes[life] for value, life in lives.items()}
+
+
+def _lives(steps: Sequence[Step], results: Collection[Value]) -> dict[Value, _Life]:
+    """A result has memory of its own, so it is left out."""
+    last_use = {value: i for i, step in enumerate(steps) for value in step.reads + step.writes}
+    lives: dict[Value, _Life] = {}
+    for i, step in enumerate(steps):
+        for value in step.writes:
+            is_temporary = value.role is Role.COMPUTED and value not in results
+            if not is_temporary or value in lives or value.meta.is_number:
+                continue
+            dying = [
+                v for v in step.reads if last_use[v] == i and v in lives and v.meta == value.meta
+            ]
+            if dying and _may_overwrite_an_input(step):
+                lives[value] = lives[dying[0]]
+                lives[value].last = last_use[value]
+            else:
+                low, high = value.meta.byte_span()
+                lives[value] = _Life(value.meta.device, high - low, i, last_use[value])
+    return lives
+
+
+def _may_overwrite_an_input(step: Step) -> bool:
+    """Each element is read just before its place is written. A gradient's sum would not be."""
+    plan = step.plan
+    if plan is None or plan.op.forward or len(step.outputs) > 1:
+        return False
+    return plan.kernel.is_elementwise and is_elementwise(plan.op)

@@ -1,0 +1,175 @@
+"""Traces a function into steps. Each call is planned by the dispatcher, and nothing runs."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from minphi.core.dtypes import DType
+from minphi.core.meta import HOST, TensorMeta
+from minphi.core.opdef import OpDef
+from minphi.dispatch.inplace import check_inplace, writes_directly
+from minphi.dispatch.prepare import Plan, prepare
+from minphi.eager.apply import check_range, check_target
+from minphi.eager.tensor import Tensor
+from minphi.eager.tracing import Trace, Traced, meta_of
+from minphi.eager.writes import Region, note_write, region_at
+from minphi.static.constants import Constants
+from minphi.static.steps import Role, Step, Value
+
+
+class Kind(NamedTuple):
+    """A result is a Tensor, not a NumPy array, if it is sure to be or one of `arguments` is."""
+
+    is_tensor: bool = False
+    arguments: frozenset[int] = frozenset()
+
+
+class Symbol(Traced):
+    __slots__ = ("_kind", "_value")
+    _trace: "Recorder"
+    _why_hidden = (
+        "which has none until the program runs; use minphi ops, or decide outside the function"
+    )
+
+    def __init__(self, recorder: "Recorder", value: Value, kind: Kind) -> None:
+        self._trace, self._value, self._meta, self._kind = recorder, value, value.meta, kind
+
+    def _region(self) -> Region:
+        return region_of_value(self._value)
+
+    def _as(self, device: str, dtype: DType, copy: bool = False) -> Tensor:
+        result = super()._as(device, dtype, copy)
+        return Symbol(self._trace, self._value, Kind(True)) if result is self else result
+
+    def _with_kind_of(self, model: Any) -> "Symbol":
+        return Symbol(self._trace, self._value, kind_of([model]))
+
+
+def kind_of(operands: Iterable[Any]) -> Kind:
+    kinds = [o._kind if isinstance(o, Symbol) else Kind(isinstance(o, Tensor)) for o in operands]
+    return Kind(any(k.is_tensor for k in kinds), frozenset().union(*(k.arguments for k in kinds)))
+
+
+def region_of_value(value: Value) -> Region:
+    return region_at(value.meta, value.data) if value.role is Role.CONSTANT else Region(value)
+
+
+class Recorder(Trace):
+    def __init__(self) -> None:
+        super().__init__("build")
+        self.steps: list[Step] = []
+        self.constants = Constants()
+        # Other forms of a value, for as long as neither is overwritten.
+        self._forms: dict[Value, dict[TensorMeta, Value]] = {}
+
+    def value_of(self, operand: Any) -> Value | None:
+        if isinstance(operand, Traced):
+            if not isinstance(operand, Symbol) or operand._trace is not self:
+                raise TypeError(
+                    f"build: the function uses a {operand._meta} tensor that an enclosing "
+                    f"{operand._trace.name} is tracing; pass it as an argument"
+                )
+            return operand._value
+        buffer = operand._buffer if isinstance(operand, Tensor) else operand
+        return None if buffer is None else self.constants.value(meta_of(operand), buffer)
+
+    def apply(
+        self,
+        op: OpDef,
+        operands: tuple[Any, ...],
+        attributes: tuple[Any, ...],
+        wanted: tuple[bool, ...] | None,
+        inplace: bool,
+    ) -> Any:
+        target = operands[op.inputs.index(op.inplace)] if inplace else None
+        if inplace:
+            check_target(op, target)
+        metas = tuple(None if operand is None else meta_of(operand) for operand in operands)
+        plan = prepare(op, metas, attributes, wanted)
+        check_range(plan, operands)
+        inputs = self._handed(plan, map(self.value_of, operands))
+        if inplace:
+            value = self.value_of(target)
+            assert value
+            self._overwrite(plan, inputs, value)
+            return target if isinstance(target, Symbol) else Symbol(self, value, kind_of([target]))
+        kind = kind_of(operands)
+        results = [value and Symbol(self, value, kind) for value in self._compute(plan, inputs)]
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def convert(self, operand: Any, target: TensorMeta) -> Symbol:
+        source = self.value_of(operand)
+        assert source
+        return Symbol(self, self._converted(source, target), Kind(not target.is_number))
+
+    def _handed(self, plan: Plan, values: Iterable[Value | None]) -> tuple[Value | None, ...]:
+        rows = zip(plan.op.inputs, values, plan.kernel_inputs, strict=True)
+        return tuple(
+            self._form(value, meta) if value and meta and name not in plan.unread else None
+            for name, value, meta in rows
+        )
+
+    def _compute(self, plan: Plan, inputs: tuple[Value | None, ...]) -> list[Value | None]:
+        written = tuple(meta and Value(meta) for meta in plan.kernel_outputs)
+        self.steps.append(Step(inputs, written, plan))
+        return [
+            self._converted(value, meta) if value and meta and value.meta != meta else value
+            for value, meta in zip(written, plan.outputs, strict=True)
+        ]
+
+    def _overwrite(self, plan: Plan, inputs: tuple[Value | None, ...], target: Value) -> None:
+        check_inplace(plan)
+        region = region_of_value(target)
+        others = (region_of_value(value) for value in inputs if value and value is not target)
+        if writes_directly(plan) and not any(map(region.overlaps, others)):
+            self.steps.append(Step(inputs, (target,), plan))
+            self._forget(region)
+        else:
+            (result,) = self._compute(plan, inputs)
+            assert result
+            source = self._nearest(result, HOST)
+            self._forget(region)
+            self._copy(source, target)
+        note_write(region, f"{plan.op.name}_")
+
+    def _form(self, value: Value, meta: TensorMeta) -> Value:
+        """`value` as `meta` describes, for reading only."""
+        if value.meta == meta:
+            return value
+        forms = self._forms.setdefault(value, {})
+        if meta not in forms:
+            forms[meta] = self._converted(value, meta)
+        return forms[meta]
+
+    def _converted(self, value: Value, meta: TensorMeta) -> Value:
+        source = self._nearest(value, meta.device or HOST)
+        if meta.dtype == value.meta.dtype and not meta.is_number:  # fill anew, not transfer
+            source = next(
+                (v for v in self._forms.get(value, {}).values() if v.meta.is_number), source
+            )
+        result = Value(meta)
+        self._copy(source, result)
+        return result
+
+    def _copy(self, source: Value, target: Value) -> None:
+        """The target remembers an exact source: so a fallback's result is found on the host."""
+        self.steps.append(Step((source,), (target,)))
+        if source.meta.is_number or source.meta.dtype == target.meta.dtype:
+            self._forms.setdefault(target, {})[source.meta] = source
+
+    def _nearest(self, value: Value, device: str) -> Value:
+        """An exact copy of `value` on `device` if there is one, or else `value`."""
+        copies = (value, *self._forms.get(value, {}).values())
+        place = value.meta.dtype, device
+        return next(
+            (copy for copy in copies if (copy.meta.dtype, copy.meta.device) == place), value
+        )
+
+    def _forget(self, written: Region) -> None:
+        def is_intact(value: Value) -> bool:
+            return not region_of_value(value).overlaps(written)
+
+        self._forms = {
+            value: {meta: form for meta, form in forms.items() if is_intact(form)}
+            for value, forms in self._forms.items()
+            if is_intact(value)
+        }
