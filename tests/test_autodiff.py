@@ -32,7 +32,7 @@ FUNCTIONS = {
 
 def test_every_op_is_covered():
     forward = {name for name in mp.KernelFactory if not mp.KernelFactory.op(name).forward}
-    assert forward - FUNCTIONS.keys() <= {"cast", "bench_multiply"}
+    assert forward - FUNCTIONS.keys() == {"cast"}
 
 
 def gradients(name, device="cpu"):

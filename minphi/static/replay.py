@@ -119,8 +119,7 @@ class Replay:
 
         def replay() -> None:
             if backend.is_capturing():  # into the caller's own graph
-                for action in actions:
-                    action()
+                graph.launch_singly()
                 return
             for position, places in movers:
                 # By its text, a number differs from its negative zero and equals its NaN.

@@ -45,23 +45,36 @@ class Graph:
     def update(self, position: int) -> None:
         if self._executable is None:
             self._capture()
-        thread, self._pending = self._backend.thread, iter(self._nodes[position])
-        previous, thread.stream = thread.stream, self._recorder
-        self._recorder.launch = self._rewrite_node
-        try:
-            self._steps[position]()
-        finally:
-            thread.stream, self._recorder.launch = previous, None
+        self._pending = iter(self._nodes[position])
+        self._run(self._steps[position], self._rewrite_node)
+
+    def launch_singly(self) -> None:
+        """For a stream that is itself being captured. The graph's scratch memory is at hand."""
+        for step in self._steps:
+            if self._executable is None:
+                step()
+            else:
+                self._run(step, cu.cuLaunchKernelEx)
 
     def launch(self) -> None:
         if self._executable is None:
             self._capture()
         self._call(cu.cuGraphLaunch, self._executable, self._backend.thread.stream.handle)
 
+    def _run(self, step: Callable[[], None], launch: Callable[..., Any]) -> None:
+        thread, recorder = self._backend.thread, self._recorder
+        previous, thread.stream, recorder.launch = thread.stream, recorder, launch
+        try:
+            step()
+        finally:
+            thread.stream, recorder.launch = previous, None
+
     def _capture(self) -> None:
         thread, call = self._backend.thread, self._backend.context.call
         home = thread.stream
-        thread.stream = self._recorder = recorder = _Recorder(self._backend, home)
+        recorder = _Recorder(self._backend, home)
+        self._recorder: _Recorder = recorder
+        thread.stream = recorder
         recorder.launch, self._nodes = self._add_node, []
         # Relaxed, so that a kernel may compile and load, and other threads may go on as usual.
         call(
@@ -82,6 +95,8 @@ class Graph:
         finally:
             thread.stream, recorder.launch = home, None
             call(cu.cuStreamDestroy, recorder.handle)
+            recorder.handle = home.handle
+            vars(recorder).pop("for_numba", None)
         weakref.finalize(self, cu.cuGraphDestroy, graph).atexit = False
         self._executable = call(cu.cuGraphInstantiate, graph, 0)
         weakref.finalize(self, cu.cuGraphExecDestroy, self._executable).atexit = False
