@@ -98,6 +98,7 @@ def test_several_outputs():
         assert (x_grad.tolist(), k_grad) == ([0, 0, 5], None)
     _, pullback = mp.vjp(lambda x, unused: (x, x * 2), X, Y)
     assert [g.tolist() for g in pullback((X, X))] == [(3 * X).tolist(), [[0]] * 3]
+    assert mp.vjp(lambda a, b: [a * b, a + b], 2.0, 3.0)[1]([1.0, 1.0]) == (4, 3)
     assert not np.shares_memory(pullback((X, None))[0], X)
 
 
@@ -248,6 +249,8 @@ def test_branching_on_a_value_is_allowed_but_keeping_a_tensor_is_not():
         (lambda: mp.grad(lambda x: (x, x))(1.0), TypeError, "a tuple, not a float scalar"),
         (lambda: mp.grad(mp.sum)(np.ones(2, int)), TypeError, r"argument 0 is int64\[2\]"),
         (lambda: mp.grad(mp.sum, 1)(X), ValueError, "argnums=1 is out of range"),
+        (lambda: mp.vjp(lambda x: iter([x]), X), TypeError, "returned a list_iterator"),
+        (lambda: mp.vjp(mp.add_, X.astype(">f8"), 1), ValueError, "read-only"),
         (lambda: mp.grad(X), TypeError, "pass a function"),
         (lambda: mp.vjp(mp.abs, X)[1](Y), ValueError, r"out_grad has shape \(3, 1\)"),
         (lambda: mp.vjp(lambda x: (x, x), X)[1](X), ValueError, "one gradient, or None, for each"),

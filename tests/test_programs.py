@@ -1,5 +1,7 @@
 """`build`: what it plans, and how a program is called."""
 
+import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -163,8 +165,9 @@ def test_captured_arrays_are_live_and_the_functions_own_are_fresh():
 
     def f(x):
         own = np.ones((2, 4), "f4")
-        mp.add_(own[0], x * scale)
-        mp.add_(total[:4], own[0])
+        row = mp.to_tensor(own[0])
+        mp.add_(row, x * scale)
+        mp.add_(total[:4], row)
         return own, np.zeros(1)
 
     program = mp.build(f, X[0])
@@ -193,7 +196,7 @@ def test_overlapping_captured_views_give_the_out_of_place_result():
             r"f: x is float32\[2, 4\] on cpu, but was built as float32\[3, 4\]",
         ),
         ((X, Y.astype("f8")), TypeError, r"y is float64\[3, 4\]"),
-        ((X, "text"), TypeError, "y is a str"),
+        ((X, "text"), TypeError, "y is the str 'text'"),
         ((X,), TypeError, "pass 2, holding x, y"),
         ((X, X), ValueError, "x shares memory"),
         ((np.broadcast_to(X, X.shape), Y), ValueError, "x is updated in place, but cannot be"),
@@ -252,3 +255,66 @@ def test_the_profile_sees_each_step(mock):
         ("transfer", False, 48),
     ]
     assert "transfer" in p.table()
+
+
+def updates_its_own_array(x):
+    total = np.zeros(x.shape, "f4")
+    mp.add_(total, x)
+    return total / 2
+
+
+def branches_on_an_updated_tensor(x):
+    total = mp.to_tensor(np.zeros(1, "f4"))
+    mp.add_(total, mp.sum(x))
+    return x if total > 0 else -x
+
+
+def changes_an_operand(x):
+    factor = np.ones(4, "f4")
+    x = x * factor
+    factor += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (updates_its_own_array, "wrap it with minphi.to_tensor"),
+        (branches_on_an_updated_tensor, "reads the values of .* that it updates"),
+        (changes_an_operand, "NumPy changed"),
+        (lambda x: mp.add(x, np.ones(4, ">f4")), "byte-swapped"),
+        (lambda x: types.SimpleNamespace(x=x), "returned a SimpleNamespace"),
+    ],
+)
+def test_what_a_program_could_not_repeat_is_refused(f, message):
+    with pytest.raises(TypeError, match=message):
+        mp.build(f, X)
+
+
+def test_a_reused_result_may_pass_through_the_next_call(device):
+    state = [place(np.ones(1), device) for _ in range(2)]
+    program = mp.build(lambda a, b: (b, a + b), *state, reuse_outputs=True)
+    for _ in range(5):
+        state = program(*state)
+    assert [np.asarray(part).item() for part in state] == [8, 13]
+
+
+def test_results_keep_their_kind_and_protection():
+    locked = np.broadcast_to(np.ones(2), (2,))
+    tensor, same, product = mp.build(
+        lambda x, rate: (mp.to_tensor(x), locked, mp.sum(x) * abs(rate)), X, -2.0
+    )(X, -2.0)
+    assert (type(tensor), same.flags.writeable, product.dtype) == (mp.Tensor, False, "float32")
+
+
+def test_a_sparse_view_is_not_staged():
+    column = np.zeros((100, 1000), "f4")[:, 0]
+    assert "copy" not in ops_of(mp.build(lambda c: c * c + c * 2 + c * 3, column))
+
+
+def test_a_program_is_freed_at_once_and_building_spoils_no_gradient():
+    weights = X.copy()
+    _, pullback = mp.vjp(lambda x: x * weights, X)
+    program = weakref.ref(mp.build(lambda x: (mp.subtract_(weights, x), x), X))
+    assert program() is None
+    assert_same(pullback(1.0)[0], X)

@@ -4,9 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from minphi.autodiff.tape import Node, Tape, Variable
 from minphi.core.dtypes import FLOATS
 from minphi.eager.apply import is_operand, plain_operand
+from minphi.eager.arrays import is_addressable
 from minphi.eager.tensor import Tensor
 from minphi.eager.tracing import Traced, convert, meta_of, with_kind_of
 from minphi.eager.trees import leaves, leaves_like, rebuilt, tree_map
@@ -79,19 +82,25 @@ def _vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Function]:
     tape = Tape(name)
 
     def traced(leaf: Any) -> Any:
-        return Variable(tape, plain_operand(leaf, name), True) if _is_float(leaf, name) else leaf
+        if not _is_float(leaf, name):
+            return leaf
+        value = plain_operand(leaf, name)
+        if isinstance(leaf, np.ndarray) and not is_addressable(leaf):
+            value.flags.writeable = False  # it is a copy, so a write to it would be lost
+        return Variable(tape, value, is_argument=True)
 
     inputs = tree_map(traced, args)
     # Taken now, since an in-place op gives its target a new node.
     starts = [(tape.node_of(leaf), _kind(tape.value_of(leaf))) for leaf in leaves(inputs)]
     try:
         result = f(*inputs)
+        tape.check_results(result)
         ends = [tape.node_of(leaf) for leaf in leaves(result)]
         out = tree_map(tape.value_of, result)
     finally:
         tape.is_open = False
-    nesting, out_nesting = (tree_map(lambda _: None, tree) for tree in (args, out))
-    floats = [_is_float(leaf, name) for leaf in leaves(out)]
+    nesting, out_nesting = (tree_map(lambda _: None, tree) for tree in (args, result))
+    floats = [_is_float(leaf, name) for leaf in leaves(result)]
 
     def pullback(*out_grad: Any) -> tuple[Any, ...]:
         given = leaves_like(out_nesting, out_grad[0] if len(out_grad) == 1 else out_grad)

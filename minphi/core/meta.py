@@ -28,6 +28,12 @@ class TensorMeta(NamedTuple):
         return self.size * self.dtype.itemsize
 
     @property
+    def span(self) -> int:
+        """The bytes from the lowest element to the highest, gaps included."""
+        low, high = self.byte_span()
+        return high - low
+
+    @property
     def is_number(self) -> bool:
         return self.device == BY_VALUE
 

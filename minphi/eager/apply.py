@@ -249,6 +249,13 @@ def _apply_converted(
     if trace := trace_for(converted):
         if inplace:
             check_target(op, operands[op.inputs.index(op.inplace)])
+        for argument, operand in zip(op.inputs, operands, strict=True):
+            is_live = CATCHING or (inplace and argument == op.inplace)
+            if is_live and isinstance(operand, np.ndarray) and not is_addressable(operand):
+                raise TypeError(
+                    f"{name}: {argument} is byte-swapped or a packed record's field, which "
+                    f"{trace.name} could only copy; pass an ordinary array"
+                )
         return trace.apply(op, converted, attributes, wanted, inplace)
     if not inplace:
         return apply(name, converted, attributes, wanted)

@@ -52,7 +52,8 @@ class Tensor:
     __module__ = "minphi"  # pickles name the class, so it must not move with this file
     __slots__ = ("__weakref__", "_buffer", "_meta")
     _apply: ClassVar[Callable[..., Any]]  # set by eager.apply, which imports this module
-    _convert: ClassVar[Callable[..., Any]]  # likewise, by eager.tracing
+    _convert: ClassVar[Callable[..., Any]]  # these two likewise, by eager.tracing
+    _note_read: ClassVar[Callable[..., None]]
 
     def __init__(self, meta: TensorMeta, buffer: Buffer) -> None:
         self._meta = meta
@@ -76,6 +77,7 @@ class Tensor:
 
     def numpy(self) -> NDArray[Any]:
         """The data as a NumPy array: shared on the CPU, copied from any other device."""
+        Tensor._note_read(self)
         array: NDArray[Any] = self._buffer
         if self.device != HOST:  # not by `to`, which a trace would only record
             meta = dense_meta(self.shape, self.dtype, HOST, self.layout)

@@ -15,19 +15,21 @@ from minphi.core.opdef import OpDef
 from minphi.dispatch.transforms import cached_converter
 from minphi.eager.arrays import host_meta
 from minphi.eager.tensor import Tensor
+from minphi.eager.trees import leaves
 
 NUMBERS = {float: number_meta(FLOAT64), int: number_meta(INT64)}
 # Traces that take every op of their thread, traced operands or not. Eager calls test only this.
 CATCHING: list["Trace"] = []
 _catching: ContextVar["Trace | None"] = ContextVar("minphi_trace", default=None)
-_levels = itertools.count()
+_RESULT_TYPES = (Tensor, np.ndarray, np.generic, int, float, str, list, type(None))
+clock = itertools.count()  # orders traces, and whatever is made during them
 
 
 class Trace(ABC):
     """Of several, the newest handles a call, and hands the values inside it to the others."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.level, self.is_open = name, next(_levels), True
+        self.name, self.level, self.is_open = name, next(clock), True
 
     @abstractmethod
     def apply(
@@ -41,6 +43,18 @@ class Trace(ABC):
 
     @abstractmethod
     def convert(self, operand: Any, target: TensorMeta) -> Any: ...
+
+    def note_read(self, tensor: Tensor) -> None:  # noqa: B027
+        """Told, while it catches every op, that Python is reading an untraced tensor's values."""
+
+    def check_results(self, results: Any) -> None:
+        """A traced tensor inside an unknown kind of object would go unseen."""
+        for leaf in leaves(results):
+            if not isinstance(leaf, _RESULT_TYPES):
+                raise TypeError(
+                    f"{self.name}: the function returned a {type(leaf).__name__}; "
+                    "return arrays, alone or in tuples, lists and dicts"
+                )
 
     @contextmanager
     def catching_every_op(self) -> Iterator[None]:
@@ -97,6 +111,10 @@ class Traced(Tensor):
     def _item(self, kind: str) -> Any:
         self._refuse("a branch" if kind == "bool" else f"{kind}()")
 
+    def __abs__(self) -> Any:
+        result = super().__abs__()
+        return convert(result, NUMBERS[float]) if self._meta.is_number else result
+
     def _with_kind_of(self, model: Any) -> Any:
         """This value, to be returned as the kind of array that `model` is."""
         return self
@@ -149,4 +167,9 @@ def with_kind_of(result: Any, model: Any) -> Any:
     return result._buffer if isinstance(result, Tensor) else result
 
 
-Tensor._convert = convert
+def _note_read(tensor: Tensor) -> None:
+    if CATCHING and (trace := trace_for(())):
+        trace.note_read(tensor)
+
+
+Tensor._convert, Tensor._note_read = convert, _note_read

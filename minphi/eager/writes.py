@@ -9,10 +9,10 @@ from minphi.core.backend import Buffer
 from minphi.core.devices import get_backend
 from minphi.core.meta import TensorMeta
 from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import Traced, meta_of
+from minphi.eager.tracing import Traced, clock, meta_of
 
 # Empty unless a gradient is pending, so an in-place op usually does no more than test it.
-WATCHES: dict[int, "weakref.ref[Watch]"] = {}
+WATCHES: dict[int, tuple[int, int, "weakref.ref[Watch]"]] = {}
 _MOST_WORK = 1000  # of NumPy's exact test, beyond which two views are taken to overlap
 
 
@@ -48,11 +48,16 @@ class Watch:
     def __init__(self, operand: Any) -> None:
         self.region = region_of(operand)
         self.overwritten_by: str | None = None
-        key, watches = id(self), WATCHES
-        watches[key] = weakref.ref(self, lambda _: watches.pop(key, None))
+        made, watches = next(clock), WATCHES
+        reference = weakref.ref(self, lambda _: watches.pop(made, None))
+        watches[made] = self.region.low, self.region.high, reference
 
 
-def note_write(region: Region, writer: str) -> None:
-    for reference in WATCHES.copy().values():
-        if (watch := reference()) and watch.region.overlaps(region):
-            watch.overwritten_by = watch.overwritten_by or writer
+def note_write(region: Region, writer: str, since: int = 0) -> None:
+    """A write that is only being recorded concerns just the watches made `since` that began."""
+    _, start, stop, _ = region
+    for made, (low, high, reference) in WATCHES.copy().items():
+        if low < stop and start < high and made >= since:
+            watch = reference()
+            if watch and watch.region.overlaps(region):
+                watch.overwritten_by = watch.overwritten_by or writer

@@ -1,5 +1,6 @@
 """Checks a call's arguments against those for which a program was built."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,8 +46,9 @@ def reader(program: str, parameter: Parameter) -> Callable[[Any, list[Callable[[
         if kind is np.ndarray and is_read_only:
             if (argument.shape, argument.strides, argument.dtype) == as_array:
                 return argument
-        elif meta.is_number and kind in (float, int):
+        elif meta.is_number and _is_real(argument):
             return float(argument)
+        check_fit(program, parameter, argument)
         return _adapted(f"{program}: {parameter.name}", parameter, argument, afterwards)
 
     return read
@@ -54,17 +56,41 @@ def reader(program: str, parameter: Parameter) -> Callable[[Any, list[Callable[[
 
 def check_fixed(program: str, parameters: Sequence[Parameter], arguments: Sequence[Any]) -> None:
     for parameter, argument in zip(parameters, arguments, strict=True):
-        example = parameter.example
-        if parameter.value is None and (type(argument) is not type(example) or argument != example):
+        if parameter.value is None and not _is_same(argument, parameter.example):
             raise ValueError(
                 f"{program}: {parameter.name} is {argument!r:.60}, but was built as the constant "
-                f"{example!r:.60}; pass that, or build again"
+                f"{parameter.example!r:.60}; pass that, or build again"
             )
 
 
+def check_fit(program: str, parameter: Parameter, argument: Any) -> None:
+    if parameter.value is None or (parameter.value.meta.is_number and _is_real(argument)):
+        return
+    where, built = f"{program}: {parameter.name}", parameter.value.meta
+    remedy = f"but was built as {described(built)}; pass that, or build again"
+    if not is_operand(argument) or isinstance(argument, int):
+        raise TypeError(f"{where} is the {type(argument).__name__} {argument!r:.40}, {remedy}")
+    meta = meta_of(plain_operand(argument, where), where)
+    if (meta.shape, meta.dtype, meta.device) != (built.shape, built.dtype, built.device):
+        error = TypeError if meta.dtype != built.dtype else ValueError
+        raise error(f"{where} is {described(meta)}, {remedy}")
+
+
+def _is_real(value: Any) -> bool:
+    return type(value) is float or (type(value) is int and abs(value) <= sys.float_info.max)
+
+
+def _is_same(argument: Any, example: Any) -> bool:
+    try:
+        return argument is example or (
+            type(argument) is type(example) and bool(argument == example)
+        )
+    except ValueError:  # it holds arrays
+        return False
+
+
 def relocated(buffer: Buffer, source: TensorMeta, target: TensorMeta) -> Buffer:
-    low, high = target.byte_span()
-    copy = buffer_in(get_backend(target.device).allocate(high - low), target)
+    copy = buffer_in(get_backend(target.device).allocate(target.span), target)
     copier(source, target)(buffer, copy)
     return copy
 
@@ -72,14 +98,8 @@ def relocated(buffer: Buffer, source: TensorMeta, target: TensorMeta) -> Buffer:
 def _adapted(where: str, parameter: Parameter, argument: Any, afterwards: list[Any]) -> Buffer:
     assert parameter.value
     built = parameter.value.meta
-    remedy = f"but was built as {described(built)}; pass that, or build again"
-    if not is_operand(argument):
-        raise TypeError(f"{where} is a {type(argument).__name__}, {remedy}")
     operand = plain_operand(argument, where)
     meta, buffer = meta_of(operand, where), getattr(operand, "_buffer", operand)
-    if (meta.shape, meta.dtype, meta.device) != (built.shape, built.dtype, built.device):
-        error = TypeError if meta.dtype != built.dtype else ValueError
-        raise error(f"{where} is {described(meta)}, {remedy}")
     if parameter.is_written and not _is_writable(argument, meta, buffer):
         raise ValueError(f"{where} is updated in place, but cannot be written to; pass a copy")
     if same_bytes(meta, built):

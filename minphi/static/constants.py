@@ -18,6 +18,8 @@ from minphi.core.meta import HOST, TensorMeta, dense_meta
 from minphi.eager.arrays import host_meta
 from minphi.static.steps import Role, Step, Value
 
+_SAMPLED = 4096  # elements of a constant that are compared, to notice a change
+
 
 class Constants:
     def __init__(self) -> None:
@@ -25,6 +27,12 @@ class Constants:
         # Each host value's owning array, in a one-item list that is our only reference to it.
         self._owners: dict[Value, list[Any]] = {}
         self._boxes: dict[int, list[Any]] = {}
+        self._samples: dict[Value, bytes] = {}
+        self.written_as_arrays: set[Value] = set()  # not as Tensors, whose reads would be noticed
+
+    @property
+    def values(self) -> Collection[Value]:
+        return self._values.values()
 
     def value(self, meta: TensorMeta, buffer: Any) -> Value:
         if meta.is_number:
@@ -35,7 +43,17 @@ class Constants:
                 self._values[key] = self._host_value(meta, buffer)
             else:
                 self._values[key] = Value(meta, Role.CONSTANT, buffer)
+        self.check_unchanged([self._values[key]])
         return self._values[key]
+
+    def check_unchanged(self, values: Collection[Value] | None = None) -> None:
+        for value in self._owners.keys() & (self._owners if values is None else values):
+            sample = value.data.flat[:: value.meta.size // _SAMPLED + 1].tobytes()
+            if self._samples.setdefault(value, sample) != sample:
+                raise TypeError(
+                    f"build: NumPy changed a {value.meta} array after an op had used it, which a "
+                    "program cannot repeat; make a new array instead, or use minphi's in-place ops"
+                )
 
     def renew_private(
         self, steps: list[Step], results: Collection[Value]
@@ -46,6 +64,12 @@ class Constants:
         if written or returned:
             gc.collect()
         boxes = {id(box): box for value in written if _is_private(box := self._owners[value])}
+        for value in self.written_as_arrays:
+            if id(self._owners[value]) in boxes:
+                raise TypeError(
+                    f"build: the function updates a {value.meta} NumPy array of its own in place, "
+                    "and NumPy would go on seeing the old values; wrap it with minphi.to_tensor"
+                )
         restoring = []
         for (array,) in boxes.values():
             meta = host_meta(array, "build")
@@ -67,6 +91,7 @@ class Constants:
             owner = owner.base
         box = self._boxes.setdefault(id(owner), [owner])
         view = array_over(Memory(address_of(array), box), meta)
+        view.flags.writeable = array.flags.writeable
         value = Value(meta, Role.CONSTANT, view)
         self._owners[value] = box
         return value

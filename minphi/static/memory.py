@@ -58,8 +58,7 @@ def _lives(steps: Sequence[Step], results: Collection[Value]) -> dict[Value, _Li
                 lives[value] = lives[dying[0]]
                 lives[value].last = last_use[value]
             else:
-                low, high = value.meta.byte_span()
-                lives[value] = _Life(value.meta.device, high - low, i, last_use[value])
+                lives[value] = _Life(value.meta.device, value.meta.span, i, last_use[value])
     return lives
 
 

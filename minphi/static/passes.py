@@ -59,7 +59,7 @@ def with_staging(steps: Sequence[Step], moving: Collection[Value]) -> list[Step]
         value
         for value in moving
         if readers[value] > _MOST_REPOINTED and value not in written
-        and not value.meta.is_number and value.meta.nbytes <= _STAGED_BYTES
+        and not value.meta.is_number and value.meta.span <= _STAGED_BYTES
     }  # fmt: skip
     staged: dict[Value, Value] = {}
     result: list[Step] = []

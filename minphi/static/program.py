@@ -15,17 +15,19 @@ from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.inplace import overlaps_itself
 from minphi.eager.apply import is_operand, plain_operand
 from minphi.eager.spec import TensorSpec
-from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import CATCHING, Traced, meta_of, trace_for
+from minphi.eager.tensor import Tensor, to_tensor
+from minphi.eager.tracing import CATCHING, meta_of, trace_for, with_kind_of
 from minphi.eager.trees import leaves, leaves_like, rebuilt, tree_map
 from minphi.eager.writes import WATCHES, note_write, region_at, region_of
 from minphi.static import passes
-from minphi.static.arguments import Parameter, check_fixed, reader, relocated
+from minphi.static.arguments import Parameter, check_fit, check_fixed, reader, relocated
 from minphi.static.listing import listing
 from minphi.static.memory import plan_memory
 from minphi.static.recorder import Kind, Recorder, Symbol, kind_of, region_of_value
 from minphi.static.replay import Replay
 from minphi.static.steps import Role, Step, Value
+
+_PLAIN = {Tensor, np.ndarray, float}
 
 
 def build(f: Callable[..., Any], *examples: Any, reuse_outputs: bool = False) -> "Program":
@@ -38,7 +40,7 @@ def build(f: Callable[..., Any], *examples: Any, reuse_outputs: bool = False) ->
     parameters = list(_parameters(f, examples))
     recorder = Recorder()
     nesting, results = _trace(recorder, f, examples, parameters)
-    steps, copies = recorder.constants.renew_private(recorder.steps, _values(results))
+    steps, copies = recorder.finish(_values(results))
     results = [
         _Result(copies.get(r.value, r.value), r.kind) if isinstance(r, _Result) else r
         for r in results
@@ -116,13 +118,12 @@ class Program:
     def __call__(self, *args: Any) -> Any:
         is_flat = self._is_flat and len(args) == len(self._parameters)
         given = args if is_flat else self._leaves(args)
-        for leaf in given:
-            if isinstance(leaf, Traced):
-                return self._function(*args)
-        if CATCHING and trace_for(()):
-            return self._function(*args)
         if len(self._readers) < len(given):
             check_fixed(self._name, self._parameters, given)
+        if (CATCHING or not _PLAIN.issuperset(map(type, given))) and trace_for(given):
+            for parameter, argument in zip(self._parameters, given, strict=True):
+                check_fit(self._name, parameter, argument)
+            return self._function(*args)
         for plan in self._fallbacks:
             permit_fallback(plan.selection, get_backend(plan.device))
 
@@ -132,7 +133,7 @@ class Program:
             streams = tuple([get_backend(device).current_stream() for device in self._devices])
             replay = self._replays.get(streams) or self._load(streams)
             if self._reuse_outputs:
-                buffers = self._apart_from(replay.outputs, buffers)
+                given = self._apart_from(replay.outputs, given, buffers)
             if self._written:
                 self._before_writing(given)
             outputs = replay.run(buffers)
@@ -159,19 +160,26 @@ class Program:
         self._replays[streams] = replay
         return replay
 
-    def _apart_from(self, outputs: list[Any], buffers: list[Any]) -> list[Any]:
-        """The last call's result may be this call's argument, which must outlast the run."""
+    def _apart_from(
+        self, outputs: list[Any], given: Sequence[Any], buffers: list[Any]
+    ) -> list[Any]:
+        """The last call's result may be this call's argument, which must outlast the run.
+
+        Puts a copy in its place among `buffers`, and returns the arguments likewise.
+        """
+        arguments = list(given)
         regions = [region_at(v.meta, b) for v, b in zip(self._outputs, outputs, strict=True)]
-        for i, value in enumerate(self._arguments):
+        for i, (value, position) in enumerate(self._arguments.items()):
             if any(map(region_at(value.meta, buffers[i]).overlaps, regions)):
                 if value in self._written:
                     raise ValueError(
                         f"{self._name}: a reused result cannot be updated in place; pass a copy"
                     )
                 buffers[i] = relocated(buffers[i], value.meta, value.meta)
+                arguments[position] = with_kind_of(Tensor(value.meta, buffers[i]), given[position])
         for region in regions if WATCHES else ():
             note_write(region, self._name)
-        return buffers
+        return arguments
 
     def _before_writing(self, given: Sequence[Any]) -> None:
         """The plan takes each argument for a separate tensor."""
@@ -198,7 +206,10 @@ class Program:
             return lambda given, outputs: result
         value, (is_tensor, deciding) = result.value, result.kind
         if value in self._arguments:
-            return lambda given, outputs: given[self._arguments[value]]
+            position = self._arguments[value]
+            return lambda given, outputs: (
+                to_tensor(given[position]) if is_tensor else given[position]
+            )
         meta, index = value.meta, self._outputs.index(value) if value in self._outputs else None
         is_tensor |= meta.device != HOST
 
@@ -256,6 +267,7 @@ def _trace(
     try:
         with recorder.catching_every_op():
             returned = f(*rebuilt(examples, symbols))
+        recorder.check_results(returned)
     finally:
         recorder.is_open = False
     return tree_map(lambda _: None, returned), list(map(result, leaves(returned)))

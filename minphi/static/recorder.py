@@ -1,7 +1,9 @@
 """Traces a function into steps. Each call is planned by the dispatcher, and nothing runs."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from minphi.core.dtypes import DType
 from minphi.core.meta import HOST, TensorMeta
@@ -50,7 +52,9 @@ def kind_of(operands: Iterable[Any]) -> Kind:
 
 
 def region_of_value(value: Value) -> Region:
-    return region_at(value.meta, value.data) if value.role is Role.CONSTANT else Region(value)
+    if value.role is Role.CONSTANT:
+        return region_at(value.meta, value.data)
+    return Region(value, 0, value.meta.size)
 
 
 class Recorder(Trace):
@@ -58,8 +62,24 @@ class Recorder(Trace):
         super().__init__("build")
         self.steps: list[Step] = []
         self.constants = Constants()
-        # Other forms of a value, for as long as neither is overwritten.
-        self._forms: dict[Value, dict[TensorMeta, Value]] = {}
+        # Other forms of a value, each with the number of steps there were when it was made.
+        self._forms: dict[Value, dict[TensorMeta, tuple[Value, int]]] = {}
+        self._last_write: dict[Value, int] = {}
+        self._read_by_python: list[Region] = []
+
+    def note_read(self, tensor: Tensor) -> None:
+        self._read_by_python.append(region_at(tensor._meta, tensor._buffer)._replace(buffer=None))
+
+    def finish(self, results: Collection[Value]) -> tuple[list[Step], dict[Value, Value]]:
+        """The steps, and for some results a fresh copy to return instead."""
+        for value in self._last_write:
+            if any(read.overlaps(region_of_value(value)) for read in self._read_by_python):
+                raise TypeError(
+                    f"build: the function reads the values of a {value.meta} tensor that it "
+                    f"updates in place, {Symbol._why_hidden}"
+                )
+        self.constants.check_unchanged()
+        return self.constants.renew_private(self.steps, results)
 
     def value_of(self, operand: Any) -> Value | None:
         if isinstance(operand, Traced):
@@ -91,6 +111,8 @@ class Recorder(Trace):
             value = self.value_of(target)
             assert value
             self._overwrite(plan, inputs, value)
+            if isinstance(target, np.ndarray):
+                self.constants.written_as_arrays.add(value)
             return target if isinstance(target, Symbol) else Symbol(self, value, kind_of([target]))
         kind = kind_of(operands)
         results = [value and Symbol(self, value, kind) for value in self._compute(plan, inputs)]
@@ -122,30 +144,27 @@ class Recorder(Trace):
         others = (region_of_value(value) for value in inputs if value and value is not target)
         if writes_directly(plan) and not any(map(region.overlaps, others)):
             self.steps.append(Step(inputs, (target,), plan))
-            self._forget(region)
         else:
             (result,) = self._compute(plan, inputs)
             assert result
-            source = self._nearest(result, HOST)
-            self._forget(region)
-            self._copy(source, target)
-        note_write(region, f"{plan.op.name}_")
+            self._copy(self._nearest(result, HOST), target)
+        aliases = self.constants.values if target.role is Role.CONSTANT else []
+        for value in (target, *(v for v in aliases if region_of_value(v).overlaps(region))):
+            self._last_write[value] = len(self.steps)
+        note_write(region, f"{plan.op.name}_", since=self.level)
 
     def _form(self, value: Value, meta: TensorMeta) -> Value:
         """`value` as `meta` describes, for reading only."""
-        if value.meta == meta:
-            return value
-        forms = self._forms.setdefault(value, {})
-        if meta not in forms:
-            forms[meta] = self._converted(value, meta)
-        return forms[meta]
+        found = next((form for form in self._valid_forms(value) if form.meta == meta), None)
+        if found is None:
+            found = self._converted(value, meta)
+            self._remember(value, found)
+        return found
 
     def _converted(self, value: Value, meta: TensorMeta) -> Value:
         source = self._nearest(value, meta.device or HOST)
         if meta.dtype == value.meta.dtype and not meta.is_number:  # fill anew, not transfer
-            source = next(
-                (v for v in self._forms.get(value, {}).values() if v.meta.is_number), source
-            )
+            source = next((v for v in self._valid_forms(value) if v.meta.is_number), source)
         result = Value(meta)
         self._copy(source, result)
         return result
@@ -154,22 +173,21 @@ class Recorder(Trace):
         """The target remembers an exact source: so a fallback's result is found on the host."""
         self.steps.append(Step((source,), (target,)))
         if source.meta.is_number or source.meta.dtype == target.meta.dtype:
-            self._forms.setdefault(target, {})[source.meta] = source
+            self._remember(target, source)
 
     def _nearest(self, value: Value, device: str) -> Value:
         """An exact copy of `value` on `device` if there is one, or else `value`."""
-        copies = (value, *self._forms.get(value, {}).values())
         place = value.meta.dtype, device
         return next(
-            (copy for copy in copies if (copy.meta.dtype, copy.meta.device) == place), value
+            (v for v in self._valid_forms(value) if (v.meta.dtype, v.meta.device) == place), value
         )
 
-    def _forget(self, written: Region) -> None:
-        def is_intact(value: Value) -> bool:
-            return not region_of_value(value).overlaps(written)
+    def _remember(self, value: Value, form: Value) -> None:
+        self._forms.setdefault(value, {})[form.meta] = form, len(self.steps)
 
-        self._forms = {
-            value: {meta: form for meta, form in forms.items() if is_intact(form)}
-            for value, forms in self._forms.items()
-            if is_intact(value)
-        }
+    def _valid_forms(self, value: Value) -> Iterator[Value]:
+        """`value`, then each form of it, unless one of the two has since been overwritten."""
+        yield value
+        for form, made in self._forms.get(value, {}).values():
+            if all(self._last_write.get(one, 0) <= made for one in (value, form)):
+                yield form

@@ -119,10 +119,13 @@ class _Checker:
             self._check_kernels(op, {cases.EXAMPLE: example}, given)
         behind = gradients.forward_values(op, example) if example else None
         if behind is None or not cases.arrays_of(forward, behind):
-            with suppress(*[cases.NeedsExampleError] if example else []):
+            try:
                 behind = cases.made_up_example(forward)
-        if behind:
-            self._check_gradient(op, cases.shape_cases(forward, behind), None, given)
+            except cases.NeedsExampleError:
+                if example:
+                    return
+                raise
+        self._check_gradient(op, cases.shape_cases(forward, behind), None, given)
 
     def _check_gradient(
         self,
@@ -133,14 +136,7 @@ class _Checker:
     ) -> None:
         """`truth` is the user's reference for the forward op, and `given` theirs for this one."""
         kernels = self.kernels(KernelFactory.op(op.forward or ""), any_backend=True)
-        kernels.sort(
-            key=lambda k: (
-                k.key.layout == Layout.NHWC,
-                -DTYPES[k.key.dtype].itemsize,
-                "int" in k.key.dtype,
-            )
-        )
-        truth = truth or (kernel_reference(kernels[0]) if kernels else None)
+        truth = truth or (kernel_reference(max(kernels, key=_precision)) if kernels else None)
         if truth is None:
             return
         derived = {}
@@ -153,6 +149,8 @@ class _Checker:
                 if kernel and _fits(kernel, values):
                     with self._watching(kernel, label, values):
                         gradients.check_by_differences(kernel, forward_cases[label], truth)
+                    if kernel in self.faults:
+                        return
         self._check_kernels(op, derived, given)
 
     def _check_kernels(self, op: OpDef, shapes: Cases, given: Reference | None) -> None:
@@ -160,17 +158,7 @@ class _Checker:
             scales: dict[str, float] = {}
             for label, values, wanted in _trials(op, kernel, shapes):
                 with self._watching(kernel, label, values):
-                    results = run_kernel(kernel, values, wanted)
-                    reference = given or kernel_reference(kernel)
-                    expected = reference.compute(values)
-                    for name, got, want in zip(op.outputs, results, expected, strict=False):
-                        if got is not None and want is not None:
-                            if name not in scales:
-                                scales[name] = _scale(op, values, want)
-                            scale = scales[name]
-                            compare(
-                                name, got, want, DTYPES[kernel.key.dtype], scale, reference.name
-                            )
+                    _try(kernel, values, wanted, given or kernel_reference(kernel), scales)
                 if kernel in self.faults:
                     break
 
@@ -190,6 +178,26 @@ class _Checker:
                 f"{kernel.op} {kernel.key} at {kernel.source}\n"
                 f"  on {label} ({shapes})\n  {problem}",
             )
+
+
+def _precision(kernel: Kernel) -> tuple[bool, bool, int]:
+    dtype = DTYPES[kernel.key.dtype]
+    return kernel.key.layout != Layout.NHWC, dtype in FLOATS, dtype.itemsize
+
+
+def _try(
+    kernel: Kernel,
+    values: Values,
+    wanted: tuple[bool, ...] | None,
+    reference: Reference,
+    scales: dict[str, float],
+) -> None:
+    op, results = KernelFactory.op(kernel.op), run_kernel(kernel, values, wanted)
+    for name, got, want in zip(op.outputs, results, reference.compute(values), strict=False):
+        if got is not None and want is not None:
+            if name not in scales:
+                scales[name] = _scale(op, values, want)
+            compare(name, got, want, DTYPES[kernel.key.dtype], scales[name], reference.name)
 
 
 def _scale(op: OpDef, values: Values, want: NDArray[Any]) -> float:

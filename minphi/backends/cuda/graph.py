@@ -3,6 +3,7 @@
 To update a step, it is simply run again: on a `_Recorder`, a launch rewrites the graph's node.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any
 from minphi.backends.cuda.backend import CudaBackend
 from minphi.backends.cuda.driver import cu
 from minphi.backends.cuda.stream import Stream
+from minphi.backends.pool import Pool
 from minphi.core.backend import Memory
 from minphi.core.errors import DeviceError
 
@@ -21,15 +23,15 @@ class _Recorder(Stream):
     def __init__(self, backend: CudaBackend, home: Stream) -> None:
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         super().__init__(backend.context, int(backend.context.call(cu.cuStreamCreate, flags)))
-        self.counters, self._home = home.counters, home
-        self._scratch: list[Memory] = []  # which the graph's kernels use at every launch
+        self.counters = home.counters
+        scratch: list[Memory] = []  # which the graph's kernels use at every launch
 
-    def _acquire(self, size: int) -> int:
-        self._scratch.append(self._home.pool.take(self._home.pool.size_class(size)))
-        return self._scratch[-1].pointer
+        def acquire(size: int) -> int:
+            scratch.append(home.pool.take(home.pool.size_class(size)))
+            return scratch[-1].pointer
 
-    def _release(self, pointer: int) -> None:
-        pass
+        self.pool = Pool(acquire, lambda pointer: None, precision=7)
+        self.pool.limit = sys.maxsize  # a block that it let go would be acquired again
 
 
 class Graph:
@@ -49,7 +51,7 @@ class Graph:
         self._run(self._steps[position], self._rewrite_node)
 
     def launch_singly(self) -> None:
-        """For a stream that is itself being captured. The graph's scratch memory is at hand."""
+        """For a stream that is itself being captured. The program must outlive that capture."""
         for step in self._steps:
             if self._executable is None:
                 step()
@@ -74,7 +76,6 @@ class Graph:
         home = thread.stream
         recorder = _Recorder(self._backend, home)
         self._recorder: _Recorder = recorder
-        thread.stream = recorder
         recorder.launch, self._nodes = self._add_node, []
         # Relaxed, so that a kernel may compile and load, and other threads may go on as usual.
         call(
@@ -83,6 +84,7 @@ class Graph:
             cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
         )
         try:
+            thread.stream = recorder
             for name, step in zip(self._names, self._steps, strict=True):
                 self._nodes.append([])
                 self._capture_step(name, step)
