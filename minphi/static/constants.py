@@ -65,7 +65,7 @@ class Constants:
             gc.collect()
         boxes = {id(box): box for value in written if _is_private(box := self._owners[value])}
         for value in self.written_as_arrays:
-            if id(self._owners[value]) in boxes:
+            if _is_unreferenced(self._owners[value]):
                 raise TypeError(
                     f"build: the function updates a {value.meta} NumPy array of its own in place, "
                     "and NumPy would go on seeing the old values; wrap it with minphi.to_tensor"
@@ -98,6 +98,10 @@ class Constants:
 
 
 def _is_private(box: list[Any]) -> bool:
+    return bool(box[0].flags.owndata) and _is_unreferenced(box)
+
+
+def _is_unreferenced(box: list[Any]) -> bool:
     """Whether nothing but `box` has kept the array since the function returned."""
     alone = [np.empty(0)]
-    return bool(box[0].flags.owndata and sys.getrefcount(box[0]) == sys.getrefcount(alone[0]))
+    return sys.getrefcount(box[0]) == sys.getrefcount(alone[0])
