@@ -20,7 +20,7 @@ from minphi.extension.rules import register_infer_meta
 from minphi.extension.specs import load_ops
 from minphi.inspection.explain import explain
 from minphi.inspection.profile import profile
-from minphi.static.program import build
+from minphi.static.build import build
 
 __version__ = "0.1.0"
 

@@ -103,8 +103,9 @@ def test_check_a_whole_backend(command, mock):
     assert "have changed" in command("check", "--backend", "mock", status=1)
 
 
-def test_the_benchmark_times_programs(command, tmp_path, device):
-    options = ["--device", device, "--rounds", "1", "--peers", "torch", "--json", tmp_path / "r"]
+@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_benchmark_times_programs(where, command, tmp_path):
+    options = ["--device", where, "--rounds", "1", "--peers", "torch", "--json", tmp_path / "r"]
     assert "program-lerp" in command("bench", "program-*", *options)
     rows = json.loads((tmp_path / "r").read_text())["programs"]
     assert [row["wall_us"].keys() >= {"built", "eager"} for row in rows] == [True, True]

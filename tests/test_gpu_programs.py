@@ -84,9 +84,11 @@ def test_a_kernel_that_is_not_as_capturable_as_it_claims():
     assert mp.cast(x, "int32").numpy().tolist() == [1, 1]
 
 
-def test_on_another_stream_under_a_profile_and_inside_a_capture():
+def test_on_another_stream_under_a_profile_and_inside_a_capture(pytestconfig):
     from minphi.backends.cuda.driver import cu
 
+    if pytestconfig.getoption("--exact-allocations"):
+        pytest.skip("a capture takes its results from the pool")
     gpu, array = get_backend("gpu"), random((64, 4096), "int64")
     x, call = on_gpu(array), gpu.context.call
     program = mp.build(lambda x: mp.sum(x * 3), x)

@@ -16,7 +16,7 @@ from minphi.bench.workloads import HostArray, WrongResultError
 from minphi.core.devices import get_backend
 from minphi.core.meta import Shape
 from minphi.eager.spec import TensorSpec
-from minphi.static.program import build
+from minphi.static.build import build
 
 _ARGUMENT_SETS = 7
 _BATCH_SECONDS = 0.02

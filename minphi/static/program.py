@@ -1,61 +1,36 @@
-"""`build`, and the program that it returns."""
+"""A built program, and a call to it."""
 
-import inspect
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from minphi.core.devices import get_backend
-from minphi.core.meta import HOST, dense_meta
+from minphi.core.meta import HOST
 from minphi.dispatch.fallback import permit_fallback
-from minphi.dispatch.inplace import overlaps_itself
-from minphi.eager.apply import is_operand, plain_operand
-from minphi.eager.spec import TensorSpec
+from minphi.eager.apply import plain_operand
 from minphi.eager.tensor import Tensor, to_tensor
-from minphi.eager.tracing import CATCHING, meta_of, trace_for, with_kind_of
-from minphi.eager.trees import leaves, leaves_like, rebuilt, tree_map
+from minphi.eager.tracing import CATCHING, trace_for, with_kind_of
+from minphi.eager.trees import leaves_like, rebuilt
 from minphi.eager.writes import WATCHES, note_write, region_at, region_of
 from minphi.static import passes
 from minphi.static.arguments import Parameter, check_fit, check_fixed, reader, relocated
 from minphi.static.listing import listing
 from minphi.static.memory import plan_memory
-from minphi.static.recorder import Kind, Recorder, Symbol, kind_of, region_of_value
+from minphi.static.recorder import Kind, region_of_value
 from minphi.static.replay import Replay
 from minphi.static.steps import Role, Step, Value
 
 _PLAIN = {Tensor, np.ndarray, float}
 
 
-def build(f: Callable[..., Any], *examples: Any, reuse_outputs: bool = False) -> "Program":
-    """Traces `f` once, on arrays or TensorSpecs, and plans its kernels and memory. Nothing runs.
-
-    With `reuse_outputs`, each call writes its results where the last one did.
-    """
-    if not callable(f):
-        raise TypeError(f"build: got {f!r:.60}; pass a function first")
-    parameters = list(_parameters(f, examples))
-    recorder = Recorder()
-    nesting, results = _trace(recorder, f, examples, parameters)
-    steps, copies = recorder.finish(_values(results))
-    results = [
-        _Result(copies.get(r.value, r.value), r.kind) if isinstance(r, _Result) else r
-        for r in results
-    ]
-    steps = passes.without_dead_steps(steps, _values(results))
-    for step in steps:
-        if step.plan and step.fallback:
-            permit_fallback(step.plan.selection)
-    return Program(
-        f, tree_map(lambda _: None, examples), parameters, steps, nesting, results, reuse_outputs
-    )
-
-
 @dataclass(frozen=True)
-class _Result:
+class Result:
     value: Value
     kind: Kind
 
@@ -74,10 +49,10 @@ class Program:
         reuse_outputs: bool,
     ) -> None:
         self._function, self._name = function, getattr(function, "__name__", "program")
-        self._argument_nesting, self._result_nesting = argument_nesting, result_nesting
-        self._is_flat = all(part is None for part in argument_nesting)
+        self._argument_nesting, self._nest = argument_nesting, _nester(result_nesting)
+        self._is_flat = _is_flat(argument_nesting)
         self._results, self._reuse_outputs = results, reuse_outputs
-        self._outputs = [value for value in _values(results) if value.role is Role.COMPUTED]
+        self._outputs = [value for value in values_of(results) if value.role is Role.COMPUTED]
         written = dict.fromkeys(value for step in steps for value in step.writes)
         self._parameters = [p._replace(is_written=p.value in written) for p in parameters]
         self._arguments = {p.value: i for i, p in enumerate(parameters) if p.value}
@@ -110,7 +85,7 @@ class Program:
         return dict(sorted(totals.items()))
 
     def __repr__(self) -> str:
-        results = _values(self._results)
+        results = values_of(self._results)
         return listing(
             self._name, self._parameters, self.steps, results, self._slabs, self.peak_bytes
         )
@@ -139,10 +114,7 @@ class Program:
             outputs = replay.run(buffers)
             for finish in afterwards:
                 finish()
-        results = [pick(given, outputs) for pick in self._pickers]
-        return (
-            results[0] if self._result_nesting is None else rebuilt(self._result_nesting, results)
-        )
+        return self._nest([pick(given, outputs) for pick in self._pickers])
 
     def _leaves(self, args: tuple[Any, ...]) -> Sequence[Any]:
         given = leaves_like(self._argument_nesting, args)
@@ -202,7 +174,7 @@ class Program:
 
     def _picker(self, result: Any) -> Callable[[Sequence[Any], list[Any]], Any]:
         """A function of the arguments and the output buffers."""
-        if not isinstance(result, _Result):
+        if not isinstance(result, Result):
             return lambda given, outputs: result
         value, (is_tensor, deciding) = result.value, result.kind
         if value in self._arguments:
@@ -211,7 +183,8 @@ class Program:
                 to_tensor(given[position]) if is_tensor else given[position]
             )
         meta, index = value.meta, self._outputs.index(value) if value in self._outputs else None
-        is_tensor |= meta.device != HOST
+        if index is not None and meta.device != HOST and not meta.is_number:
+            return lambda given, outputs: Tensor(meta, outputs[index])
 
         def pick(given: Sequence[Any], outputs: list[Any]) -> Any:
             buffer = value.data if index is None else outputs[index]
@@ -224,54 +197,15 @@ class Program:
         return pick
 
 
-def _parameters(f: Callable[..., Any], examples: tuple[Any, ...]) -> Iterator[Parameter]:
-    """Arrays and Python floats may change between calls. All else is fixed."""
-    try:
-        signature = inspect.signature(f).parameters.values()
-        names = [p.name for p in signature if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    except (TypeError, ValueError):
-        names = []
-    for position, example in enumerate(examples):
-        stem, parts = (
-            names[position] if position < len(names) else f"arg{position}",
-            leaves(example),
-        )
-        for number, leaf in enumerate(parts):
-            name = stem if leaf is example else f"{stem}[{number}]"
-            if isinstance(leaf, TensorSpec):
-                yield Parameter(name, Value(leaf._meta, Role.ARGUMENT))
-            elif is_operand(leaf) and not isinstance(leaf, int):
-                meta = meta_of(plain_operand(leaf, f"build: {name}"))
-                if overlaps_itself(meta.shape, meta.strides, 1):  # it could hold no other argument
-                    meta = dense_meta(meta.shape, meta.dtype, meta.device)
-                yield Parameter(name, Value(meta, Role.ARGUMENT))
-            else:
-                yield Parameter(name, None, leaf)
+def _nester(nesting: Any) -> Callable[[list[Any]], Any]:
+    if nesting is None:
+        return itemgetter(0)
+    return tuple if type(nesting) is tuple and _is_flat(nesting) else partial(rebuilt, nesting)
 
 
-def _trace(
-    recorder: Recorder, f: Callable[..., Any], examples: Any, parameters: list[Parameter]
-) -> tuple[Any, list[Any]]:
-    """How the results are nested, and a `_Result` or a constant for each."""
-    symbols = [
-        Symbol(recorder, p.value, Kind(arguments=frozenset([i]))) if p.value else p.example
-        for i, p in enumerate(parameters)
-    ]
-
-    def result(leaf: Any) -> Any:
-        value = isinstance(leaf, Tensor | np.ndarray) and recorder.value_of(
-            plain_operand(leaf, "build")
-        )
-        return _Result(value, kind_of([leaf])) if value else leaf
-
-    try:
-        with recorder.catching_every_op():
-            returned = f(*rebuilt(examples, symbols))
-        recorder.check_results(returned)
-    finally:
-        recorder.is_open = False
-    return tree_map(lambda _: None, returned), list(map(result, leaves(returned)))
+def _is_flat(nesting: tuple[Any, ...]) -> bool:
+    return all(part is None for part in nesting)
 
 
-def _values(results: Sequence[Any]) -> list[Value]:
-    return list(dict.fromkeys(result.value for result in results if isinstance(result, _Result)))
+def values_of(results: Sequence[Any]) -> list[Value]:
+    return list(dict.fromkeys(result.value for result in results if isinstance(result, Result)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from minphi.backends.cpu import array_over
@@ -110,27 +110,29 @@ class Replay:
         backend: Any = get_backend(device)
         slots, actions = self._slots, [self._steps[step] for step in steps]
         graph = Graph(backend, [step.op for step in steps], actions)
-        movers = [
-            (position, places)
-            for position, step in enumerate(steps)
-            if (places := [self._index[v] for v in step.reads + step.writes if v in moving])
+        users: dict[Value, set[int]] = {}
+        for position, step in enumerate(steps):
+            for value in step.reads + step.writes:
+                if value in moving:
+                    users.setdefault(value, set()).add(position)
+        # By its text, a number differs from its negative zero and equals its NaN.
+        watched = [
+            (self._index[value], repr if value.meta.is_number else attrgetter("pointer"), positions)
+            for value, positions in users.items()
         ]
-        recorded: dict[int, list[Any]] = {}
+        seen: dict[int, Any] = {}
+        moved: set[int] = set()  # cleared only once the graph has caught up
 
         def replay() -> None:
             if backend.is_capturing():  # into the caller's own graph
                 graph.launch_singly()
                 return
-            for position, places in movers:
-                # By its text, a number differs from its negative zero and equals its NaN.
-                now = [
-                    getattr(slots[place], "pointer", None) or repr(slots[place]) for place in places
-                ]
-                if recorded.get(position) != now:
-                    recorded.pop(position, None)
-                    graph.update(position)
-                    recorded[position] = now
-            graph.launch()
+            for place, identify, positions in watched:
+                if (now := identify(slots[place])) != seen.get(place):
+                    moved.update(positions)
+                    seen[place] = now
+            graph.launch(moved)
+            moved.clear()
 
         return replay
 

@@ -5,7 +5,7 @@ To update a step, it is simply run again: on a `_Recorder`, a launch rewrites th
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -38,36 +38,34 @@ class Graph:
     def __init__(
         self, backend: CudaBackend, names: Sequence[str], steps: Sequence[Callable[[], None]]
     ) -> None:
-        """The steps are captured at the first `update` or `launch`."""
+        """The steps are captured at the first launch."""
         self._backend, self._names, self._steps = backend, names, steps
         self._executable: Any = None
         self._nodes: list[list[Any]] = []  # for each step, those of our own launches
         self._parameters: dict[tuple[int, int, int], Any] = {}
 
-    def update(self, position: int) -> None:
+    def launch(self, moved: Iterable[int]) -> None:
+        """`moved` are the steps whose operands are not where they were at the last launch."""
         if self._executable is None:
             self._capture()
-        self._pending = iter(self._nodes[position])
-        self._run(self._steps[position], self._rewrite_node)
+        self._run(moved, self._rewrite_node)
+        self._call(cu.cuGraphLaunch, self._executable, self._recorder.handle)
 
     def launch_singly(self) -> None:
         """For a stream that is itself being captured. The program must outlive that capture."""
-        for step in self._steps:
-            if self._executable is None:
-                step()
-            else:
-                self._run(step, cu.cuLaunchKernelEx)
-
-    def launch(self) -> None:
         if self._executable is None:
-            self._capture()
-        self._call(cu.cuGraphLaunch, self._executable, self._backend.thread.stream.handle)
+            for step in self._steps:
+                step()
+        else:
+            self._run(range(len(self._steps)), cu.cuLaunchKernelEx)
 
-    def _run(self, step: Callable[[], None], launch: Callable[..., Any]) -> None:
+    def _run(self, positions: Iterable[int], launch: Callable[..., Any]) -> None:
         thread, recorder = self._backend.thread, self._recorder
         previous, thread.stream, recorder.launch = thread.stream, recorder, launch
         try:
-            step()
+            for position in positions:
+                self._pending = iter(self._nodes[position])
+                self._steps[position]()
         finally:
             thread.stream, recorder.launch = previous, None
 
