@@ -135,6 +135,11 @@ def test_large_integers_are_compared_exactly():
         check_op("add", np.array([2**60, 2**61]), np.array([1, 2]), backend="cpu")
 
 
+def test_a_long_vector_as_the_example():
+    x = random((200_000,), "float32")
+    assert check_op("add", x, x, backend="cpu")
+
+
 def test_a_sum_that_cancels_is_no_fault():
     assert check_op("sum", X - X.mean(), backend="cpu")
 

@@ -85,7 +85,7 @@ def _reshaped(op: OpDef, arrays: Values) -> Iterator[tuple[str, Values]]:
 
     if is_elementwise(op) and len(alike) > 1:
         stacked = {
-            n: _grown(a, (1 + max(a.shape), *a.shape)) if a.ndim < 2 else a
+            n: _grown(a, (2 + (a.size == 2), *a.shape)) if a.ndim < 2 else a
             for n, a in whole.items()
         }
         for name, array in stacked.items():
