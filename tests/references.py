@@ -3,7 +3,7 @@
 import numpy as np
 
 import minphi as mp
-from minphi.bench.workloads import sum_to
+from minphi.testing.reference import sum_to
 from tests.support import EPSILON, FLOATS, assert_same, random, run
 
 

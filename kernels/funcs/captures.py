@@ -26,6 +26,11 @@ def is_helper(value: object) -> TypeGuard[FunctionType]:
     return isinstance(value, FunctionType) and not _is_from_library(value)
 
 
+def undecorated(value: Any) -> Any:
+    """The function behind Numba's jit, or behind an op that `elementwise` made."""
+    return getattr(value, "py_func", None) or getattr(value, "formula", value)
+
+
 def with_captures(function: FunctionType, convert: Callable[[Any, str], Any]) -> FunctionType:
     """A copy that sees `convert(value, name)` for each outside value that `function` names.
 
@@ -59,9 +64,7 @@ def frozen(function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> Fu
         raise FormulaError(f"{function.__name__} calls itself")
 
     def freeze(value: Any, name: str) -> Any:
-        # Behind Numba's jit, or behind an op that `elementwise` made.
-        source = getattr(value, "py_func", None) or getattr(value, "formula", value)
-        if is_helper(source):
+        if is_helper(source := undecorated(value)):
             return frozen(source, (*callers, function))
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return np.array(value)

@@ -11,7 +11,7 @@ from minphi.core.meta import HOST, TensorMeta, dense_meta
 from minphi.core.opdef import OpDef
 from minphi.eager.apply import apply
 from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import Trace, Traced, convert, meta_of
+from minphi.eager.tracing import Arguments, Trace, Traced, convert, meta_of
 from minphi.eager.writes import Region, Watch, region_of
 
 
@@ -79,18 +79,11 @@ class Tape(Trace):
     def value_of(self, operand: Any) -> Any:
         return operand._value if self.node_of(operand) else operand
 
-    def apply(
-        self,
-        op: OpDef,
-        operands: tuple[Any, ...],
-        attributes: tuple[Any, ...],
-        wanted: tuple[bool, ...] | None,
-        inplace: bool,
-    ) -> Any:
+    def apply(self, call: Arguments) -> Any:
+        (op, operands, attributes, wanted, inplace), target = call, call.target
         nodes, values = list(map(self.node_of, operands)), tuple(map(self.value_of, operands))
         backward = _Backward(op, nodes)
         known = dict(zip(op.arguments, values + attributes, strict=True))
-        target = operands[op.inputs.index(op.inplace)] if inplace else None
         if inplace:
             if not self.node_of(target):
                 raise TypeError(

@@ -11,8 +11,8 @@ from minphi.core.dtypes import FLOATS
 from minphi.eager.apply import is_operand, plain_operand
 from minphi.eager.arrays import is_addressable
 from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import Traced, convert, meta_of, with_kind_of
-from minphi.eager.trees import leaves, leaves_like, rebuilt, tree_map
+from minphi.eager.tracing import Traced, check_function, convert, meta_of, with_kind_of
+from minphi.eager.trees import leaves, leaves_like, nesting_of, rebuilt, tree_map
 
 Function = Callable[..., Any]
 
@@ -37,7 +37,7 @@ def grad(f: Function, argnums: int | Sequence[int] = 0) -> Function:
 
 
 def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Function:
-    _check_callable(name, f)
+    check_function(name, f)
     numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
     if not all(type(number) is int for number in numbers):
         raise TypeError(f"{name}: argnums={argnums!r} is not valid; pass one position or several")
@@ -78,7 +78,7 @@ def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Fun
 
 
 def _vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Function]:
-    _check_callable(name, f)
+    check_function(name, f)
     tape = Tape(name)
 
     def traced(leaf: Any) -> Any:
@@ -99,7 +99,7 @@ def _vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Function]:
         out = tree_map(tape.value_of, result)
     finally:
         tape.is_open = False
-    nesting, out_nesting = (tree_map(lambda _: None, tree) for tree in (args, result))
+    nesting, out_nesting = nesting_of(args), nesting_of(result)
     floats = [_is_float(leaf, name) for leaf in leaves(result)]
 
     def pullback(*out_grad: Any) -> tuple[Any, ...]:
@@ -154,8 +154,3 @@ def _described(leaf: Any) -> str:
     if is_operand(leaf) and not isinstance(leaf, int | float):
         return str(meta_of(plain_operand(leaf, "")))
     return f"a {type(leaf).__name__}"
-
-
-def _check_callable(name: str, f: Any) -> None:
-    if not callable(f):
-        raise TypeError(f"{name}: got {f!r:.60}; pass a function first")

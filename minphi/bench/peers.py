@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from minphi import api
-from minphi.bench.workloads import HostArray, Workload, scatter, sum_to
+from minphi.bench.workloads import HostArray, Workload, scatter
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST
 from minphi.eager.tensor import to_tensor
 from minphi.extension.formulas import elementwise
 from minphi.kernels.cpu.threads import thread_count
+from minphi.testing.reference import sum_to
 
 Step = Callable[..., Sequence[Any]]
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minphi.core.meta import Shape
+from minphi.testing.reference import sum_to
 
 HostArray: TypeAlias = NDArray[Any]
 
@@ -137,13 +138,6 @@ def load_workloads() -> list[Workload]:
         for row in rows
     ]
     return [Workload(**row) for row in fields]
-
-
-def sum_to(array: Any, shape: Shape, **options: Any) -> Any:
-    """Undoes broadcasting, for NumPy, torch and JAX arrays alike."""
-    padded = (1,) * (array.ndim - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(padded) if size != array.shape[axis])
-    return (array.sum(axes, **options) if axes else array).reshape(shape)
 
 
 def scatter(x: HostArray, indices: HostArray, values: HostArray, axis: int) -> HostArray:

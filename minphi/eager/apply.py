@@ -1,13 +1,12 @@
 """An eager call: describe the operands, look up the bound plan, run it, wrap the results."""
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minphi.core.dtypes import FLOATS, DType
+from minphi.core.dtypes import FLOATS
 from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory, remember
 from minphi.core.keys import KernelKey
@@ -21,10 +20,10 @@ from minphi.dispatch.inplace import (
     writes_directly,
 )
 from minphi.dispatch.prepare import Metas, Plan, prepare
-from minphi.eager.arrays import host_array, host_meta, is_addressable
+from minphi.eager.arrays import host_array, is_addressable
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Array, Tensor
-from minphi.eager.tracing import CATCHING, NUMBERS, Traced, trace_for
+from minphi.eager.tracing import CATCHING, NUMBERS, Arguments, Traced, meta_of, trace_for
 from minphi.eager.writes import WATCHES, note_write, region_at
 
 
@@ -40,7 +39,7 @@ class Activity(NamedTuple):
 
 # Each may wrap a call as it is bound. Whoever changes the list must then discard the bound calls.
 OBSERVERS: list[Callable[[Callable[..., Any], Activity], Callable[..., Any]]] = []
-_BY_TYPE: dict[type, TensorMeta | None] = {**NUMBERS, type(None): None}
+_BY_TYPE = {*NUMBERS, type(None)}  # operands that their type describes in full
 _ndarray, _new = np.ndarray, object.__new__
 
 
@@ -105,14 +104,6 @@ def call(name: str, /, *args: Any, **kwargs: Any) -> Array:
     return apply(op.name, operands, attributes, wanted, inplace)
 
 
-class Arguments(NamedTuple):
-    op: OpDef
-    operands: tuple[Any, ...]
-    attributes: tuple[Any, ...]
-    wanted: Any
-    inplace: bool
-
-
 def op_named(name: str) -> tuple[OpDef, bool]:
     """The op, and whether the name is that of its in-place form."""
     if not isinstance(name, str):
@@ -142,10 +133,9 @@ def bind_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Ar
 def metas_of(op: OpDef, operands: tuple[Any, ...]) -> Metas:
     def meta(name: str, operand: Any) -> TensorMeta | None:
         where = f"{op.name}: {name}"
-        plain = operand if isinstance(operand, TensorSpec) else plain_operand(operand, where)
-        if isinstance(plain, Tensor | TensorSpec):
-            return plain._meta
-        return _BY_TYPE[type(plain)] if type(plain) in _BY_TYPE else host_meta(plain, where)
+        if isinstance(operand, TensorSpec):
+            return operand._meta
+        return None if operand is None else meta_of(plain_operand(operand, where), where)
 
     op.check_count(len(operands), len(op.inputs))
     return tuple(map(meta, op.inputs, operands))
@@ -196,30 +186,34 @@ def _activity(plan: Plan, inplace: bool) -> Activity:
 
 
 def _checking_range(run: Run, plan: Plan) -> Run:
+    check = range_checker(plan)
+
     def checked(buffers: Sequence[Any]) -> Any:
-        check_range(plan, buffers)
+        check(buffers)
         return run(buffers)
 
     return checked
 
 
-def check_range(plan: Plan, operands: Sequence[Any]) -> None:
+def range_checker(plan: Plan) -> Callable[[Sequence[Any]], None]:
     """A Python int that the call's dtype cannot hold is refused, not wrapped."""
-    low, high = _range_of(plan.dtype)
-    for operand in operands:
-        if type(operand) is int and not low <= operand <= high:
-            name = next(n for n, o in zip(plan.op.inputs, operands, strict=True) if o is operand)
-            raise ValueError(
-                f"{plan.op.name}: {name}={operand} does not fit "
-                f"{plan.dtype}; use {low}..{high}, or cast the tensor to a wider dtype"
-            )
+    positions = [i for i, meta in enumerate(plan.inputs) if meta == NUMBERS[int]]
+    if plan.dtype in FLOATS:
+        low, high = -sys.float_info.max, sys.float_info.max
+    elif plan.dtype.kind == "b":
+        low, high = 0, 1
+    else:
+        low, high = np.iinfo(plan.dtype).min, np.iinfo(plan.dtype).max
 
+    def check(operands: Sequence[Any]) -> None:
+        for position in positions:
+            if not low <= operands[position] <= high:
+                raise ValueError(
+                    f"{plan.op.name}: {plan.op.inputs[position]}={operands[position]} does not fit "
+                    f"{plan.dtype}; use {low}..{high}, or cast the tensor to a wider dtype"
+                )
 
-@functools.cache
-def _range_of(dtype: DType) -> tuple[float, float]:
-    if dtype in FLOATS:
-        return -sys.float_info.max, sys.float_info.max
-    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return check
 
 
 def check_target(op: OpDef, target: Any) -> None:
@@ -246,9 +240,13 @@ def _apply_converted(
     converted = tuple(
         map(plain_operand, operands, (f"{name}: {argument}" for argument in op.inputs))
     )
-    if trace := trace_for(converted):
-        if inplace:
-            check_target(op, operands[op.inputs.index(op.inplace)])
+    trace, target = (
+        trace_for(converted),
+        Arguments(op, operands, attributes, wanted, inplace).target,
+    )
+    if inplace:
+        check_target(op, target)
+    if trace:
         for argument, operand in zip(op.inputs, operands, strict=True):
             is_live = CATCHING or (inplace and argument == op.inplace)
             if is_live and isinstance(operand, np.ndarray) and not is_addressable(operand):
@@ -256,13 +254,10 @@ def _apply_converted(
                     f"{name}: {argument} is byte-swapped or a packed record's field, which "
                     f"{trace.name} could only copy; pass an ordinary array"
                 )
-        return trace.apply(op, converted, attributes, wanted, inplace)
+        return trace.apply(Arguments(op, converted, attributes, wanted, inplace))
+    result = apply(name, converted, attributes, wanted, inplace)
     if not inplace:
-        return apply(name, converted, attributes, wanted)
-    position = op.inputs.index(op.inplace)
-    target = operands[position]
-    check_target(op, target)
-    result = apply(name, converted, attributes, wanted, inplace=True)
+        return result
     if isinstance(target, np.ndarray) and not is_addressable(target):
         target[...] = result
     return target

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -25,6 +25,21 @@ _RESULT_TYPES = (Tensor, np.ndarray, np.generic, int, float, str, list, type(Non
 clock = itertools.count()  # orders traces, and whatever is made during them
 
 
+class Arguments(NamedTuple):
+    """One call of an op."""
+
+    op: OpDef
+    operands: tuple[Any, ...]
+    attributes: tuple[Any, ...]
+    wanted: Any
+    inplace: bool
+
+    @property
+    def target(self) -> Any:
+        """The operand that an in-place call writes."""
+        return self.operands[self.op.inputs.index(self.op.inplace)] if self.inplace else None
+
+
 class Trace(ABC):
     """Of several, the newest handles a call, and hands the values inside it to the others."""
 
@@ -32,14 +47,7 @@ class Trace(ABC):
         self.name, self.level, self.is_open = name, next(clock), True
 
     @abstractmethod
-    def apply(
-        self,
-        op: OpDef,
-        operands: tuple[Any, ...],
-        attributes: tuple[Any, ...],
-        wanted: tuple[bool, ...] | None,
-        inplace: bool,
-    ) -> Any: ...
+    def apply(self, call: Arguments) -> Any: ...
 
     @abstractmethod
     def convert(self, operand: Any, target: TensorMeta) -> Any: ...
@@ -149,12 +157,21 @@ def meta_of(operand: Any, where: str = "") -> TensorMeta:
     return NUMBERS.get(type(operand)) or host_meta(operand, where)
 
 
+def buffer_of(operand: Any) -> Any:
+    """Of an untraced Tensor. A NumPy array or a number is its own."""
+    return operand._buffer if isinstance(operand, Tensor) else operand
+
+
+def check_function(name: str, f: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"{name}: got {f!r:.60}; pass a function first")
+
+
 def convert(operand: Any, target: TensorMeta) -> Any:
     """A new Tensor, or number, as `target` describes. A number fills every element."""
     if trace := trace_for([operand]):
         return trace.convert(operand, target)
-    buffer = operand._buffer if isinstance(operand, Tensor) else operand
-    result = cached_converter(meta_of(operand), target)(buffer)
+    result = cached_converter(meta_of(operand), target)(buffer_of(operand))
     return result if target.is_number else Tensor(target, result)
 
 
@@ -164,7 +181,7 @@ def with_kind_of(result: Any, model: Any) -> Any:
         return result._with_kind_of(model)
     if isinstance(model, Tensor):
         return Tensor(meta_of(result), result) if isinstance(result, np.ndarray) else result
-    return result._buffer if isinstance(result, Tensor) else result
+    return buffer_of(result)
 
 
 def _note_read(tensor: Tensor) -> None:

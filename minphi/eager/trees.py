@@ -19,6 +19,11 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
+def nesting_of(tree: Any) -> Any:
+    """The tree with None for each leaf, so that it keeps no array alive."""
+    return tree_map(lambda _: None, tree)
+
+
 def rebuilt(tree: Any, new_leaves: Iterable[Any]) -> Any:
     supply = iter(new_leaves)
     return tree_map(lambda _: next(supply), tree)

@@ -8,8 +8,7 @@ import numpy as np
 from minphi.core.backend import Buffer
 from minphi.core.devices import get_backend
 from minphi.core.meta import TensorMeta
-from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import Traced, clock, meta_of
+from minphi.eager.tracing import Traced, buffer_of, clock, meta_of
 
 # Empty unless a gradient is pending, so an in-place op usually does no more than test it.
 WATCHES: dict[int, tuple[int, int, "weakref.ref[Watch]"]] = {}
@@ -18,8 +17,8 @@ _MOST_WORK = 1000  # of NumPy's exact test, beyond which two views are taken to 
 
 class Region(NamedTuple):
     space: object  # a device, or a value of a program that has no memory yet
-    low: int = 0
-    high: int = 1
+    low: int
+    high: int
     buffer: Buffer = None
 
     def overlaps(self, other: "Region") -> bool:
@@ -41,7 +40,7 @@ def region_of(operand: Any) -> Region:
     if isinstance(operand, Traced):
         region: Region = operand._region()  # type: ignore[attr-defined]
         return region
-    return region_at(meta_of(operand), operand._buffer if isinstance(operand, Tensor) else operand)
+    return region_at(meta_of(operand), buffer_of(operand))
 
 
 class Watch:

@@ -14,6 +14,7 @@ from minphi.core.opdef import OpDef
 from minphi.eager.apply import apply, call
 from minphi.eager.tensor import Array
 from minphi.kernels.elementwise import ENGINES, UserFormulaKernel
+from minphi.kernels.funcs.captures import undecorated
 
 Formula = Callable[..., Any]
 _latest: dict[str, Any] = {}
@@ -79,7 +80,7 @@ def _gradient(forward_name: str, formula: Formula) -> Callable[..., Array]:
 
 
 def _unwrapped(formula: Any, where: str) -> tuple[FunctionType, tuple[str, ...]]:
-    function = getattr(formula, "py_func", None) or getattr(formula, "formula", formula)
+    function = undecorated(formula)
     if not isinstance(function, FunctionType):
         raise TypeError(f"{where}: got {formula!r}; decorate a Python function of scalars")
     signature = inspect.signature(function, follow_wrapped=False)

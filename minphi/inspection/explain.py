@@ -29,10 +29,10 @@ class Explanation:
 
 def explain(name: str, /, *args: Any, **attrs: Any) -> Explanation:
     """Takes the arguments of `call`, where a TensorSpec may stand for an array. Runs nothing."""
-    op, operands, attributes, wanted, inplace = bind_arguments(name, args, attrs)
+    op, operands, attributes, wanted, inplace = arguments = bind_arguments(name, args, attrs)
     wanted = None if wanted is None else op.check_wanted(wanted)
-    if inplace and not isinstance(target := operands[op.inputs.index(op.inplace)], TensorSpec):
-        check_target(op, target)
+    if inplace and not isinstance(arguments.target, TensorSpec):
+        check_target(op, arguments.target)
     call = check_call(op, metas_of(op, operands), op.check_attributes(attributes))
     selection = call.selection
     is_refused = selection.is_fallback and current_policy() == "error"

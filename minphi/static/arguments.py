@@ -14,7 +14,7 @@ from minphi.dispatch.transforms import copier, same_bytes
 from minphi.eager.apply import is_operand, plain_operand
 from minphi.eager.arrays import is_addressable
 from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import meta_of
+from minphi.eager.tracing import buffer_of, meta_of
 from minphi.static.replay import buffer_in
 from minphi.static.steps import Value
 
@@ -99,7 +99,7 @@ def _adapted(where: str, parameter: Parameter, argument: Any, afterwards: list[A
     assert parameter.value
     built = parameter.value.meta
     operand = plain_operand(argument, where)
-    meta, buffer = meta_of(operand, where), getattr(operand, "_buffer", operand)
+    meta, buffer = meta_of(operand, where), buffer_of(operand)
     if parameter.is_written and not _is_writable(argument, meta, buffer):
         raise ValueError(f"{where} is updated in place, but cannot be written to; pass a copy")
     if same_bytes(meta, built):

@@ -12,8 +12,8 @@ from minphi.dispatch.inplace import overlaps_itself
 from minphi.eager.apply import is_operand, plain_operand
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import meta_of
-from minphi.eager.trees import leaves, rebuilt, tree_map
+from minphi.eager.tracing import check_function, meta_of
+from minphi.eager.trees import leaves, nesting_of, rebuilt
 from minphi.static import passes
 from minphi.static.arguments import Parameter
 from minphi.static.program import Program, Result, values_of
@@ -26,8 +26,7 @@ def build(f: Callable[..., Any], *examples: Any, reuse_outputs: bool = False) ->
 
     With `reuse_outputs`, each call writes its results where the last one did.
     """
-    if not callable(f):
-        raise TypeError(f"build: got {f!r:.60}; pass a function first")
+    check_function("build", f)
     parameters = list(_parameters(f, examples))
     recorder = Recorder()
     nesting, results = _trace(recorder, f, examples, parameters)
@@ -40,9 +39,7 @@ def build(f: Callable[..., Any], *examples: Any, reuse_outputs: bool = False) ->
     for step in steps:
         if step.plan and step.fallback:
             permit_fallback(step.plan.selection)
-    return Program(
-        f, tree_map(lambda _: None, examples), parameters, steps, nesting, results, reuse_outputs
-    )
+    return Program(f, nesting_of(examples), parameters, steps, nesting, results, reuse_outputs)
 
 
 def _parameters(f: Callable[..., Any], examples: tuple[Any, ...]) -> Iterator[Parameter]:
@@ -91,4 +88,4 @@ def _trace(
         recorder.check_results(returned)
     finally:
         recorder.is_open = False
-    return tree_map(lambda _: None, returned), list(map(result, leaves(returned)))
+    return nesting_of(returned), list(map(result, leaves(returned)))

@@ -7,12 +7,11 @@ import numpy as np
 
 from minphi.core.dtypes import DType
 from minphi.core.meta import HOST, TensorMeta
-from minphi.core.opdef import OpDef
 from minphi.dispatch.inplace import check_inplace, writes_directly
 from minphi.dispatch.prepare import Plan, prepare
-from minphi.eager.apply import check_range, check_target
+from minphi.eager.apply import metas_of, range_checker
 from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import Trace, Traced, meta_of
+from minphi.eager.tracing import Arguments, Trace, Traced, buffer_of, meta_of
 from minphi.eager.writes import Region, note_write, region_at
 from minphi.static.constants import Constants
 from minphi.static.steps import Role, Step, Value
@@ -89,23 +88,13 @@ class Recorder(Trace):
                     f"{operand._trace.name} is tracing; pass it as an argument"
                 )
             return operand._value
-        buffer = operand._buffer if isinstance(operand, Tensor) else operand
+        buffer = buffer_of(operand)
         return None if buffer is None else self.constants.value(meta_of(operand), buffer)
 
-    def apply(
-        self,
-        op: OpDef,
-        operands: tuple[Any, ...],
-        attributes: tuple[Any, ...],
-        wanted: tuple[bool, ...] | None,
-        inplace: bool,
-    ) -> Any:
-        target = operands[op.inputs.index(op.inplace)] if inplace else None
-        if inplace:
-            check_target(op, target)
-        metas = tuple(None if operand is None else meta_of(operand) for operand in operands)
-        plan = prepare(op, metas, attributes, wanted)
-        check_range(plan, operands)
+    def apply(self, call: Arguments) -> Any:
+        (op, operands, attributes, wanted, inplace), target = call, call.target
+        plan = prepare(op, metas_of(op, operands), attributes, wanted)
+        range_checker(plan)(operands)
         inputs = self._handed(plan, map(self.value_of, operands))
         if inplace:
             value = self.value_of(target)

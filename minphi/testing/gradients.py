@@ -92,10 +92,11 @@ def check_by_differences(kernel: Kernel, values: Values, reference: Reference) -
             / step
             * max(mean_size(c) for c in centre if c is not None)
         )
+        scale = mean_size(slopes)
         for at, (right, left) in zip(places, slopes, strict=True):
             want, got = (right + left) / 2, float(gradient[at])
             # At a kink the two sides differ, and anything between them will do.
-            bound = tolerance * (abs(want) + mean_size(slopes)) + abs(right - left)
+            bound = tolerance * (abs(want) + scale) + abs(right - left)
             bound += blur / (abs(float(values[name][at])) or 1)
             is_known = np.isfinite(want) and (is_defined or (want != 0 and np.isfinite(got)))
             if is_known and not abs(got - want) <= bound:

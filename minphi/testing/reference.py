@@ -11,6 +11,7 @@ from minphi.core.dtypes import DTYPES, FLOAT64, FLOATS, DType
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel, PlannedKernel
 from minphi.core.keys import Layout
+from minphi.core.meta import Shape
 from minphi.core.opdef import OpDef
 from minphi.infermeta import is_elementwise
 from minphi.testing.cases import arrays_of, with_dtype
@@ -78,7 +79,10 @@ def kernel_reference(checked: Kernel) -> Reference:
                 raise
             raise ReferenceFailed(f"the reference, {name}, {fault}") from fault
         pairs = zip(results, shapes, strict=True)
-        return [None if r is None or shape is None else _summed_to(r, shape) for r, shape in pairs]
+        return [
+            None if r is None or shape is None else np.asarray(sum_to(r, shape, dtype=FLOAT64))
+            for r, shape in pairs
+        ]
 
     itself = "its own result on contiguous input of full size"
     return Reference(itself if kernel is checked else name, dtype, compute, kernel)
@@ -97,12 +101,11 @@ def _broadcast(op: OpDef, values: Values, dtype: DType) -> Values:
     return values | {name: np.full(full, values[name], dtype) for name in names}
 
 
-def _summed_to(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    if array.shape == shape:
-        return array
+def sum_to(array: Any, shape: Shape, **options: Any) -> Any:
+    """Undoes broadcasting, for NumPy, torch and JAX arrays alike."""
     padded = (1,) * (array.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != array.shape[axis])
-    return np.asarray(array.sum(axes, dtype=FLOAT64)).reshape(shape)
+    return (array.sum(axes, **options) if axes else array).reshape(shape)
 
 
 def mean_size(array: NDArray[Any]) -> float:
