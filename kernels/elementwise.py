@@ -66,8 +66,8 @@ def _bind(loops: list[Loop], signature: Signature) -> Launch:
     if len(launches) == 1:
         return launches[0]
 
-    def launch_all(*buffers: Any) -> None:
+    def launch_all(*addresses: Any) -> None:
         for launch in launches:
-            launch(*buffers)
+            launch(*addresses)
 
     return launch_all

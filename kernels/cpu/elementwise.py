@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,26 +64,21 @@ def bind_loop(loop: Loop, backend: Backend) -> Launch:
     constants = struct.pack(f"{len(words)}q", *words)
     codes = "".join(operand.struct_code for operand in body.operands)
     pack = struct.Struct(f"{codes}Q{len(constants)}s").pack
-    sources = [(p, op.by_value) for p, op in zip(loop.positions, body.operands, strict=True)]
-    has_partials = body.sums and schedule.splits > 1
+    operands = itemgetter(*loop.positions)
 
-    def launch(*buffers: Any) -> None:
-        operands = [buffers[p] if by_value else address_of(buffers[p]) for p, by_value in sources]
-        if not has_partials:
-            run(pack(*operands, 0, constants))
-        else:
-            partials = np.empty(schedule.splits * schedule.kept, body.dtype)
-            run(packed := pack(*operands, address_of(partials), constants))
-            kernel(packed, COMBINE)
+    def launch_and_combine(*addresses: Any) -> None:
+        partials = np.empty(schedule.splits * schedule.kept, body.dtype)
+        run(packed := pack(*operands(addresses), address_of(partials), constants), 0)
+        kernel(packed, COMBINE)
 
-    def fixed(*buffers: Any) -> Callable[[], None]:
-        operands = [buffers[p] if by_value else address_of(buffers[p]) for p, by_value in sources]
-        words = pack(*operands, 0, constants)
-        return partial(kernel, words, 0) if tasks == 1 else partial(run, words)
+    def launch(*addresses: Any) -> None:
+        run(pack(*operands(addresses), 0, constants), 0)
 
-    if not has_partials:
-        launch.fixed = fixed  # type: ignore[attr-defined]
-    return launch
+    def fixed(*addresses: Any) -> Callable[[], None]:
+        return partial(run, pack(*operands(addresses), 0, constants), 0)
+
+    launch.fixed = fixed  # type: ignore[attr-defined]
+    return launch_and_combine if body.sums and schedule.splits > 1 else launch
 
 
 def plan_schedule(loop: Loop) -> Schedule:

@@ -2,7 +2,7 @@
 
 import struct
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -76,20 +76,20 @@ class _Kthvalue(PlannedKernel):
         constants = struct.pack(f"{len(words)}q", *words)
         pack = struct.Struct(f"7Q{len(constants)}s").pack
 
-        def launch(x: Any, out: Any, indices: Any) -> None:
+        def launch(x: int, out: int, indices: int) -> None:
             scratch = allocate(schedule.scratch_elements * itemsize)
-            addresses = address_of(x), address_of(out), address_of(indices), scratch.pointer
+            addresses = x, out, indices, scratch.pointer
             if not schedule.shares_rows:
-                run(pack(*addresses, 0, 0, 0, constants))
+                run(pack(*addresses, 0, 0, 0, constants), 0)
                 return
             tally = np.empty(TALLY_WORDS * (schedule.tasks + 1), np.int64)
             for row in range(rows.total):
                 stage = {p: pack(*addresses, address_of(tally), p, row, constants) for p in Phase}
                 kernel(stage[Phase.BRACKET], 0)
                 while tally[SKIP] < 0:  # a bracket that missed is moved, and cannot miss again
-                    run(stage[Phase.SIFT])
+                    run(stage[Phase.SIFT], 0)
                     kernel(stage[Phase.SELECT], 0)
-                run(stage[Phase.COUNT])
+                run(stage[Phase.COUNT], 0)
                 kernel(stage[Phase.LOCATE], 0)
 
         return launch
@@ -104,9 +104,9 @@ class _KthvalueGrad(PlannedKernel):
         words += space_words(rows.space, rows.itemsizes)
         pack = struct.Struct(f"3Q{len(words)}q").pack
 
-        def launch(x: Any, indices: Any, out_grad: Any, x_grad: Any) -> None:
+        def launch(x: None, indices: int, out_grad: int, x_grad: int) -> None:
             fill(0, x_grad)
-            scatter(pack(address_of(x_grad), address_of(indices), address_of(out_grad), *words), 0)
+            scatter(pack(x_grad, indices, out_grad, *words), 0)
 
         return launch
 

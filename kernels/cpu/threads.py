@@ -9,7 +9,6 @@ and never waits for a sleeper. Tasks are cut by shape alone, so the thread count
 import ctypes
 import os
 import threading
-from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -69,16 +68,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_team.cache_clear)
 
 
-def runner(kernel: NativeKernel, tasks: int) -> Callable[[bytes], None]:
-    """A function that runs tasks 0..tasks-1 of `kernel` on the words given to it."""
+def runner(kernel: NativeKernel, tasks: int) -> NativeKernel:
+    """`kernel` with all of its tasks as task 0, so that a single task needs no wrapper."""
     # Loaded even for one task, so that a larger shape later compiles nothing.
     serve = load_kernel("minphi.kernels.cpu.threads_code:build", None)
     if tasks == 1:
-        return lambda words: kernel(words, 0)
+        return kernel
     address: Any = ctypes.cast(kernel, ctypes.c_void_p).value  # type: ignore[arg-type]
     helpers = min(tasks, thread_count()) - 1
 
-    def run(words: bytes) -> None:
+    def run(words: bytes, _: int) -> None:
         team = _team()
         if helpers <= 0 or team.in_use.locked():
             for task in range(tasks):

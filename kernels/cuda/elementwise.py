@@ -3,13 +3,14 @@
 import struct
 from collections.abc import Callable
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 from minphi.backends.cuda.backend import CudaBackend
 from minphi.backends.cuda.launch import launcher
 from minphi.core.kernel import Launch
 from minphi.kernels.cuda.native import load_cubin
-from minphi.kernels.cuda.tiling import THREADS, Access, Variant, plan_tiling, plan_variant
+from minphi.kernels.cuda.tiling import THREADS, Access, plan_tiling, plan_variant
 from minphi.kernels.funcs.loops import Loop
 from minphi.kernels.funcs.spaces import count, divisor_words
 
@@ -30,20 +31,21 @@ def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
         cubin = load_cubin(BUILDER, variant._replace(access=tuple(access)), backend.capability)
         return launcher(backend, cubin, (blocks, splits), THREADS, codes, constants)
 
-    sources = [(p, _alignment_mask(variant, n)) for n, p in enumerate(loop.positions)]
+    operands = itemgetter(*loop.positions)
+    masks = [  # the address bits that must be clear for an operand's vector accesses
+        (n, variant.width * operand.dtype.itemsize - 1)
+        for n, operand in enumerate(body.operands)
+        if not operand.by_value and variant.access[n] is Access.VECTOR
+    ]
     partial_bytes = backend.pool.size_class(splits * count(loop.kept) * body.dtype.itemsize)
     sums, aligned = body.sums, launcher_for(())
 
-    def launch(*buffers: Any) -> None:
-        values: list[Any] = []
+    def launch(*addresses: Any) -> None:
+        values = operands(addresses)
         unaligned: tuple[int, ...] = ()
-        for position, mask in sources:
-            value = buffers[position]
-            if mask is not None:
-                value = value.pointer
-                if value & mask:
-                    unaligned += (len(values),)
-            values.append(value)
+        for n, mask in masks:
+            if values[n] & mask:
+                unaligned += (n,)
         if splits > 1:
             stream = backend.thread.stream
             partials = stream.pool.take(partial_bytes)
@@ -53,11 +55,3 @@ def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
         (launcher_for(unaligned) if unaligned else aligned)(values)
 
     return launch
-
-
-def _alignment_mask(variant: Variant, n: int) -> int | None:
-    """The address bits that must be clear for operand n's vector accesses; None for a number."""
-    operand = variant.body.operands[n]
-    if operand.by_value:
-        return None
-    return variant.width * operand.dtype.itemsize - 1 if variant.access[n] is Access.VECTOR else 0

@@ -6,7 +6,6 @@ Selecting a kernel imports this module, also where CUDA is not installed, so CUD
 import struct
 from typing import TYPE_CHECKING, cast
 
-from minphi.core.backend import Memory
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.kernels.cuda.native import load_cubin
 from minphi.kernels.cuda.selection import Variant, plan_selection
@@ -42,16 +41,14 @@ class _Kthvalue(PlannedKernel):
         constants = _constants(rows, k - 1, choice.lanes.bit_length() - 1)
         run = launcher(backend, cubin, choice.grid, choice.threads, "QQQQQq", constants)
 
-        def launch_once(x: Memory, out: Memory, indices: Memory) -> None:
-            run((x.pointer, out.pointer, indices.pointer, 0, 0, 0))
+        def launch_once(x: int, out: int, indices: int) -> None:
+            run((x, out, indices, 0, 0, 0))
 
-        def launch_steps(x: Memory, out: Memory, indices: Memory) -> None:
+        def launch_steps(x: int, out: int, indices: int) -> None:
             records = backend.allocate(choice.scratch_bytes)
-            pointers = [
-                m.pointer for m in (x, out, indices, records, backend.thread.stream.counters)
-            ]
+            counters = backend.thread.stream.counters
             for stage in range(choice.launches):
-                run((*pointers, stage))
+                run((x, out, indices, records.pointer, counters.pointer, stage))
 
         return launch_once if choice.launches == 1 else launch_steps
 
@@ -73,9 +70,9 @@ class _KthvalueGrad(PlannedKernel):
         grid = ceil_div(rows.total, SCATTER_THREADS), 1
         scatter = launcher(backend, cubin, grid, SCATTER_THREADS, "QQQ", _constants(rows))
 
-        def launch(x: Memory, indices: Memory, out_grad: Memory, x_grad: Memory) -> None:
+        def launch(x: None, indices: int, out_grad: int, x_grad: int) -> None:
             fill(0, x_grad)
-            scatter((x_grad.pointer, indices.pointer, out_grad.pointer))
+            scatter((x_grad, indices, out_grad))
 
         return launch
 

@@ -45,7 +45,7 @@ class Body(NamedTuple):
 @dataclass(frozen=True)
 class Loop:
     body: Body
-    positions: tuple[int, ...]  # of each operand among the launch's buffers
+    positions: tuple[int, ...]  # of each operand among the launch's arguments
     lead: int  # the operand whose memory order the loop follows
     kept: Space  # the dimensions of the sum's output; empty when there is no sum
     swept: Space  # the dimensions that it is summed over; all of them when there is no sum

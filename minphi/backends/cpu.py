@@ -19,13 +19,13 @@ from minphi.core.meta import TensorMeta
 _POOLED_BYTES = 128 << 10
 _CACHE_LINE = 64
 
-_word_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__
+word_at = ctypes.c_size_t.from_address
+DATA_FIELD = object.__basicsize__
 
 
 def address_of(array: NDArray[Any]) -> int:
     """`array.ctypes.data`, ten times sooner. NumPy's ABI puts it right after the object header."""
-    return _word_at(id(array) + _DATA_FIELD).value
+    return word_at(id(array) + DATA_FIELD).value
 
 
 class _Exporter:

@@ -1,7 +1,7 @@
 """A registered kernel, and the two forms that its code can take.
 
 A plain kernel is a function of (context, arguments..., outputs...). A `PlannedKernel` does its
-thinking once for each signature and returns a function of the buffers alone.
+thinking once for each signature and returns a function of the addresses alone.
 """
 
 import inspect
@@ -17,9 +17,9 @@ from minphi.core.keys import KernelKey
 from minphi.core.meta import TensorMeta
 from minphi.core.opdef import OpDef
 
-# Takes one buffer or number for each input, then one buffer for each output. An absent input and
-# an unwanted output are None. A `no_need_buffer` input is left on whatever device it was on.
-# It may have `fixed`: from buffers that outlive the result, to a quicker function of nothing.
+# Takes a number or a tensor for each input, then a tensor for each output. An absent input and an
+# unwanted output are None. A planned kernel gets each tensor as an address, and None for a
+# `no_need_buffer` input. Its launch may have `fixed`: from those, to a quicker function of nothing.
 Launch: TypeAlias = Callable[..., None]
 
 

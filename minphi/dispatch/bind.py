@@ -10,9 +10,10 @@ from minphi.core.devices import get_backend
 from minphi.core.dtypes import as_dtype
 from minphi.core.kernel import Launch, PlannedKernel, Signature, check_plain_kernel
 from minphi.core.meta import TensorMeta, dense_meta
+from minphi.dispatch.addresses import planned_launch
 from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.prepare import Metas, Plan
-from minphi.dispatch.transforms import converter
+from minphi.dispatch.transforms import converter, copier
 
 # One buffer or number for each input -> the output's buffer, or a list if there are several.
 Run = Callable[[Sequence[Buffer]], Any]
@@ -39,9 +40,8 @@ class KernelContext:
 
 
 def bind(plan: Plan) -> Run:
-    backend = get_backend(plan.kernel_device)
-    launch = bind_kernel(plan, plan.kernel_outputs)
-    allocators = [backend.allocator(meta) if meta else _nothing for meta in plan.kernel_outputs]
+    backend, launch = get_backend(plan.device), bind_into(plan)
+    allocators = [backend.allocator(meta) if meta else _nothing for meta in plan.outputs]
     first = allocators[0]
 
     def run_single(buffers: Sequence[Buffer]) -> Buffer:
@@ -54,17 +54,31 @@ def bind(plan: Plan) -> Run:
         launch(*buffers, *outputs)
         return outputs
 
-    run = run_single if len(allocators) == 1 else run_several
-    if plan.outputs == plan.kernel_outputs:
-        return run
-    home, restore = get_backend(plan.device), _transform(plan.kernel_outputs, plan.outputs)
+    return run_single if len(allocators) == 1 else run_several
 
-    def run_and_restore(buffers: Sequence[Buffer]) -> Any:
+
+def bind_into(plan: Plan) -> Launch:
+    """The whole plan, as a function of the inputs and of results that the caller allocated."""
+    launch, count = bind_kernel(plan, plan.kernel_outputs), len(plan.inputs)
+    if plan.outputs == plan.kernel_outputs:
+        return launch
+    home, backend = get_backend(plan.device), get_backend(plan.kernel_device)
+    pairs = enumerate(zip(plan.kernel_outputs, plan.outputs, strict=True), count)
+    detours = {
+        position: (backend.allocator(written), copier(written, result))
+        for position, (written, result) in pairs
+        if written and result and written != result
+    }
+
+    def launch_and_restore(*buffers: Buffer) -> None:
         if plan.selection.is_fallback:
             permit_fallback(plan.selection, home)
-        return restore([run(buffers)])[0] if run is run_single else restore(run(buffers))
+        written = [detours[i][0]() if i in detours else b for i, b in enumerate(buffers)]
+        launch(*written)
+        for position, (_, copy) in detours.items():
+            copy(written[position], buffers[position])
 
-    return run_and_restore
+    return launch_and_restore
 
 
 def bind_kernel(plan: Plan, outputs: Metas) -> Launch:
@@ -75,7 +89,9 @@ def bind_kernel(plan: Plan, outputs: Metas) -> Launch:
     if isinstance(code, PlannedKernel):
         inputs = dict(zip(op.inputs, plan.kernel_inputs, strict=True))
         attributes = dict(zip(op.arguments[len(inputs) :], plan.attributes, strict=True))
-        launch = code.plan(Signature(backend, plan.dtype, inputs, attributes, outputs))
+        launch = planned_launch(
+            code, Signature(backend, plan.dtype, inputs, attributes, outputs), plan.unread
+        )
     else:
         launch = _plain_launch(code, plan, backend, outputs)
     if plan.inputs == plan.kernel_inputs:

@@ -13,6 +13,7 @@ from minphi.core.dtypes import FLOATS
 from minphi.core.factory import KernelFactory, remember
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.core.meta import HOST, TensorMeta, dense_meta, number_meta
+from minphi.dispatch.addresses import planned_launch
 
 
 def converter(source: TensorMeta, target: TensorMeta) -> Callable[[Buffer], Buffer]:
@@ -47,7 +48,9 @@ def copier(source: TensorMeta, target: TensorMeta) -> Launch:
     if source.device == target.device:
         if cast := _device_cast(source):
             backend = get_backend(source.device)
-            return cast.plan(Signature(backend, source.dtype, {"x": source}, {}, (target,)))
+            return planned_launch(
+                cast, Signature(backend, source.dtype, {"x": source}, {}, (target,))
+            )
     elif same_bytes(source, target) and _is_dense(source):
         if source.device == HOST:
             return lambda array, memory: _upload(array, memory, target)
@@ -75,8 +78,8 @@ def _filler(source: TensorMeta, target: TensorMeta) -> Launch:
         return fill
     if cast := _device_cast(target):  # which a CUDA graph can hold, unlike an upload
         number = number_meta(target.dtype)
-        return cast.plan(
-            Signature(get_backend(target.device), target.dtype, {"x": number}, {}, (target,))
+        return planned_launch(
+            cast, Signature(get_backend(target.device), target.dtype, {"x": number}, {}, (target,))
         )
     return _through(source, dense_meta(target.shape, target.dtype, HOST), target)
 
