@@ -40,6 +40,10 @@ class UserFormulaKernel(PlannedKernel):
         self._op, self._formula, self._reads = op, formula, reads
         self._frozen: FunctionType | None = None
 
+    def parts(self) -> tuple[FunctionType, tuple[str, ...]]:
+        """The arguments, after the op, of a kernel that computes what this one would now."""
+        return self._frozen or frozen(self._formula), tuple(self._reads)
+
     def plan(self, signature: Signature) -> Launch:
         try:
             formula = self._frozen or frozen(self._formula)

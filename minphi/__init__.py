@@ -7,7 +7,7 @@ from minphi.codegen.errors import SpecError
 from minphi.core.backend import Backend, Memory
 from minphi.core.devices import declare_backend, register_backend, release_memory, synchronize
 from minphi.core.errors import DeviceError, FallbackWarning, KernelNotFoundError
-from minphi.core.factory import KernelFactory, Origin, kernels_of
+from minphi.core.factory import BUILT_IN, KernelFactory, kernels_of
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.listing import list_kernels
 from minphi.dispatch.fallback import fallback
@@ -60,6 +60,4 @@ __all__ += api.__all__
 
 declare_backend("CPU", "minphi.backends.cpu:CpuBackend")
 declare_backend("GPU", "minphi.backends.cuda.install:open_gpu")
-KernelFactory.define(
-    dict.fromkeys(op_table.OPS, Origin("the built-in ops.yaml")), kernels_of(op_table.KERNELS)
-)
+KernelFactory.define(dict.fromkeys(op_table.OPS, BUILT_IN), kernels_of(op_table.KERNELS))

@@ -1,6 +1,5 @@
 """Shape rules: each validates a call and states its outputs, from metadata alone."""
 
-import operator
 import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -8,7 +7,7 @@ from typing import Any, TypeAlias
 
 from minphi.core.dtypes import FLOATS, INT64, DType, as_dtype
 from minphi.core.factory import KernelFactory
-from minphi.core.meta import Shape, TensorMeta
+from minphi.core.meta import Shape, TensorMeta, as_size
 from minphi.core.opdef import OpDef
 
 Output: TypeAlias = tuple[Shape, DType] | None
@@ -32,13 +31,13 @@ class InferContext:
         shapes = {name: self.tensors[name].shape for name in names}
         result = []
         for axis in range(-max(map(len, shapes.values())), 0):
-            sizes = {shape[axis] for shape in shapes.values() if len(shape) >= -axis} - {1}
-            if len(sizes) > 1:
+            sizes = [s[axis] for s in shapes.values() if len(s) >= -axis and s[axis] != 1]
+            if any(size != sizes[0] for size in sizes):
                 given = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
                 raise ValueError(
                     f"{self.op}: cannot broadcast {given}; make the sizes on axis {axis} equal or 1"
                 )
-            result.append(sizes.pop() if sizes else 1)
+            result.append(sizes[0] if sizes else 1)
         return tuple(result)
 
     def axis(self, axis: int, shape: Shape) -> int:
@@ -47,7 +46,7 @@ class InferContext:
             raise IndexError(
                 f"{self.op}: axis={axis} is out of range for shape {shape}; use {-rank}..{rank - 1}"
             )
-        return axis % rank
+        return int(axis) % rank
 
 
 def infer_outputs(op: OpDef, dtype: DType, arguments: dict[str, Any]) -> Outputs:
@@ -104,7 +103,7 @@ def _apply_rule(op: OpDef, caller: str, dtype: DType, arguments: dict[str, Any])
 
 
 def _checked(shape: Iterable[int], dtype: Any) -> Output:
-    sizes = tuple(map(operator.index, shape))
+    sizes = tuple(map(as_size, shape))
     if any(size < 0 for size in sizes):
         raise ValueError(sizes)
     return sizes, as_dtype(dtype, "")

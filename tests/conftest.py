@@ -113,3 +113,11 @@ def command(capsys):
         return printed.out + printed.err
 
     return command
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def cuda_or_cpu(request):
+    """A device of torch's."""
+    if request.param == "cuda" and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this build of torch cannot use the GPU")
+    return request.param

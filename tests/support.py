@@ -92,3 +92,12 @@ def run_python(code, **environment):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+AXPY = """
+- op : axpy
+  args : (Tensor x, Tensor y, float alpha = 1.0)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta, param : [x, y]}
+  kernel : {func : axpy, data_type : x}
+"""

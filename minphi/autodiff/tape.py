@@ -6,10 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from minphi.core.dtypes import FLOATS
-from minphi.core.factory import KernelFactory
 from minphi.core.meta import HOST, TensorMeta, dense_meta
-from minphi.core.opdef import OpDef
 from minphi.eager.apply import apply
+from minphi.eager.backward import Backward
 from minphi.eager.tensor import Tensor
 from minphi.eager.tracing import Arguments, Trace, Traced, convert, meta_of
 from minphi.eager.writes import Region, Watch, region_of
@@ -82,7 +81,7 @@ class Tape(Trace):
     def apply(self, call: Arguments) -> Any:
         (op, operands, attributes, wanted, inplace), target = call, call.target
         nodes, values = list(map(self.node_of, operands)), tuple(map(self.value_of, operands))
-        backward = _Backward(op, nodes)
+        backward = Backward(op, [name for name, node in zip(op.inputs, nodes, strict=True) if node])
         known = dict(zip(op.arguments, values + attributes, strict=True))
         if inplace:
             if not self.node_of(target):
@@ -97,9 +96,9 @@ class Tape(Trace):
 
         result = apply(op.name, values, attributes, wanted, inplace)
         results = result if len(op.outputs) > 1 else (result,)
-        backward.save(known | dict(zip(op.outputs, results, strict=True)))
+        run = _saving(backward, known | dict(zip(op.outputs, results, strict=True)))
         outputs = list(map(self._traced, results))
-        self._records.append(Record(nodes, list(map(self.node_of, outputs)), backward))
+        self._records.append(Record(nodes, list(map(self.node_of, outputs)), run))
         if isinstance(target, Variable):
             target._node, target._watch = outputs[0]._node, target._watch and Watch(target)
             return target
@@ -139,76 +138,21 @@ class Tape(Trace):
         )
 
 
-class _Backward:
-    """The backward ops that one call needs, and what they read of it."""
+def _saving(backward: Backward, known: dict[str, Any]) -> Callable[[list[Any]], list[Any]]:
+    """A record's function, which keeps only those of the call's tensors that it reads."""
+    watches = {}
+    for name in backward.op.inputs + backward.op.outputs:
+        if known[name] is None or (meta := meta_of(known[name])).is_number:
+            continue
+        if name in backward.reads:
+            watches[name] = Watch(known[name])
+        else:
+            known[name] = Tensor(_dense(meta), None)
 
-    def __init__(self, op: OpDef, inputs: Sequence[Node | None]) -> None:
-        self._op = op
-        self._needed = {name for name, node in zip(op.inputs, inputs, strict=True) if node}
-        gradient_ops = map(KernelFactory.op, op.backward)
-        self._ops = [one for one in gradient_ops if self._needed & {*self._given_by(one)}]
-        self._sources = {
-            one.name: {n: one.source_of(n, op) for n in one.arguments} for one in self._ops
-        }
-        self.reads = {
-            source
-            for one in self._ops
-            for name, (source, is_gradient) in self._sources[one.name].items()
-            if not is_gradient and name in one.kernel_arguments and name not in one.no_need_buffer
-        }
+    def zeros_like(name: str) -> Any:
+        return convert(0, _dense(meta_of(known[name])))
 
-    def save(self, known: dict[str, Any]) -> None:
-        self._saved, self._watches = known, dict[str, Watch]()
-        for name in self._op.inputs + self._op.outputs:
-            if known[name] is None or (meta := meta_of(known[name])).is_number:
-                continue
-            if name in self.reads:
-                self._watches[name] = Watch(known[name])
-            else:
-                known[name] = Tensor(_dense(meta), None)
-
-    def __call__(self, given: list[Any]) -> list[Any]:
-        op = self._op
-        gradients = {n: g for n, g in zip(op.outputs, given, strict=True) if g is not None}
-        self._check(gradients)
-        found: dict[str, Any] = {}
-        for one in self._ops:
-            values = [self._argument(one, name, gradients) for name in one.arguments]
-            sources, count = self._given_by(one), len(one.inputs)
-            wanted = [name in self._needed for name in sources] if len(sources) > 1 else None
-            results = apply(one.name, tuple(values[:count]), tuple(values[count:]), wanted)
-            found |= zip(sources, results if wanted else [results], strict=True)
-        return [found.get(name) for name in op.inputs]
-
-    def _given_by(self, gradient_op: OpDef) -> list[str]:
-        return [gradient_op.source_of(name, self._op)[0] for name in gradient_op.outputs]
-
-    def _argument(self, gradient_op: OpDef, name: str, gradients: dict[str, Any]) -> Any:
-        source, is_gradient = self._sources[gradient_op.name][name]
-        if not source:
-            return next(a.default for a in gradient_op.attributes if a.name == name)
-        if not is_gradient:
-            return self._saved[source]
-        if source in gradients or name in gradient_op.optional:
-            return gradients.get(source)
-        return convert(0, _dense(meta_of(self._saved[source])))
-
-    def _check(self, gradients: dict[str, Any]) -> None:
-        op = self._op
-        taken = {source for sources in self._sources.values() for source in sources.values()}
-        missing = self._needed - {name for one in self._ops for name in self._given_by(one)}
-        missing = missing or {name for name in gradients if (name, True) not in taken}
-        if missing:
-            remedy = "add a `backward` entry that covers it, or a `.gradient` formula"
-            if op.forward:
-                remedy = "second-order gradients need a `backward` entry on this backward op"
-            raise NotImplementedError(f"{op.name}: no gradient for {min(missing)}; {remedy}")
-        for name, watch in self._watches.items():
-            if watch.overwritten_by:
-                raise RuntimeError(
-                    f"{op.name}: its gradient needs {name}, which {watch.overwritten_by} has "
-                    "overwritten in place; use the out-of-place op, or take the gradient first"
-                )
+    return partial(backward.run, apply, known.__getitem__, zeros_like, watches)
 
 
 def _dense(meta: TensorMeta) -> TensorMeta:

@@ -8,11 +8,13 @@ import numpy as np
 
 from minphi.autodiff.tape import Node, Tape, Variable
 from minphi.core.dtypes import FLOATS
-from minphi.eager.apply import is_operand, plain_operand
 from minphi.eager.arrays import is_addressable
+from minphi.eager.foreign import adapter_of, is_foreign, records_ops
+from minphi.eager.operands import describe, is_operand, plain_operand
 from minphi.eager.tensor import Tensor
 from minphi.eager.tracing import Traced, check_function, convert, meta_of, with_kind_of
 from minphi.eager.trees import leaves, leaves_like, nesting_of, rebuilt, tree_map
+from minphi.eager.visit import Visit
 
 Function = Callable[..., Any]
 
@@ -64,7 +66,7 @@ def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Fun
             return f(*replaced.values(), **kwargs)
 
         out, pullback = _vjp(name, of_chosen, tuple(chosen.values()))
-        if not _is_float(out, name) or meta_of(plain_operand(out, name)).size != 1:
+        if not _is_float(out, name) or describe(out, name).size != 1:
             error = ValueError if _is_float(out, name) else TypeError
             raise error(
                 f"{name}: the function returned {_described(out)}, not a float scalar; "
@@ -79,6 +81,38 @@ def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Fun
 
 def _vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Function]:
     check_function(name, f)
+    if not any(map(is_foreign, leaves(args))):
+        return _plain_vjp(name, f, args)
+    with _visiting(name, args) as visit:
+        out, plain_pullback = _plain_vjp(name, f, rebuilt(args, visit.operands))
+        out = tree_map(visit.handed_back, out)
+    visit.forget_arrays()
+    nesting, adapters = nesting_of(args), list(map(adapter_of, leaves(args)))
+
+    def pullback(*out_grad: Any) -> tuple[Any, ...]:
+        with _visiting(name, out_grad, visit) as again:
+            gradients = leaves(plain_pullback(*rebuilt(out_grad, again.operands)))
+            pairs = zip(gradients, adapters, strict=True)
+            kinds = [
+                adapter.wrap(g) if adapter and type(g) is Tensor else g for g, adapter in pairs
+            ]
+        results: tuple[Any, ...] = rebuilt(nesting, kinds)
+        return results
+
+    return out, pullback
+
+
+def _visiting(name: str, tree: Any, earlier: Visit | None = None) -> Visit:
+    given = leaves(tree)
+    for array in filter(records_ops, given):
+        raise TypeError(
+            f"{name}: got a {type(array).__name__} whose own library follows its ops; use that "
+            "library's gradients or the backward ops, or pass its .detach() or .compute()"
+        )
+    return Visit(given, [f"{name}: an argument"] * len(given)).of_function(earlier)
+
+
+def _plain_vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Function]:
     tape = Tape(name)
 
     def traced(leaf: Any) -> Any:
@@ -147,10 +181,10 @@ def _kind(value: Any) -> Any:
 
 
 def _is_float(leaf: Any, name: str) -> bool:
-    return is_operand(leaf) and meta_of(plain_operand(leaf, name)).dtype in FLOATS
+    return is_operand(leaf) and describe(leaf, name).dtype in FLOATS
 
 
 def _described(leaf: Any) -> str:
     if is_operand(leaf) and not isinstance(leaf, int | float):
-        return str(meta_of(plain_operand(leaf, "")))
+        return str(describe(leaf, ""))
     return f"a {type(leaf).__name__}"

@@ -33,7 +33,7 @@ class _Exporter:
         self.memory = memory
         self.__array_interface__ = {
             "version": 3,
-            "data": (memory.pointer, False),
+            "data": (memory.pointer, not memory.writeable),
             "shape": meta.shape,
             "strides": meta.byte_strides(),
             "typestr": f"<u{meta.dtype.itemsize}",  # the protocol cannot name bfloat16
@@ -42,6 +42,8 @@ class _Exporter:
 
 def array_over(memory: Memory, meta: TensorMeta) -> NDArray[Any]:
     """An array at `memory`'s address, which keeps `memory` alive."""
+    if not memory.pointer:  # as another library's empty tensor has
+        return np.empty(meta.shape, meta.dtype)
     return np.asarray(_Exporter(memory, meta)).view(meta.dtype)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from minphi.bench.calls import CallWorkload, measure_call
 from minphi.bench.peers import PEERS, Minphi, Peer, Step
 from minphi.bench.programs import ProgramWorkload, measure_program
 from minphi.bench.timing import Timing, Trial
@@ -38,7 +39,7 @@ class Benchmark:
 
     def run(
         self,
-        workloads: Sequence[Workload | ProgramWorkload],
+        workloads: Sequence[Workload | ProgramWorkload | CallWorkload],
         peer_names: Sequence[str],
         starting: Callable[[str], None],
     ) -> dict[str, Any]:
@@ -59,11 +60,14 @@ class Benchmark:
             eager = [peer for peer in peers if peer.name in ("minphi", "torch")]
             streaming = self.measure(_STREAMING, eager)["device_us"]
             bandwidth = _STREAMING.bytes_moved / min(streaming.values()) * 1e6
-            rows, programs = [], []
+            rows, programs, calls = [], [], []
             for workload in workloads:
                 starting(workload.id)
                 if isinstance(workload, ProgramWorkload):
                     programs.append(measure_program(workload, device, peers, self.rounds))
+                    continue
+                if isinstance(workload, CallWorkload):
+                    calls.append(measure_call(workload, device, peers, self.rounds))
                     continue
                 row = self.measure(workload, peers)
                 row["bandwidth_share"] = row["bytes"] / bandwidth / row["device_us"]["minphi"] * 1e6
@@ -90,6 +94,7 @@ class Benchmark:
             "bandwidth_bytes_per_second": bandwidth,
             "rows": rows,
             "programs": programs,
+            "calls": calls,
         }
 
     def measure(self, workload: Workload, peers: Sequence[Peer]) -> Row:

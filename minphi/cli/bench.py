@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
+from minphi.bench.calls import CALLS, CallWorkload
 from minphi.bench.measure import Benchmark, Row
 from minphi.bench.peers import PEERS
 from minphi.bench.programs import PROGRAMS, ProgramWorkload
@@ -54,8 +55,12 @@ def run(options: Namespace) -> int:
     return 0
 
 
-def _chosen_workloads(patterns: list[str]) -> list[Workload | ProgramWorkload]:
-    workloads: list[Workload | ProgramWorkload] = [*load_workloads(), *PROGRAMS]
+def _chosen_workloads(patterns: list[str]) -> list[Workload | ProgramWorkload | CallWorkload]:
+    workloads: list[Workload | ProgramWorkload | CallWorkload] = [
+        *load_workloads(),
+        *PROGRAMS,
+        *CALLS,
+    ]
     ids = [workload.id for workload in workloads]
     for pattern in patterns:
         if not any(fnmatch(name, pattern) for name in ids):
@@ -88,6 +93,10 @@ def print_report(report: dict[str, Any]) -> None:
         say("\nBuilt programs, by the wall clock, beside minphi's eager mode and torch's.\n")
         headers = ["row", "µs", "eager", "torch", "peak buffers"]
         print_table(headers, map(_program_cells, programs), numbers=True)
+    if calls := report["calls"]:
+        say("\nThe host's µs for a one-element call on each kind of array, and for torch.lerp.\n")
+        cells = [[row["id"], *(f"{us:.2f}" for us in row["host_us"].values())] for row in calls]
+        print_table(["row", *calls[0]["host_us"]], cells, numbers=True)
 
     if stressed := [row for row in rows if "stress" in row]:
         say("\nkthvalue: time an element, over that of random data at the row's own size.\n")

@@ -21,10 +21,15 @@ class Memory:
     """A device address, and the object whose life keeps it valid."""
 
     __slots__ = ("owner", "pointer")
+    writeable = True
 
     def __init__(self, pointer: int, owner: object = None) -> None:
         self.pointer = pointer
         self.owner = owner
+
+
+def is_writeable(buffer: Buffer) -> bool:
+    return bool(buffer.flags.writeable if isinstance(buffer, np.ndarray) else buffer.writeable)
 
 
 class Backend(ABC):

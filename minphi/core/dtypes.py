@@ -36,7 +36,7 @@ def as_dtype(value: Any, where: str) -> DType:
     try:
         name = text if text in DTYPES else np.dtype(text or value).name
     except (TypeError, ValueError):
-        name = str(value)
+        name = str(value).removeprefix("torch.")
     if value is None or name not in DTYPES:
         raise TypeError(f"{where}: dtype {value!r} is not supported; {suggest(str(name), DTYPES)}")
     return DTYPES[name]

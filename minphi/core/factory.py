@@ -31,6 +31,9 @@ class Origin(NamedTuple):
         return f"{self.file}:{self.line}" if self.line else self.file
 
 
+BUILT_IN = Origin("the built-in ops.yaml")
+
+
 class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
     """Op name -> KernelKey -> kernel. Read it as a mapping; change it by `register_kernel`."""
 
@@ -67,6 +70,9 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
     def history(self, name: str) -> tuple[Kernel, ...]:
         return self._history[name]
 
+    def origin(self, name: str) -> Origin:
+        return self._origins[name]
+
     def define(
         self,
         ops: Mapping[OpDef, Origin],
@@ -94,6 +100,23 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
             self._history |= history
             self._origins |= {op.name: origin for op, origin in ops.items()}
             self._ops = {n: op for n, op in self._ops.items() if n not in gone} | defined
+            self.invalidate()
+
+    def adopt(self, ops: Mapping[OpDef, Origin], kernels: Iterable[Kernel]) -> None:
+        """Takes another process's ops, and its kernels in place of those taken before."""
+        added = _by_op(kernels)
+        with self._lock:
+            for op, origin in ops.items():
+                if self._origins.get(op.name) == BUILT_IN:
+                    self._check_name(op, origin)
+            for op, origin in ops.items():
+                own = self._history[op.name] if self._ops.get(op.name) == op else ()
+                own = tuple(kernel for kernel in own if not kernel.inherited)
+                self._history[op.name], self._origins[op.name] = (
+                    own + added.get(op.name, ()),
+                    origin,
+                )
+            self._ops = self._ops | {op.name: op for op in ops}
             self.invalidate()
 
     def link_gradient(self, name: str, backward: str) -> None:

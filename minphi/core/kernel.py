@@ -61,7 +61,7 @@ class Kernel:
     source: str  # an import path, or the file and line of `function`
     function: PlannedKernel | Callable[..., Any] | None = field(default=None, repr=False)
     capturable: bool = False  # of a plain kernel; a planned one always is
-    # Registered for an earlier definition of its op, so that a new kernel replaces it unasked.
+    # From an earlier definition of its op or another process, so a new kernel replaces it unasked.
     inherited: bool = False
 
     def load(self) -> PlannedKernel | Callable[..., Any]:

@@ -1,7 +1,8 @@
 """What is known of a tensor without its data."""
 
 import math
-from typing import NamedTuple, TypeAlias
+import operator
+from typing import Any, NamedTuple, TypeAlias
 
 from minphi.core.dtypes import DType
 from minphi.core.keys import Layout
@@ -81,3 +82,16 @@ def dense_meta(shape: Shape, dtype: DType, device: str, layout: Layout = Layout.
 
 def number_meta(dtype: DType) -> TensorMeta:
     return TensorMeta((), (), dtype, BY_VALUE)
+
+
+def gpu_device(index: int) -> str:
+    return f"gpu:{index}" if index else "gpu"
+
+
+def device_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def as_size(value: Any) -> Any:
+    """An integer. One that `torch.compile` is tracing stays symbolic, and so serves any shape."""
+    return value if type(value).__name__ == "SymInt" else operator.index(value)

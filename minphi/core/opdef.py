@@ -2,14 +2,15 @@
 
 import inspect
 import numbers
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from minphi.core.dtypes import as_dtype
+from minphi.core.meta import as_size
 
 REQUIRED = inspect.Parameter.empty
 
@@ -59,6 +60,11 @@ class OpDef:
     def arguments(self) -> tuple[str, ...]:
         return self.inputs + tuple(attribute.name for attribute in self.attributes)
 
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """How an error names each input."""
+        return tuple(f"{self.name}: {name}" for name in self.inputs)
+
     @property
     def kernel_arguments(self) -> tuple[str, ...]:
         return self.arguments if self.kernel_params is None else self.kernel_params
@@ -99,7 +105,7 @@ class OpDef:
 def _integer(value: Any) -> int:
     if isinstance(value, bool):
         raise TypeError
-    return operator.index(value)
+    return as_size(value)  # type: ignore[no-any-return]
 
 
 def _integers(value: Any) -> tuple[int, ...]:

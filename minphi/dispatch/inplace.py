@@ -1,15 +1,17 @@
 """Runs a plan so that its result lands in one of its inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from minphi.core.backend import Buffer
 from minphi.core.devices import get_backend
 from minphi.core.kernel import Launch
-from minphi.core.meta import Shape
+from minphi.core.meta import Shape, TensorMeta
+from minphi.core.opdef import OpDef
 from minphi.dispatch.bind import Run, bind, bind_kernel
 from minphi.dispatch.prepare import Plan
 from minphi.dispatch.transforms import copier
@@ -17,18 +19,21 @@ from minphi.dispatch.transforms import copier
 
 def check_inplace(plan: Plan) -> int:
     """The target's position among the inputs."""
-    op, name = plan.op, plan.op.inplace
-    position = op.inputs.index(name)
+    position = plan.op.inputs.index(plan.op.inplace)
     target, result = plan.inputs[position], plan.outputs[0]
     assert target and result
-    if target.shape != result.shape:
+    check_target_shape(plan.op, target, result.shape)
+    return position
+
+
+def check_target_shape(op: OpDef, target: TensorMeta, result: Shape) -> None:
+    if target.shape != result:
         raise ValueError(
-            f"{op.name}_: the result has shape {result.shape} but {name} has {target.shape}; "
+            f"{op.name}_: the result has shape {result} but {op.inplace} has {target.shape}; "
             f"use {op.name} instead"
         )
     if overlaps_itself(target.shape, target.strides, 1):
-        raise self_overlap_error(op.name, name, target.shape)
-    return position
+        raise self_overlap_error(op.name, op.inplace, target.shape)
 
 
 def writes_directly(plan: Plan) -> bool:
@@ -54,7 +59,24 @@ def bind_inplace(plan: Plan) -> Run:
     if not writes_directly(plan):
         return through_temporary
 
-    launch, address = bind_kernel(plan, (target,)), get_backend(target.device).address
+    launch = bind_kernel(plan, (target,))
+    overlaps = overlap_test(plan, position, get_backend(target.device).address)
+
+    def run(buffers: Sequence[Buffer]) -> None:
+        if overlaps(buffers):
+            through_temporary(buffers)
+        else:
+            launch(*buffers, buffers[position])
+
+    return run
+
+
+def overlap_test(
+    plan: Plan, position: int, address: Callable[[Any], int]
+) -> Callable[[Sequence[Any]], bool]:
+    """Whether writing the operand at `position` could change another before it is read."""
+    target = plan.inputs[position]
+    assert target
     low, high = target.byte_span()
     # An operand with the target's own address and strides is read just before it is overwritten.
     others = [
@@ -63,15 +85,14 @@ def bind_inplace(plan: Plan) -> Run:
         if index != position and meta and meta.device == target.device
     ]
 
-    def run(buffers: Sequence[Buffer]) -> None:
+    def overlaps(operands: Sequence[Any]) -> bool:
         for index, other_low, other_high, alike in others:
-            gap = address(buffers[index]) - address(buffers[position])
+            gap = address(operands[index]) - address(operands[position])
             if gap + other_low < high and low < gap + other_high and not (alike and gap == 0):
-                through_temporary(buffers)
-                return
-        launch(*buffers, buffers[position])
+                return True
+        return False
 
-    return run
+    return overlaps
 
 
 def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minphi.core.backend import is_writeable
 from minphi.core.dtypes import FLOATS
 from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory, remember
@@ -15,15 +16,15 @@ from minphi.core.opdef import REQUIRED, OpDef
 from minphi.dispatch.bind import Run, bind
 from minphi.dispatch.inplace import (
     bind_inplace,
-    overlaps_itself,
-    self_overlap_error,
     writes_directly,
 )
-from minphi.dispatch.prepare import Metas, Plan, prepare
-from minphi.eager.arrays import host_array, is_addressable
-from minphi.eager.spec import TensorSpec
+from minphi.dispatch.prepare import Plan, prepare
+from minphi.eager.arrays import is_addressable
+from minphi.eager.foreign import SHORTCUTS, deciding_adapter, is_compiling, is_foreign
+from minphi.eager.operands import check_target, metas_of, plain_operand, read_only_error
 from minphi.eager.tensor import Array, Tensor
-from minphi.eager.tracing import CATCHING, NUMBERS, Arguments, Traced, meta_of, trace_for
+from minphi.eager.tracing import CATCHING, NUMBERS, Arguments, Trace, trace_for
+from minphi.eager.visit import Visit
 from minphi.eager.writes import WATCHES, note_write, region_at
 
 
@@ -39,8 +40,8 @@ class Activity(NamedTuple):
 
 # Each may wrap a call as it is bound. Whoever changes the list must then discard the bound calls.
 OBSERVERS: list[Callable[[Callable[..., Any], Activity], Callable[..., Any]]] = []
-_BY_TYPE = {*NUMBERS, type(None)}  # operands that their type describes in full
-_ndarray, _new = np.ndarray, object.__new__
+BY_TYPE = {*NUMBERS, type(None)}  # operands that their type describes in full
+_ndarray, _new, _modules = np.ndarray, object.__new__, sys.modules
 
 
 def apply(
@@ -50,14 +51,10 @@ def apply(
     wanted: Sequence[bool] | None = None,
     inplace: bool = False,
 ) -> Array:
-    # Checked before the lookup, where k=2.0 would pass for k=2.
-    if attributes:
-        attributes = KernelFactory.op(name).check_attributes(attributes)
-    if wanted is not None:
-        wanted = KernelFactory.op(name).check_wanted(wanted)
+    if "torch" in _modules and is_compiling():
+        from minphi.eager.adapters.torch_dynamo import trace  # Dynamo can follow no other way
 
-    if CATCHING and trace_for(()):
-        return _apply_converted(name, operands, attributes, wanted, inplace)
+        return trace(name, operands, attributes, wanted, inplace)
 
     key: list[Any] = [name, attributes, wanted, inplace]
     buffers = []
@@ -68,18 +65,24 @@ def apply(
             operand = operand._buffer
         elif kind is _ndarray:
             key.append((operand.shape, operand.strides, operand.dtype))
-        elif kind in _BY_TYPE:
+        elif kind in BY_TYPE:
             key.append(kind)
         else:
-            return _apply_converted(name, operands, attributes, wanted, inplace)
+            route = apply_converted if CATCHING else SHORTCUTS.get(kind, apply_converted)
+            return route(name, operands, attributes, wanted, inplace)
         buffers.append(operand)
+
+    if attributes or wanted is not None:  # before the lookup, where k=2.0 would pass for k=2
+        key[1:3] = attributes, wanted = checked_arguments(name, attributes, wanted)
+    if CATCHING and trace_for(()):
+        return apply_converted(name, operands, attributes, wanted, inplace)
 
     cache = KernelFactory.cache
     try:
         bound = cache.get(signature := tuple(key))
         if bound is None:
             if not all(is_addressable(a) for a in operands if type(a) is _ndarray):
-                return _apply_converted(name, operands, attributes, wanted, inplace)
+                return apply_converted(name, operands, attributes, wanted, inplace)
             bound = _bind(KernelFactory.op(name), operands, attributes, wanted, inplace)
             remember(cache, signature, bound)
         run, meta = bound
@@ -90,12 +93,22 @@ def apply(
         tensor._meta, tensor._buffer = meta, run(buffers)
         return tensor
     except MemoryError as error:
-        if str(error).startswith(f"{name}:"):
-            raise
-        raise MemoryError(f"{name}: {error}; free some tensors, or split the call") from None
+        raise naming_the_op(name, error) from None
 
 
 Tensor._apply = apply
+
+
+def checked_arguments(name: str, attributes: tuple[Any, ...], wanted: Any) -> tuple[Any, Any]:
+    op = KernelFactory.op(name)
+    return op.check_attributes(attributes), None if wanted is None else op.check_wanted(wanted)
+
+
+def naming_the_op(name: str, error: MemoryError) -> MemoryError:
+    if str(error).startswith(f"{name}:"):
+        return error
+    kind = type(error) if type(error).__module__.startswith("minphi") else MemoryError
+    return kind(f"{name}: {error}; free some tensors, or split the call")
 
 
 def call(name: str, /, *args: Any, **kwargs: Any) -> Array:
@@ -130,17 +143,6 @@ def bind_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Ar
     return Arguments(op, values[:count], values[count:], wanted, inplace)
 
 
-def metas_of(op: OpDef, operands: tuple[Any, ...]) -> Metas:
-    def meta(name: str, operand: Any) -> TensorMeta | None:
-        where = f"{op.name}: {name}"
-        if isinstance(operand, TensorSpec):
-            return operand._meta
-        return None if operand is None else meta_of(plain_operand(operand, where), where)
-
-    op.check_count(len(operands), len(op.inputs))
-    return tuple(map(meta, op.inputs, operands))
-
-
 def _bind(
     op: OpDef, operands: tuple[Any, ...], attributes: tuple[Any, ...], wanted: Any, inplace: bool
 ) -> tuple[Run, TensorMeta | None]:
@@ -152,15 +154,12 @@ def _bind(
         position = op.inputs.index(op.inplace)
         check_target(op, operands[position])
     plan = prepare(op, metas_of(op, operands), attributes, wanted)
-    run, metas = bind_inplace(plan) if inplace else bind(plan), plan.outputs
-    if any(type(operand) is int for operand in operands):
-        run = _checking_range(run, plan)
-    for observe in OBSERVERS:
-        run = observe(run, _activity(plan, inplace))
+    run = instrumented(bind_inplace(plan) if inplace else bind(plan), plan, inplace)
+    metas = plan.outputs
 
     def in_place(buffers: Sequence[Any]) -> int:
-        if type(buffers[position]) is _ndarray and not buffers[position].flags.writeable:
-            check_target(op, buffers[position])
+        if not is_writeable(buffers[position]):
+            raise read_only_error(op)
         if WATCHES and (target := plan.inputs[position]):
             note_write(region_at(target, buffers[position]), f"{op.name}_")
         run(buffers)
@@ -175,6 +174,15 @@ def _bind(
     if len(metas) == 1:
         return run, metas[0] if as_tensors else None
     return to_tensors if as_tensors else lambda buffers: tuple(run(buffers)), None
+
+
+def instrumented(run: Run, plan: Plan, inplace: bool = False) -> Run:
+    """`run`, behind the checks on its numbers' values, and in sight of the observers."""
+    if NUMBERS[int] in plan.inputs:
+        run = _checking_range(run, plan)
+    for observe in OBSERVERS:
+        run = observe(run, _activity(plan, inplace))
+    return run
 
 
 def _activity(plan: Plan, inplace: bool) -> Activity:
@@ -216,46 +224,22 @@ def range_checker(plan: Plan) -> Callable[[Sequence[Any]], None]:
     return check
 
 
-def check_target(op: OpDef, target: Any) -> None:
-    if isinstance(target, Traced) and target._meta.is_number:
-        target = 0.0
-    if not isinstance(target, Tensor | np.ndarray):
-        raise TypeError(
-            f"{op.name}_: {op.inplace} is a {type(target).__name__}, which cannot be written to; "
-            f"pass an array, or use {op.name}"
-        )
-    if isinstance(target, np.ndarray):
-        if overlaps_itself(target.shape, target.strides, target.itemsize):
-            raise self_overlap_error(op.name, op.inplace, target.shape)
-        if not target.flags.writeable:
-            raise ValueError(f"{op.name}_: {op.inplace} is read-only; copy it, or use {op.name}")
-
-
-def _apply_converted(
+def apply_converted(
     name: str, operands: tuple[Any, ...], attributes: tuple[Any, ...], wanted: Any, inplace: bool
 ) -> Array:
-    """The slow path, for operands that first have to become plain arrays or numbers."""
+    """The slow path: for traces, and for operands that are not plain arrays or numbers."""
     op = KernelFactory.op(name)
     op.check_count(len(operands), len(op.inputs))
-    converted = tuple(
-        map(plain_operand, operands, (f"{name}: {argument}" for argument in op.inputs))
-    )
-    trace, target = (
-        trace_for(converted),
-        Arguments(op, operands, attributes, wanted, inplace).target,
-    )
+    call = Arguments(op, operands, *checked_arguments(name, attributes, wanted), inplace)
+    trace, target = trace_for(operands), call.target
     if inplace:
         check_target(op, target)
     if trace:
-        for argument, operand in zip(op.inputs, operands, strict=True):
-            is_live = CATCHING or (inplace and argument == op.inplace)
-            if is_live and isinstance(operand, np.ndarray) and not is_addressable(operand):
-                raise TypeError(
-                    f"{name}: {argument} is byte-swapped or a packed record's field, which "
-                    f"{trace.name} could only copy; pass an ordinary array"
-                )
-        return trace.apply(Arguments(op, converted, attributes, wanted, inplace))
-    result = apply(name, converted, attributes, wanted, inplace)
+        return _apply_traced(trace, call)
+    if any(map(is_foreign, operands)):
+        adapter = deciding_adapter(operands)
+        return adapter.apply(call) if adapter else apply_as_tensors(call)
+    result = apply(name, tuple(map(plain_operand, operands, op.labels)), *call[2:])
     if not inplace:
         return result
     if isinstance(target, np.ndarray) and not is_addressable(target):
@@ -263,16 +247,27 @@ def _apply_converted(
     return target
 
 
-def is_operand(value: Any) -> bool:
-    """Whether it is meant as an array or a number, as opposed to an option."""
-    return isinstance(value, int | float | list) or hasattr(value, "__array__")
+def apply_as_tensors(call: Arguments) -> Array:
+    """A call with foreign operands, whose results are Tensors or its own target."""
+    op = call.op
+    with Visit(call.operands, op.labels) as visit:
+        result = apply(op.name, tuple(visit.operands), *call[2:])
+    if not call.inplace:
+        return result
+    visit.note_written(op.inputs.index(op.inplace))
+    return call.target
 
 
-def plain_operand(operand: Any, where: str) -> Any:
-    if operand is None or type(operand) is Tensor or isinstance(operand, Traced):
-        return operand
-    if isinstance(operand, Tensor):
-        return Tensor(operand._meta, operand._buffer)
-    if isinstance(operand, int | float) and not isinstance(operand, np.generic):
-        return int(operand) if isinstance(operand, int) else float(operand)
-    return host_array(operand, where)
+def _apply_traced(trace: Trace, call: Arguments) -> Array:
+    op = call.op
+    for argument, operand in zip(op.inputs, call.operands, strict=True):
+        is_live = CATCHING or (call.inplace and argument == op.inplace)
+        if is_live and isinstance(operand, np.ndarray) and not is_addressable(operand):
+            raise TypeError(
+                f"{op.name}: {argument} is byte-swapped or a packed record's field, which "
+                f"{trace.name} could only copy; pass an ordinary array"
+            )
+    call = call._replace(operands=tuple(map(plain_operand, call.operands, op.labels)))
+    if call.inplace:
+        check_target(op, call.target)
+    return trace.apply(call)

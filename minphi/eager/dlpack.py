@@ -1,10 +1,11 @@
-"""DLPack export.
+"""DLPack, both ways.
 
-NumPy builds the capsule, with a sound deleter, over an array that is never read. The two fields
-that NumPy cannot express, a GPU and bfloat16, are then set in the capsule itself.
+NumPy makes and consumes the capsules, with sound deleters, over arrays that are never read. The two
+fields that NumPy cannot express, a GPU and bfloat16, are changed in the capsule itself.
 """
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from numpy.typing import NDArray
 from minphi.core.dtypes import BFLOAT16
 
 CPU, CUDA = 1, 2
-_BFLOAT_CODE = 4
+HOST_CODES, CUDA_CODES = (CPU, 3), (CUDA, 13)  # with pinned memory, and managed memory
+LEGACY_STREAM = 1  # stream 0, as DLPack and the CUDA array interface write it
+_UINT_CODE, _BFLOAT_CODE = 1, 4
 _VERSIONED_HEADER_BYTES = 32
 
 
@@ -39,10 +42,39 @@ def capsule(array: NDArray[Any], device: tuple[int, int], max_version: Any) -> A
     is_bfloat = array.dtype == BFLOAT16
     exported = array.view(np.uint16) if is_bfloat else array
     result = exported.__dlpack__(max_version=max_version)
-    name = _capsule_name(result)
-    start = _capsule_pointer(result, name)
-    tensor = _DLTensorStart.from_address(start + _VERSIONED_HEADER_BYTES * (b"versioned" in name))
+    tensor = _tensor_in(result)
     tensor.device_type, tensor.device_id = device
     if is_bfloat:
         tensor.dtype_code = _BFLOAT_CODE
     return result
+
+
+def consume(producer: Any, stream: int | None) -> NDArray[Any]:
+    """An array at the producer's address, which keeps its memory alive.
+
+    It is read-only if the producer says so, or is too old to say.
+    """
+    options = {} if stream is None else {"stream": stream}
+    try:
+        offered = producer.__dlpack__(**options, max_version=(1, 0))
+    except TypeError:
+        offered = producer.__dlpack__(**options)
+    tensor = _tensor_in(offered)
+    device_type, dtype_code = tensor.device_type, tensor.dtype_code
+    tensor.device_type = CPU
+    tensor.dtype_code = _UINT_CODE if dtype_code == _BFLOAT_CODE else dtype_code
+    try:
+        array = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: offered))
+    finally:
+        tensor.device_type, tensor.dtype_code = device_type, dtype_code
+    return array.view(BFLOAT16) if dtype_code == _BFLOAT_CODE else array
+
+
+def _tensor_in(capsule: Any) -> _DLTensorStart:
+    name = _capsule_name(capsule)
+    start = _capsule_pointer(capsule, name)
+    if b"versioned" not in name:
+        return _DLTensorStart.from_address(start)
+    if (major := ctypes.c_uint32.from_address(start).value) != 1:
+        raise BufferError(f"its DLPack version is {major}, not 1")
+    return _DLTensorStart.from_address(start + _VERSIONED_HEADER_BYTES)

@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,7 +14,7 @@ from minphi.core.devices import as_device, backend_name, get_backend
 from minphi.core.dtypes import DType, as_dtype
 from minphi.core.errors import DeviceError
 from minphi.core.keys import Layout
-from minphi.core.meta import HOST, Shape, TensorMeta, dense_meta
+from minphi.core.meta import HOST, Shape, TensorMeta, dense_meta, device_index
 from minphi.dispatch.transforms import cached_converter, converter
 from minphi.eager import dlpack
 from minphi.eager.arrays import exact_integers, host_array, host_meta
@@ -30,7 +30,6 @@ _UFUNC_OPS: dict[Any, str] = {
     np.power: "elementwise_pow",
 }
 _PICKLE_FORMAT = 1
-_LEGACY_STREAM = 1  # stream 0, as DLPack and the CUDA array interface write it
 
 
 def _operator(op: str, reflected: bool = False, inplace: bool = False) -> Callable[..., "Tensor"]:
@@ -54,6 +53,7 @@ class Tensor:
     _apply: ClassVar[Callable[..., Any]]  # set by eager.apply, which imports this module
     _convert: ClassVar[Callable[..., Any]]  # these two likewise, by eager.tracing
     _note_read: ClassVar[Callable[..., None]]
+    _view: ClassVar[Callable[..., Any]]  # by eager.operands
 
     def __init__(self, meta: TensorMeta, buffer: Buffer) -> None:
         self._meta = meta
@@ -157,16 +157,22 @@ class Tensor:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if backend_name(self.device) != "GPU":
             raise AttributeError(f"a Tensor on {self.device} has no __cuda_array_interface__")
-        backend = get_backend(self.device)
+        backend = self._share()
         interface = backend.expose(self._buffer, self._meta).__cuda_array_interface__
-        return {**interface, "stream": backend.current_stream() or _LEGACY_STREAM}
+        return {**interface, "stream": backend.current_stream() or dlpack.LEGACY_STREAM}
+
+    def _share(self) -> Any:
+        """From now on, another stream may be using the memory when we let go of it."""
+        backend: Any = get_backend(self.device)
+        self._buffer = backend.shared(self._buffer, self._meta.span)
+        return backend
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if self.device == HOST:
             return dlpack.CPU, 0
         if backend_name(self.device) != "GPU":
             raise BufferError(f"DLPack has no code for {self.device}; use .to('cpu') first")
-        return dlpack.CUDA, int(self.device.partition(":")[2] or 0)
+        return dlpack.CUDA, device_index(self.device)
 
     def __dlpack__(
         self,
@@ -186,9 +192,13 @@ class Tensor:
             if stream is not None:
                 raise ValueError(f"__dlpack__: stream={stream} means nothing on the CPU; pass None")
             return dlpack.capsule(tensor._buffer, device, max_version)
-        if stream != -1:
-            get_backend(self.device).precede(stream or _LEGACY_STREAM)
-        return dlpack.capsule(array_over(tensor._buffer, tensor._meta), device, max_version)
+        backend: Any = get_backend(self.device)
+        if not backend.is_current(stream or 0):
+            tensor._share()
+            if stream != -1:
+                backend.precede(stream or 0)
+        array = array_over(tensor._buffer, tensor._meta)
+        return dlpack.capsule(array, device, max_version)
 
     def __getstate__(self) -> dict[str, Any]:
         bits = self.numpy().view(f"u{self.dtype.itemsize}")
@@ -211,7 +221,16 @@ class Tensor:
         self._buffer = array if stored == self._meta else converter(stored, self._meta)(array)
 
 
-Operand: TypeAlias = Tensor | ArrayLike
+class SupportsDLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+
+class SupportsCudaArrayInterface(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+
+Operand: TypeAlias = Tensor | ArrayLike | SupportsDLPack | SupportsCudaArrayInterface
 
 
 def to_tensor(data: Operand, device: object = None, dtype: Any = None) -> Tensor:
@@ -222,6 +241,7 @@ def to_tensor(data: Operand, device: object = None, dtype: Any = None) -> Tensor
     dtype = None if dtype is None else as_dtype(dtype, "to_tensor")
     if dtype is not None and isinstance(data, list | tuple | int):
         data = exact_integers(data, dtype, "to_tensor")
+    data = Tensor._view(data, "to_tensor: data")
     if not isinstance(data, Tensor):
         array = host_array(data, "to_tensor: data").view()
         data = Tensor(host_meta(array, "to_tensor"), array)

@@ -58,7 +58,7 @@ class Trace(ABC):
     def check_results(self, results: Any) -> None:
         """A traced tensor inside an unknown kind of object would go unseen."""
         for leaf in leaves(results):
-            if not isinstance(leaf, _RESULT_TYPES):
+            if not isinstance(leaf, _RESULT_TYPES) and not hasattr(leaf, "__dlpack__"):
                 raise TypeError(
                     f"{self.name}: the function returned a {type(leaf).__name__}; "
                     "return arrays, alone or in tuples, lists and dicts"

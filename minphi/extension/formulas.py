@@ -13,12 +13,12 @@ from minphi.core.keys import KernelKey, Layout
 from minphi.core.opdef import OpDef
 from minphi.eager.apply import apply, call
 from minphi.eager.tensor import Array
+from minphi.extension.portable import OpFunction
 from minphi.kernels.elementwise import ENGINES, UserFormulaKernel
 from minphi.kernels.funcs.captures import undecorated
 
 Formula = Callable[..., Any]
 _latest: dict[str, Any] = {}
-_retired: set[Any] = set()
 
 
 class ElementwiseOp(Protocol):
@@ -26,6 +26,12 @@ class ElementwiseOp(Protocol):
 
     def gradient(self, formula: Formula) -> Callable[..., Array]:
         """Decorates a function of the inputs and `out_grad` that gives each input's gradient."""
+
+
+class _FormulaFunction(OpFunction):
+    def __reduce__(self) -> tuple[Any, ...]:
+        _check_not_retired(self.func)
+        return super().__reduce__()
 
 
 def elementwise(formula: Formula) -> ElementwiseOp:
@@ -45,7 +51,7 @@ def elementwise(formula: Formula) -> ElementwiseOp:
         dtype_from=inputs[:1],
     )
     _define(op, function, inputs)
-    caller: Any = functools.wraps(function)(_caller(op))
+    caller: Any = _FormulaFunction.of(_caller(op), like=function)
     _retire_twin(caller, function)
     caller.formula, caller.gradient = function, functools.partial(_gradient, name)
     return cast(ElementwiseOp, caller)
@@ -76,7 +82,7 @@ def _gradient(forward_name: str, formula: Formula) -> Callable[..., Array]:
     )
     _define(op, function, reads)
     KernelFactory.link_gradient(forward_name, name)
-    return _caller(op)
+    return _FormulaFunction.of(_caller(op))
 
 
 def _unwrapped(formula: Any, where: str) -> tuple[FunctionType, tuple[str, ...]]:
@@ -111,7 +117,7 @@ def _retire_twin(caller: Any, function: FunctionType) -> None:
         except ValueError:  # arrays
             is_same = False
         if not is_same:
-            _retired.add(earlier)
+            earlier.func.is_retired = True
     _latest[function.__name__] = caller
 
 
@@ -119,14 +125,19 @@ def _caller(op: OpDef) -> Callable[..., Array]:
     name, count = op.name, len(op.inputs)
 
     def function(*operands: Any, **named: Any) -> Array:
-        if named or len(operands) != count or function in _retired:
-            if function in _retired:
-                raise TypeError(
-                    f"{name}: this op was replaced by one from the same def with other captured "
-                    "values; give each its own __name__ before minphi.elementwise"
-                )
+        if named or len(operands) != count or function.is_retired:  # type: ignore[attr-defined]
+            _check_not_retired(function)
             return call(name, *operands, **named)
         return apply(name, operands, ())
 
     function.__name__ = function.__qualname__ = name
+    vars(function)["is_retired"] = False
     return function
+
+
+def _check_not_retired(function: Any) -> None:
+    if function.is_retired:
+        raise TypeError(
+            f"{function.__name__}: this op was replaced by one from the same def with other "
+            "captured values; give each its own __name__ before minphi.elementwise"
+        )

@@ -12,6 +12,7 @@ from minphi.core.dtypes import as_dtype
 from minphi.core.factory import KernelFactory, Origin, check_distinct, kernels_of
 from minphi.core.keys import as_layout
 from minphi.core.opdef import OpDef
+from minphi.extension.portable import OpFunction, restore_module
 from minphi.extension.rules import check_rule
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ def load_ops(path: SpecPath, *more_paths: SpecPath) -> ModuleType:
         KernelFactory.define(origins, kernels_of(module._KERNELS), replacing=origins.values())
     except ValueError as error:
         raise SpecError(str(error)) from None
-    return module
+    functions = {name: OpFunction.of(getattr(module, name)) for name in module.__all__}
+    return restore_module(Path(path).stem, functions)
 
 
 def generate_module(paths: Sequence[SpecPath]) -> str:
@@ -55,7 +57,8 @@ def _checked(paths: Sequence[SpecPath]) -> tuple[Sequence["OpSpec"], ModuleType]
         if not isinstance(path, str | os.PathLike) or "\n" in str(path):
             raise TypeError(f"load_ops: got {path!r:.60}; pass the path of a YAML file")
     specs = link(op for path in paths for op in parse_entries(read_text(Path(path)), str(path)))
-    module = ModuleType(Path(paths[0]).stem)
+    module = ModuleType("")
+    del module.__name__  # or torch.compile would try to import it
     exec(compile(emit_module(specs, registers=False), f"<{paths[0]}>", "exec"), vars(module))
     for spec, op in zip(specs, module._OPS, strict=True):
         _check_names(spec, op)

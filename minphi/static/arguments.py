@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minphi.core.backend import Buffer
+from minphi.core.backend import Buffer, is_writeable
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST, TensorMeta
 from minphi.dispatch.inplace import overlaps_itself
 from minphi.dispatch.transforms import copier, same_bytes
-from minphi.eager.apply import is_operand, plain_operand
 from minphi.eager.arrays import is_addressable
+from minphi.eager.operands import describe, is_operand, plain_operand
 from minphi.eager.tensor import Tensor
 from minphi.eager.tracing import buffer_of, meta_of
 from minphi.static.replay import buffer_in
@@ -41,7 +41,11 @@ def reader(program: str, parameter: Parameter) -> Callable[[Any, list[Callable[[
 
     def read(argument: Any, afterwards: list[Callable[[], None]]) -> Buffer:
         kind = type(argument)
-        if kind is Tensor and argument._meta == meta and (is_read_only or meta.device != HOST):
+        if (
+            kind is Tensor
+            and argument._meta == meta
+            and (is_read_only or is_writeable(argument._buffer))
+        ):
             return argument._buffer
         if kind is np.ndarray and is_read_only:
             if (argument.shape, argument.strides, argument.dtype) == as_array:
@@ -70,7 +74,7 @@ def check_fit(program: str, parameter: Parameter, argument: Any) -> None:
     remedy = f"but was built as {described(built)}; pass that, or build again"
     if not is_operand(argument) or isinstance(argument, int):
         raise TypeError(f"{where} is the {type(argument).__name__} {argument!r:.40}, {remedy}")
-    meta = meta_of(plain_operand(argument, where), where)
+    meta = describe(argument, where)
     if (meta.shape, meta.dtype, meta.device) != (built.shape, built.dtype, built.device):
         error = TypeError if meta.dtype != built.dtype else ValueError
         raise error(f"{where} is {described(meta)}, {remedy}")
@@ -115,5 +119,4 @@ def _is_writable(argument: Any, meta: TensorMeta, buffer: Buffer) -> bool:
         isinstance(argument, np.ndarray) and is_addressable(argument)
     ):
         return False
-    is_locked = meta.device == HOST and not buffer.flags.writeable
-    return not is_locked and not overlaps_itself(meta.shape, meta.strides, 1)
+    return is_writeable(buffer) and not overlaps_itself(meta.shape, meta.strides, 1)

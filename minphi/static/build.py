@@ -9,10 +9,11 @@ import numpy as np
 from minphi.core.meta import dense_meta
 from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.inplace import overlaps_itself
-from minphi.eager.apply import is_operand, plain_operand
+from minphi.eager.foreign import is_foreign
+from minphi.eager.operands import describe, is_operand, plain_operand
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import check_function, meta_of
+from minphi.eager.tracing import check_function
 from minphi.eager.trees import leaves, nesting_of, rebuilt
 from minphi.static import passes
 from minphi.static.arguments import Parameter
@@ -59,7 +60,7 @@ def _parameters(f: Callable[..., Any], examples: tuple[Any, ...]) -> Iterator[Pa
             if isinstance(leaf, TensorSpec):
                 yield Parameter(name, Value(leaf._meta, Role.ARGUMENT))
             elif is_operand(leaf) and not isinstance(leaf, int):
-                meta = meta_of(plain_operand(leaf, f"build: {name}"))
+                meta = describe(leaf, f"build: {name}")
                 if overlaps_itself(meta.shape, meta.strides, 1):  # it could hold no other argument
                     meta = dense_meta(meta.shape, meta.dtype, meta.device)
                 yield Parameter(name, Value(meta, Role.ARGUMENT))
@@ -77,10 +78,10 @@ def _trace(
     ]
 
     def result(leaf: Any) -> Any:
-        value = isinstance(leaf, Tensor | np.ndarray) and recorder.value_of(
-            plain_operand(leaf, "build")
-        )
-        return Result(value, kind_of([leaf])) if value else leaf
+        if not isinstance(leaf, Tensor | np.ndarray) and not is_foreign(leaf):
+            return leaf
+        value = recorder.value_of(operand := plain_operand(leaf, "build"))
+        return Result(value, kind_of([operand])) if value else leaf
 
     try:
         with recorder.catching_every_op():

@@ -1,5 +1,6 @@
 """A built program, and a call to it."""
 
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,10 +14,12 @@ import numpy as np
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST
 from minphi.dispatch.fallback import permit_fallback
-from minphi.eager.apply import plain_operand
+from minphi.eager.foreign import is_compiling, is_foreign, records_ops
+from minphi.eager.operands import plain_operand
 from minphi.eager.tensor import Tensor, to_tensor
 from minphi.eager.tracing import CATCHING, trace_for, with_kind_of
-from minphi.eager.trees import leaves_like, rebuilt
+from minphi.eager.trees import leaves_like, rebuilt, tree_map
+from minphi.eager.visit import Visit
 from minphi.eager.writes import WATCHES, note_write, region_at, region_of
 from minphi.static import passes
 from minphi.static.arguments import Parameter, check_fit, check_fixed, reader, relocated
@@ -91,14 +94,19 @@ class Program:
         )
 
     def __call__(self, *args: Any) -> Any:
+        if "torch" in sys.modules and is_compiling():
+            return self._function(*args)
         is_flat = self._is_flat and len(args) == len(self._parameters)
         given = args if is_flat else self._leaves(args)
         if len(self._readers) < len(given):
             check_fixed(self._name, self._parameters, given)
-        if (CATCHING or not _PLAIN.issuperset(map(type, given))) and trace_for(given):
-            for parameter, argument in zip(self._parameters, given, strict=True):
-                check_fit(self._name, parameter, argument)
-            return self._function(*args)
+        if CATCHING or not _PLAIN.issuperset(map(type, given)):
+            if trace_for(given) or any(map(records_ops, given)):
+                for parameter, argument in zip(self._parameters, given, strict=True):
+                    check_fit(self._name, parameter, argument)
+                return self._function(*args)
+            if any(map(is_foreign, given)):
+                return self._call_as_tensors(given)
         for plan in self._fallbacks:
             permit_fallback(plan.selection, get_backend(plan.device))
 
@@ -115,6 +123,15 @@ class Program:
             for finish in afterwards:
                 finish()
         return self._nest([pick(given, outputs) for pick in self._pickers])
+
+    def _call_as_tensors(self, given: Sequence[Any]) -> Any:
+        names = [f"{self._name}: {parameter.name}" for parameter in self._parameters]
+        with Visit(given, names).of_function() as visit:
+            results = self(*rebuilt(self._argument_nesting, visit.operands))
+            for position, parameter in enumerate(self._parameters):
+                if parameter.is_written:
+                    visit.note_written(position)
+            return tree_map(visit.handed_back, results)
 
     def _leaves(self, args: tuple[Any, ...]) -> Sequence[Any]:
         given = leaves_like(self._argument_nesting, args)

@@ -15,7 +15,7 @@ from minphi.core.meta import HOST, TensorMeta
 from minphi.core.opdef import OpDef
 from minphi.dispatch.bind import bind_kernel
 from minphi.dispatch.prepare import Call, check_call, plan_call
-from minphi.eager.apply import metas_of
+from minphi.eager.operands import metas_of
 
 Values: TypeAlias = dict[str, Any]  # argument name -> NumPy array, number, None or attribute
 Results: TypeAlias = list[NDArray[Any] | None]

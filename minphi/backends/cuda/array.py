@@ -20,7 +20,7 @@ class DeviceArray:
         self.ndim, self.strides = len(meta.shape), meta.byte_strides()
         self.__cuda_array_interface__ = {
             "version": 3,
-            "data": (memory.pointer if meta.size else 0, False),
+            "data": (memory.pointer if meta.size else 0, not memory.writeable),
             "shape": meta.shape,
             "strides": None if self._is_contiguous else self.strides,
             "typestr": meta.dtype.str,

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from minphi.backends.cpu import address_of
 from minphi.backends.cuda.array import DeviceArray
 from minphi.backends.cuda.driver import Context, checked, cu
+from minphi.backends.cuda.sharing import LentStream, SharedMemory, holds_too_much
 from minphi.backends.cuda.stream import Event, Stream
 from minphi.backends.pool import Pool
 from minphi.core.backend import Backend, Memory
@@ -18,6 +20,11 @@ from minphi.core.errors import DeviceError
 from minphi.core.meta import TensorMeta
 
 OLDEST_CAPABILITY = (7, 5)
+_LEGACY, _PER_THREAD = 1, 2  # CUDA's handles for stream 0, and for each thread's own default
+
+
+def _key(handle: int) -> object:
+    return (handle, threading.get_ident()) if handle == _PER_THREAD else handle
 
 
 class _PerThread(threading.local):
@@ -40,22 +47,62 @@ class CudaBackend(Backend):
                 f"and this is {self.describe()}; use device='cpu'"
             )
         # Stream 0 is also the default of PyTorch, CuPy and Numba, so their work stays in order.
-        self._streams = {0: Stream(context, 0)}
+        self._streams: dict[Any, Stream] = dict.fromkeys((0, _LEGACY), Stream(context, 0))
+        self._lent: dict[Any, Stream] = {}
         self.thread = _PerThread(self._streams[0])
 
     @property
     def pool(self) -> Pool:
         return self.thread.stream.pool
 
+    def stream(self, handle: int) -> Stream:
+        key = _key(handle)
+        return self._streams.get(key) or self._streams.setdefault(key, Stream(self.context, handle))
+
+    def lent(self, handle: int, allocate: Callable[[str, int], Memory]) -> Stream:
+        """Another library's stream, whose memory comes from `allocate(device, nbytes)`."""
+        key = _key(handle) if handle == _PER_THREAD else handle, allocate
+        if (stream := self._lent.get(key)) is None:
+            stream = self._lent[key] = LentStream(
+                self.stream(handle), partial(allocate, self.device)
+            )
+        return stream
+
+    def use_stream(self, handle: int) -> AbstractContextManager[Stream]:
+        return self.using(self.stream(handle))
+
     @contextmanager
-    def use_stream(self, handle: int) -> Iterator[Stream]:
+    def using(self, stream: Stream) -> Iterator[Stream]:
         """Runs this thread's ops on another stream. The caller orders it against the others."""
-        previous = self.thread.stream
-        self.thread.stream = self._streams.setdefault(handle, Stream(self.context, handle))
+        previous, self.thread.stream = self.thread.stream, stream
         try:
-            yield self.thread.stream
+            yield stream
         finally:
             self.thread.stream = previous
+
+    def is_current(self, handle: int) -> bool:
+        return (handle or _LEGACY) == (self.thread.stream.handle or _LEGACY)
+
+    def follow(self, handle: int) -> None:
+        """Makes our stream wait for the work queued so far on another."""
+        self.stream(handle).precede(self.current_stream())
+
+    def shared(self, memory: Memory, nbytes: int, writeable: bool = True) -> Memory:
+        """`memory`, made safe to use on any stream until the result dies."""
+        if holds_too_much(self.context) and not self.is_capturing():
+            self.synchronize()
+        if isinstance(memory, SharedMemory):
+            return memory
+        return SharedMemory(self.context, memory, nbytes, writeable and memory.writeable)
+
+    def index_holding(self, pointer: int | None) -> int:
+        """The number of the GPU that an address is on."""
+        ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return (
+            max(self.context.call(cu.cuPointerGetAttributes, 1, [ordinal], pointer)[0], 0)
+            if pointer
+            else 0
+        )
 
     def sibling(self, index: int) -> Backend:
         return CudaBackend(index)
@@ -109,9 +156,10 @@ class CudaBackend(Backend):
         return self.thread.stream.is_capturing()
 
     def synchronize(self) -> None:
-        self.context.call(cu.cuCtxSynchronize)
+        self.context.synchronize()
 
     def release_memory(self) -> None:
+        self.synchronize()
         for stream in list(self._streams.values()):
             stream.pool.trim()
         self.synchronize()  # the driver hands freed blocks back to the system at this point

@@ -1,5 +1,6 @@
 """Checked calls into the CUDA driver."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,6 +39,16 @@ class Context:
             raise DeviceError(f"gpu:{index} does not exist; use gpu:0..gpu:{count - 1}")
         self.device = checked(cu.cuDeviceGet, index)
         self._handle = checked(cu.cuDevicePrimaryCtxRetain, self.device)
+        # Owners of memory that work on any stream may still be using.
+        self.retired: list[object] = []
+        self.retired_bytes = 0
+        self._settling = threading.RLock()
+
+    def synchronize(self) -> None:
+        with self._settling:
+            finished, self.retired_bytes = len(self.retired), 0
+            self.call(cu.cuCtxSynchronize)
+            del self.retired[:finished]
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -42,6 +42,9 @@ class Stream:
     @cached_property
     def counters(self) -> Memory:
         """Words that are zero between kernels: a kernel that counts in them resets them."""
+        return self.new_counters()
+
+    def new_counters(self) -> Memory:
         memory = self.pool.take(COUNTERS * 4)
         self._context.call(cu.cuMemsetD32Async, memory.pointer, 0, COUNTERS, self.handle)
         return memory
@@ -87,6 +90,7 @@ class Stream:
                 try:
                     return int(self._context.call(cu.cuMemAllocAsync, size, self.handle))
                 except MemoryError:
+                    self._context.synchronize()
                     self.pool.trim()
                     self.synchronize()
         raise MemoryError(f"cannot allocate {size:,} bytes on the GPU")

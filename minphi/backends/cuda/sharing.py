@@ -1,0 +1,45 @@
+"""Streams and memory that are shared with another library."""
+
+from collections.abc import Callable
+
+from minphi.backends.cuda.driver import Context
+from minphi.backends.cuda.stream import Stream
+from minphi.core.backend import Memory
+
+_MOST_RETIRED = 1024
+_MOST_RETIRED_BYTES = 256 << 20
+
+
+class LentStream(Stream):
+    """Another library's stream, with that library's allocator in place of our pool."""
+
+    def __init__(self, ours: Stream, allocate: Callable[[int], Memory]) -> None:
+        super().__init__(ours._context, ours.handle)
+        self._ours = ours
+        self.pool.take = allocate  # type: ignore[method-assign, assignment]
+
+    @property
+    def counters(self) -> Memory:
+        """A graph gets its own, since graphs captured on one stream may be replayed on several."""
+        return self.new_counters() if self.is_capturing() else self._ours.counters
+
+
+class SharedMemory(Memory):
+    """Memory that is used on a stream of which its allocator knows nothing.
+
+    When this dies, its owner is kept until the device has next been waited for.
+    """
+
+    __slots__ = ("_context", "_nbytes", "writeable")
+
+    def __init__(self, context: Context, memory: Memory, nbytes: int, writeable: bool) -> None:
+        super().__init__(memory.pointer, memory)
+        self._context, self._nbytes, self.writeable = context, nbytes, writeable
+
+    def __del__(self) -> None:
+        self._context.retired.append(self.owner)
+        self._context.retired_bytes += self._nbytes
+
+
+def holds_too_much(context: Context) -> bool:
+    return len(context.retired) > _MOST_RETIRED or context.retired_bytes > _MOST_RETIRED_BYTES

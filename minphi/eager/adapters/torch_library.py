@@ -1,0 +1,119 @@
+"""Every op as one `torch.library` operator, which is what PyTorch's tracers put in a graph.
+
+One operator serves them all, so an op that is defined or redefined later needs no registration.
+"""
+
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from minphi.core.factory import KernelFactory
+from minphi.core.meta import TensorMeta
+from minphi.dispatch.prepare import prepare
+from minphi.eager.adapters.torch_arrays import TORCH_DTYPES
+from minphi.eager.operands import metas_of, plain_operand
+from minphi.eager.tracing import Arguments
+
+_library = torch.library.Library("minphi", "DEF")
+# `form` is JSON: the op, its arguments and `wanted`. {"tensor": n} and {"size": n} index the lists.
+_library.define(
+    "call(Tensor[] tensors, SymInt[] sizes, str form) -> Tensor[]",
+    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+)
+
+
+def register(compute: Callable[[Arguments], Any], apply: Callable[[Arguments], Any]) -> None:
+    """`compute` runs a call on real tensors, and `apply` also records it for autograd."""
+
+    def kernel(tensors: list[Any], sizes: list[Any], form: str) -> list[Any]:
+        with torch.no_grad():
+            return _present(compute(_decoded(tensors, sizes, form)))
+
+    def with_autograd(tensors: list[Any], sizes: list[Any], form: str) -> list[Any]:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return _present(apply(_decoded(tensors, sizes, form)))
+        with torch._C._AutoDispatchBelowAutograd():
+            results: list[Any] = torch.ops.minphi.call(tensors, sizes, form)
+        return results
+
+    _library.impl("call", kernel, "CompositeExplicitAutograd")
+    _library.impl("call", with_autograd, "Autograd")
+    torch.library.register_fake("minphi::call", _fake, lib=_library)
+
+
+def call_through(call: Arguments) -> Any:
+    """Runs an out-of-place call by way of PyTorch's dispatcher."""
+    op, lists = call.op, {"tensor": list[Any](), "size": list[Any]()}
+
+    def encoded(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return list(map(encoded, value))
+        if isinstance(value, torch.Tensor | torch.SymInt):
+            kind = "tensor" if isinstance(value, torch.Tensor) else "size"
+            lists[kind].append(value)
+            return {kind: len(lists[kind]) - 1}
+        return value.name if isinstance(value, np.dtype) else value
+
+    operands = tuple(map(_as_argument, call.operands, op.labels))
+    form = json.dumps([op.name, encoded(operands), encoded(call.attributes), call.wanted])
+    results = iter(torch.ops.minphi.call(lists["tensor"], lists["size"], form))
+    if len(op.outputs) == 1:
+        return next(results)
+    return tuple(meta and next(results) for meta in _outputs(call._replace(operands=operands)))
+
+
+def _as_argument(operand: Any, where: str) -> Any:
+    if isinstance(operand, torch.Tensor | torch.SymInt | None):
+        return operand
+    if isinstance(operand, torch.SymFloat):
+        return float(operand)
+    plain = plain_operand(operand, where)
+    if isinstance(plain, np.ndarray):
+        return torch.tensor(plain.tolist(), dtype=TORCH_DTYPES[plain.dtype]).reshape(plain.shape)
+    if not isinstance(plain, int | float):
+        raise TypeError(
+            f"{where} is a {type(operand).__name__}, which torch cannot trace; pass a torch tensor"
+        )
+    return plain
+
+
+def _decoded(tensors: list[Any], sizes: list[Any], form: str) -> Arguments:
+    def decoded(value: Any) -> Any:
+        if type(value) is dict:
+            return tensors[value["tensor"]] if "tensor" in value else sizes[value["size"]]
+        return tuple(map(decoded, value)) if type(value) is list else value
+
+    name, operands, attributes, wanted = map(decoded, _parsed(form))
+    op = KernelFactory.op(name)
+    return Arguments(op, operands, op.check_attributes(attributes), wanted, False)
+
+
+_parsed = lru_cache(maxsize=4096)(json.loads)
+
+
+def _outputs(call: Arguments) -> tuple[TensorMeta | None, ...]:
+    """By the op's own shape rule, which runs on symbolic sizes as it does on integers."""
+    operands = tuple(0 if isinstance(value, torch.SymInt) else value for value in call.operands)
+    inputs = metas_of(call.op, operands)
+    try:
+        return prepare(call.op, inputs, call.attributes, call.wanted).outputs
+    except TypeError:  # perhaps a user's rule that needs integers, which fixes the shapes
+        inputs = tuple(meta and meta._replace(shape=tuple(map(int, meta.shape))) for meta in inputs)
+        return prepare(call.op, inputs, call.attributes, call.wanted).outputs
+
+
+def _fake(tensors: list[Any], sizes: list[Any], form: str) -> list[Any]:
+    home = max(tensors, key=lambda tensor: not tensor.is_cpu)
+    return [
+        home.new_empty_strided(meta.shape, meta.strides, dtype=TORCH_DTYPES[meta.dtype])
+        for meta in _outputs(_decoded(tensors, sizes, form))
+        if meta
+    ]
+
+
+def _present(result: Any) -> list[Any]:
+    return [one for one in result if one is not None] if isinstance(result, tuple) else [result]
