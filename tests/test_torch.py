@@ -28,7 +28,8 @@ def test_no_library_is_imported_before_its_arrays_appear():
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_results_are_torch_tensors_equal_to_numpys(dtype, cuda_or_cpu):
-    x, y = random((5, 7), dtype), random((7, 5), dtype, 1).T
+    x, y = np.round(random((5, 7), dtype) * 4), np.round(random((7, 5), dtype, 1) * 4).T
+    x, y = x.astype(dtype), y.astype(dtype)  # whole numbers, whose sums are exact on any device
     a, b = (torch.from_dlpack(mp.to_tensor(array)).to(cuda_or_cpu) for array in (x, y))
     calls = [
         lambda x, y: [mp.lerp(x[:, 1:], y[0, 1:], 0.3), mp.sum(x, 0), mp.cast(y, "int32")],

@@ -1,5 +1,8 @@
 """Ops under `torch.compile` and PyTorch's other tracers."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -137,3 +140,20 @@ def test_export_checkpointing_and_the_meta_device():
     for out in (exported(x), checkpointed):
         assert torch.autograd.grad(out.sum(), x)[0].tolist() == [2, 6]
     assert mp.sum(torch.ones(2, 3, device="meta"), 0).shape == (3,)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_no_reference_cycle_holds_a_tensor(compiled):
+    def f(x):
+        return mp.sum(mp.multiply(mp.abs(x), np.ones(3)))
+
+    f = torch.compile(f, backend="aot_eager") if compiled else f
+    f(torch.ones(3, requires_grad=True)).backward()
+    gc.disable()
+    try:
+        watched = weakref.ref((x := torch.ones(3, requires_grad=True)).untyped_storage())
+        f(x).backward()
+        del x
+        assert watched() is None
+    finally:
+        gc.enable()

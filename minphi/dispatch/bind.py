@@ -11,7 +11,6 @@ from minphi.core.dtypes import as_dtype
 from minphi.core.kernel import Launch, PlannedKernel, Signature, check_plain_kernel
 from minphi.core.meta import TensorMeta, dense_meta
 from minphi.dispatch.addresses import planned_launch
-from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.prepare import Metas, Plan
 from minphi.dispatch.transforms import converter, copier
 
@@ -62,7 +61,7 @@ def bind_into(plan: Plan) -> Launch:
     launch, count = bind_kernel(plan, plan.kernel_outputs), len(plan.inputs)
     if plan.outputs == plan.kernel_outputs:
         return launch
-    home, backend = get_backend(plan.device), get_backend(plan.kernel_device)
+    backend = get_backend(plan.kernel_device)
     pairs = enumerate(zip(plan.kernel_outputs, plan.outputs, strict=True), count)
     detours = {
         position: (backend.allocator(written), copier(written, result))
@@ -71,8 +70,6 @@ def bind_into(plan: Plan) -> Launch:
     }
 
     def launch_and_restore(*buffers: Buffer) -> None:
-        if plan.selection.is_fallback:
-            permit_fallback(plan.selection, home)
         written = [detours[i][0]() if i in detours else b for i, b in enumerate(buffers)]
         launch(*written)
         for position, (_, copy) in detours.items():

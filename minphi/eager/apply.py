@@ -1,45 +1,30 @@
 """An eager call: describe the operands, look up the bound plan, run it, wrap the results."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from minphi.core.backend import is_writeable
-from minphi.core.dtypes import FLOATS
 from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory, remember
-from minphi.core.keys import KernelKey
 from minphi.core.meta import TensorMeta
 from minphi.core.opdef import REQUIRED, OpDef
 from minphi.dispatch.bind import Run, bind
 from minphi.dispatch.inplace import (
     bind_inplace,
-    writes_directly,
 )
-from minphi.dispatch.prepare import Plan, prepare
+from minphi.dispatch.prepare import prepare
 from minphi.eager.arrays import is_addressable
 from minphi.eager.foreign import SHORTCUTS, deciding_adapter, is_compiling, is_foreign
+from minphi.eager.instruments import instrumented
 from minphi.eager.operands import check_target, metas_of, plain_operand, read_only_error
 from minphi.eager.tensor import Array, Tensor
 from minphi.eager.tracing import CATCHING, NUMBERS, Arguments, Trace, trace_for
 from minphi.eager.visit import Visit
 from minphi.eager.writes import WATCHES, note_write, region_at
 
-
-class Activity(NamedTuple):
-    """What an observer is told of a call."""
-
-    op: str
-    key: KernelKey | None  # of the kernel; None for a program's conversion
-    device: str  # of the results
-    fallback: bool
-    bytes_copied: int
-
-
-# Each may wrap a call as it is bound. Whoever changes the list must then discard the bound calls.
-OBSERVERS: list[Callable[[Callable[..., Any], Activity], Callable[..., Any]]] = []
 BY_TYPE = {*NUMBERS, type(None)}  # operands that their type describes in full
 _ndarray, _new, _modules = np.ndarray, object.__new__, sys.modules
 
@@ -56,6 +41,11 @@ def apply(
 
         return trace(name, operands, attributes, wanted, inplace)
 
+    if attributes or wanted is not None:  # before the lookup, where k=2.0 would pass for k=2
+        attributes, wanted = checked_arguments(name, attributes, wanted)
+    if CATCHING and trace_for(()):
+        return apply_converted(name, operands, attributes, wanted, inplace)
+
     key: list[Any] = [name, attributes, wanted, inplace]
     buffers = []
     for operand in operands:
@@ -68,14 +58,8 @@ def apply(
         elif kind in BY_TYPE:
             key.append(kind)
         else:
-            route = apply_converted if CATCHING else SHORTCUTS.get(kind, apply_converted)
-            return route(name, operands, attributes, wanted, inplace)
+            return SHORTCUTS.get(kind, apply_converted)(name, operands, attributes, wanted, inplace)
         buffers.append(operand)
-
-    if attributes or wanted is not None:  # before the lookup, where k=2.0 would pass for k=2
-        key[1:3] = attributes, wanted = checked_arguments(name, attributes, wanted)
-    if CATCHING and trace_for(()):
-        return apply_converted(name, operands, attributes, wanted, inplace)
 
     cache = KernelFactory.cache
     try:
@@ -176,61 +160,13 @@ def _bind(
     return to_tensors if as_tensors else lambda buffers: tuple(run(buffers)), None
 
 
-def instrumented(run: Run, plan: Plan, inplace: bool = False) -> Run:
-    """`run`, behind the checks on its numbers' values, and in sight of the observers."""
-    if NUMBERS[int] in plan.inputs:
-        run = _checking_range(run, plan)
-    for observe in OBSERVERS:
-        run = observe(run, _activity(plan, inplace))
-    return run
-
-
-def _activity(plan: Plan, inplace: bool) -> Activity:
-    copied = sum(step.nbytes for step in plan.conversions())
-    if inplace and not writes_directly(plan):
-        copied += sum(meta.nbytes for meta in plan.outputs if meta)
-    name = plan.op.name + "_" * inplace
-    return Activity(name, plan.kernel.key, plan.device, plan.selection.is_fallback, copied)
-
-
-def _checking_range(run: Run, plan: Plan) -> Run:
-    check = range_checker(plan)
-
-    def checked(buffers: Sequence[Any]) -> Any:
-        check(buffers)
-        return run(buffers)
-
-    return checked
-
-
-def range_checker(plan: Plan) -> Callable[[Sequence[Any]], None]:
-    """A Python int that the call's dtype cannot hold is refused, not wrapped."""
-    positions = [i for i, meta in enumerate(plan.inputs) if meta == NUMBERS[int]]
-    if plan.dtype in FLOATS:
-        low, high = -sys.float_info.max, sys.float_info.max
-    elif plan.dtype.kind == "b":
-        low, high = 0, 1
-    else:
-        low, high = np.iinfo(plan.dtype).min, np.iinfo(plan.dtype).max
-
-    def check(operands: Sequence[Any]) -> None:
-        for position in positions:
-            if not low <= operands[position] <= high:
-                raise ValueError(
-                    f"{plan.op.name}: {plan.op.inputs[position]}={operands[position]} does not fit "
-                    f"{plan.dtype}; use {low}..{high}, or cast the tensor to a wider dtype"
-                )
-
-    return check
-
-
 def apply_converted(
     name: str, operands: tuple[Any, ...], attributes: tuple[Any, ...], wanted: Any, inplace: bool
 ) -> Array:
     """The slow path: for traces, and for operands that are not plain arrays or numbers."""
     op = KernelFactory.op(name)
     op.check_count(len(operands), len(op.inputs))
-    call = Arguments(op, operands, *checked_arguments(name, attributes, wanted), inplace)
+    call = Arguments(op, operands, attributes, wanted, inplace)
     trace, target = trace_for(operands), call.target
     if inplace:
         check_target(op, target)

@@ -19,7 +19,7 @@ from minphi.core.files import write_text
 from minphi.core.keys import KernelKey
 from minphi.core.text import table
 from minphi.dispatch.fallback import users_frame
-from minphi.eager.apply import OBSERVERS, Activity
+from minphi.eager.instruments import OBSERVERS, Activity
 
 _MOST_PENDING = 4096  # calls whose GPU events are alive
 _open: list["Profile"] = []

@@ -9,7 +9,7 @@ from minphi.core.dtypes import DType
 from minphi.core.meta import HOST, TensorMeta
 from minphi.dispatch.inplace import check_inplace, writes_directly
 from minphi.dispatch.prepare import Plan, prepare
-from minphi.eager.apply import range_checker
+from minphi.eager.instruments import range_checker
 from minphi.eager.operands import metas_of
 from minphi.eager.tensor import Tensor
 from minphi.eager.tracing import Arguments, Trace, Traced, buffer_of, meta_of

@@ -13,7 +13,7 @@ from minphi.core.kernel import Launch
 from minphi.core.meta import HOST, TensorMeta
 from minphi.dispatch.bind import bind_kernel
 from minphi.dispatch.transforms import copier
-from minphi.eager.apply import OBSERVERS, Activity
+from minphi.eager.instruments import OBSERVERS, Activity
 from minphi.static.memory import Slab
 from minphi.static.passes import segments
 from minphi.static.steps import Role, Step, Value

@@ -19,8 +19,9 @@ from minphi.core.factory import KernelFactory
 from minphi.core.meta import HOST, Shape, TensorMeta, dense_meta
 from minphi.dispatch.prepare import Plan, prepare
 from minphi.eager.adapters.dask_task import BlockCall
-from minphi.eager.apply import apply, apply_as_tensors, range_checker
+from minphi.eager.apply import apply, apply_as_tensors
 from minphi.eager.foreign import Adapter, adapter_of, borrow, is_foreign, is_on_host
+from minphi.eager.instruments import range_checker
 from minphi.eager.operands import describe, metas_of, plain_operand
 from minphi.eager.producers import Loan
 from minphi.eager.tensor import Tensor, to_tensor

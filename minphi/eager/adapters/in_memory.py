@@ -8,8 +8,9 @@ from minphi.core.factory import KernelFactory, remember
 from minphi.core.meta import TensorMeta
 from minphi.dispatch.bind import bind_into
 from minphi.dispatch.prepare import prepare
-from minphi.eager.apply import instrumented, naming_the_op
+from minphi.eager.apply import naming_the_op
 from minphi.eager.foreign import Adapter
+from minphi.eager.instruments import instrumented
 from minphi.eager.operands import plain_operand
 from minphi.eager.tracing import Arguments, buffer_of, meta_of
 from minphi.eager.visit import Visit

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from minphi.dispatch.inplace import check_target_shape
 from minphi.eager.adapters import torch_autograd, torch_direct, torch_library
 from minphi.eager.adapters.torch_arrays import PLAIN, TorchArrays, has_tangent, is_abstract
-from minphi.eager.apply import apply_as_tensors, apply_converted, checked_arguments
+from minphi.eager.apply import apply_as_tensors, apply_converted
 from minphi.eager.foreign import SHORTCUTS
 from minphi.eager.tracing import Arguments
 
@@ -71,8 +71,6 @@ def _refuse_transforms(name: str, tensors: list[Any]) -> None:
 
 
 def _shortcut(name: str, operands: Any, attributes: Any, wanted: Any, inplace: bool) -> Any:
-    if attributes or wanted is not None:
-        attributes, wanted = checked_arguments(name, attributes, wanted)
     if not (_modes() or _is_transforming() or _is_tracing() or forward_ad._current_level >= 0):
         result = torch_direct.apply(adapter, name, operands, attributes, wanted, inplace)
         if result is not NotImplemented:

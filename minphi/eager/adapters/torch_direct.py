@@ -19,7 +19,8 @@ from minphi.eager.adapters.torch_arrays import (
     raw_stream,
     torch_device,
 )
-from minphi.eager.apply import BY_TYPE, OBSERVERS, instrumented
+from minphi.eager.apply import BY_TYPE
+from minphi.eager.instruments import OBSERVERS, instrumented
 from minphi.eager.operands import metas_of
 from minphi.eager.writes import WATCHES
 
@@ -129,15 +130,13 @@ def _allocator(meta: TensorMeta) -> Callable[[], Any]:
 def _on_current_stream(run: Run, arrays: TorchArrays, device: str) -> Run:
     assert raw_stream
     backend: Any = get_backend(device)
-    thread, lent, allocate, index = (
-        backend.thread,
-        backend.lent,
-        arrays.allocate,
-        device_index(device),
-    )
+    thread, index = backend.thread, device_index(device)
+    lent = partial(backend.lent, allocate=arrays.allocate)
+    default = lent(0)
 
     def on_stream(addresses: list[Any]) -> Any:
-        previous, thread.stream = thread.stream, lent(raw_stream(index), allocate)
+        previous, handle = thread.stream, raw_stream(index)
+        thread.stream = lent(handle) if handle else default
         try:
             return run(addresses)
         except MemoryError:

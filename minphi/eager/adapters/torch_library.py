@@ -31,11 +31,11 @@ def register(compute: Callable[[Arguments], Any], apply: Callable[[Arguments], A
 
     def kernel(tensors: list[Any], sizes: list[Any], form: str) -> list[Any]:
         with torch.no_grad():
-            return _present(compute(_decoded(tensors, sizes, form)))
+            return _present(compute(_call_of(tensors, sizes, form)))
 
     def with_autograd(tensors: list[Any], sizes: list[Any], form: str) -> list[Any]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return _present(apply(_decoded(tensors, sizes, form)))
+            return _present(apply(_call_of(tensors, sizes, form)))
         with torch._C._AutoDispatchBelowAutograd():
             results: list[Any] = torch.ops.minphi.call(tensors, sizes, form)
         return results
@@ -47,20 +47,10 @@ def register(compute: Callable[[Arguments], Any], apply: Callable[[Arguments], A
 
 def call_through(call: Arguments) -> Any:
     """Runs an out-of-place call by way of PyTorch's dispatcher."""
-    op, lists = call.op, {"tensor": list[Any](), "size": list[Any]()}
-
-    def encoded(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return list(map(encoded, value))
-        if isinstance(value, torch.Tensor | torch.SymInt):
-            kind = "tensor" if isinstance(value, torch.Tensor) else "size"
-            lists[kind].append(value)
-            return {kind: len(lists[kind]) - 1}
-        return value.name if isinstance(value, np.dtype) else value
-
+    op, tensors, sizes = call.op, list[Any](), list[Any]()
     operands = tuple(map(_as_argument, call.operands, op.labels))
-    form = json.dumps([op.name, encoded(operands), encoded(call.attributes), call.wanted])
-    results = iter(torch.ops.minphi.call(lists["tensor"], lists["size"], form))
+    form = json.dumps(_encoded((op.name, operands, call.attributes, call.wanted), tensors, sizes))
+    results = iter(torch.ops.minphi.call(tensors, sizes, form))
     if len(op.outputs) == 1:
         return next(results)
     return tuple(meta and next(results) for meta in _outputs(call._replace(operands=operands)))
@@ -81,13 +71,26 @@ def _as_argument(operand: Any, where: str) -> Any:
     return plain
 
 
-def _decoded(tensors: list[Any], sizes: list[Any], form: str) -> Arguments:
-    def decoded(value: Any) -> Any:
-        if type(value) is dict:
-            return tensors[value["tensor"]] if "tensor" in value else sizes[value["size"]]
-        return tuple(map(decoded, value)) if type(value) is list else value
+def _encoded(value: Any, tensors: list[Any], sizes: list[Any]) -> Any:
+    if isinstance(value, tuple):
+        return [_encoded(item, tensors, sizes) for item in value]
+    if isinstance(value, torch.Tensor | torch.SymInt):
+        kind, items = ("tensor", tensors) if isinstance(value, torch.Tensor) else ("size", sizes)
+        items.append(value)
+        return {kind: len(items) - 1}
+    return value.name if isinstance(value, np.dtype) else value
 
-    name, operands, attributes, wanted = map(decoded, _parsed(form))
+
+def _decoded(value: Any, tensors: list[Any], sizes: list[Any]) -> Any:
+    if type(value) is list:
+        return tuple([_decoded(item, tensors, sizes) for item in value])
+    if type(value) is dict:
+        return tensors[value["tensor"]] if "tensor" in value else sizes[value["size"]]
+    return value
+
+
+def _call_of(tensors: list[Any], sizes: list[Any], form: str) -> Arguments:
+    name, operands, attributes, wanted = _decoded(_parsed(form), tensors, sizes)
     op = KernelFactory.op(name)
     return Arguments(op, operands, op.check_attributes(attributes), wanted, False)
 
@@ -110,7 +113,7 @@ def _fake(tensors: list[Any], sizes: list[Any], form: str) -> list[Any]:
     home = max(tensors, key=lambda tensor: not tensor.is_cpu)
     return [
         home.new_empty_strided(meta.shape, meta.strides, dtype=TORCH_DTYPES[meta.dtype])
-        for meta in _outputs(_decoded(tensors, sizes, form))
+        for meta in _outputs(_call_of(tensors, sizes, form))
         if meta
     ]
 
