@@ -79,7 +79,7 @@ def divide_grad(x: float, y: float, out_grad: float) -> Pair:
 
 @formula
 def elementwise_pow(x: float, y: float) -> float:
-    return math.pow(x, y)
+    return x * x if y == 2.0 else math.pow(x, y)
 
 
 @formula

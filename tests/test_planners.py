@@ -60,8 +60,9 @@ def test_only_wanted_sums_get_a_loop():
     [
         ((1001,), (1,), "float32", 4),
         ((9, 128), (128,), "float16", 8),
-        ((9, 12), (9, 1), "float16", 4),
-        ((9, 49), (9, 1), "float32", 1),
+        ((9, 76), (9, 1), "float16", 4),
+        ((9, 99), (9, 1), "float32", 1),
+        ((9, 49), (9, 1), "float32", 4),
     ],
 )
 def test_packs_are_as_wide_as_the_rows_allow(x, y, dtype, width):
@@ -86,6 +87,9 @@ def test_a_tiling_covers_its_outputs_with_bounded_scratch(a, b, c, pattern):
     variant = plan_variant(loop)
     blocks, splits, lanes = plan_tiling(loop, variant, MULTIPROCESSORS)
     per_block = THREADS // lanes * (variant.width if variant.by_columns else 1)
+    if variant.short_rows:
+        per_block = lanes
+        assert 0 < lanes * count(loop.swept) <= THREADS * variant.unroll * variant.width
     assert blocks * per_block >= count(loop.kept)
     assert splits == 1 or (
         splits * count(loop.kept) * 4 <= 1 << 19 and max(splits, blocks) < 1 << 16

@@ -17,6 +17,7 @@ from tests.test_planners import gradient_loops, loops_of
 
 pytest.importorskip("numba_cuda")
 HOPPER, TURING = (9, 0), (7, 5)
+KINDS = ["map", "rows", "short rows", "columns"]
 
 
 def compiled(builder, variant, capability=HOPPER, doubles=False):
@@ -46,14 +47,14 @@ def test_every_formula_stays_in_float32(op):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-@pytest.mark.parametrize("y", [(5, 64), (5, 1), (64,)], ids=["map", "rows", "columns"])
+@pytest.mark.parametrize("y", [(5, 8, 16), (5, 1, 1), (5, 8, 1), (16,)], ids=KINDS)
 def test_accesses_are_16_bytes(y, dtype):
-    ptx = elementwise(*gradient_loops((5, 64), y, dtype))
+    ptx = elementwise(*gradient_loops((5, 8, 16), y, dtype))
     for access in ("ld", "st"):
         assert re.search(rf"{access}\.global\.(v4\.[bfu]32|v2\.[bfu]64)", ptx)
 
 
-@pytest.mark.parametrize("y", [(3, 5, 64), (5, 1), (3, 1, 64)], ids=["map", "rows", "columns"])
+@pytest.mark.parametrize("y", [(3, 5, 64), (5, 1), (3, 5, 1), (3, 1, 64)], ids=KINDS)
 @pytest.mark.parametrize("access", [tiling.Access.ADJACENT, tiling.Access.SCATTERED])
 def test_unaligned_and_64_bit_variants_on_the_oldest_gpu(y, access):
     (loop,) = gradient_loops((3, 5, 64), y, "bfloat16")

@@ -12,6 +12,7 @@ from numba.core import cgutils, rewrites
 from numba.core import ir as numba_ir
 from numba.extending import intrinsic
 
+from minphi.kernels.cpu import math_code
 from minphi.kernels.cpu.elementwise import Step, Variant
 from minphi.kernels.cpu.jit import inlined
 from minphi.kernels.cpu.native import has_feature
@@ -55,7 +56,8 @@ def _compile_call(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
 
 # `math` rounds to an integer, which cannot be NaN or huge. The GPU's result is a float.
 _ROUNDING = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc}
-_formulas = FormulaCompiler(inlined, _compile_call, intrinsic, numba_ir, rewrites, _ROUNDING)
+_SUBSTITUTES = _ROUNDING | (math_code.substitutes() if has_feature("fma") else {})
+_formulas = FormulaCompiler(inlined, _compile_call, intrinsic, numba_ir, rewrites, _SUBSTITUTES)
 
 
 def element_functions(variant: Variant) -> tuple[Any, Any]:

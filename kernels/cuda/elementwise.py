@@ -10,7 +10,7 @@ from minphi.backends.cuda.backend import CudaBackend
 from minphi.backends.cuda.launch import launcher
 from minphi.core.kernel import Launch
 from minphi.kernels.cuda.native import load_cubin
-from minphi.kernels.cuda.tiling import THREADS, Access, plan_tiling, plan_variant
+from minphi.kernels.cuda.tiling import THREADS, Access, plan_tiling, plan_variant, swept_space
 from minphi.kernels.funcs.loops import Loop
 from minphi.kernels.funcs.spaces import count, divisor_words
 
@@ -20,10 +20,15 @@ BUILDER = "minphi.kernels.cuda.elementwise_code:build"
 def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
     body, variant = loop.body, plan_variant(loop)
     blocks, splits, lanes = plan_tiling(loop, variant, backend.multiprocessors)
-    words = [count(loop.kept), count(loop.swept), lanes.bit_length() - 1]
-    words += divisor_words(loop.kept + loop.swept, variant.index_bits)
+    words = [
+        count(loop.kept),
+        count(loop.swept),
+        lanes if variant.short_rows else lanes.bit_length() - 1,
+    ]
+    words += divisor_words(loop.kept + swept_space(loop), variant.index_bits)
     constants = struct.pack(f"<{len(words)}{'I' if variant.index_bits == 32 else 'Q'}", *words)
-    codes = "".join(operand.struct_code for operand in body.operands) + "QQ" * body.sums
+    takes_scratch = body.sums and not variant.short_rows
+    codes = "".join(operand.struct_code for operand in body.operands) + "QQ" * takes_scratch
 
     @cache
     def launcher_for(unaligned: tuple[int, ...]) -> Callable[..., None]:
@@ -38,7 +43,7 @@ def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
         if not operand.by_value and variant.access[n] is Access.VECTOR
     ]
     partial_bytes = backend.pool.size_class(splits * count(loop.kept) * body.dtype.itemsize)
-    sums, aligned = body.sums, launcher_for(())
+    aligned = launcher_for(())
 
     def launch(*addresses: Any) -> None:
         values = operands(addresses)
@@ -50,7 +55,7 @@ def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
             stream = backend.thread.stream
             partials = stream.pool.take(partial_bytes)
             values += partials.pointer, stream.counters.pointer
-        elif sums:
+        elif takes_scratch:
             values += 0, 0
         (launcher_for(unaligned) if unaligned else aligned)(values)
 

@@ -1,4 +1,4 @@
-"""The GPU engine's two kernels: one without a sum, and one with. `tiling` explains the layout.
+"""The GPU engine's kernels: without a sum, for short rows, and for other sums. See `tiling`.
 
 Numba widens all integer arithmetic to 64 bits; `narrow` brings an index back to its own width.
 """
@@ -10,6 +10,7 @@ from minphi.kernels.cuda.primitives_code import (
     ALL_LANES,
     add_compensated,
     is_last_to_arrive,
+    pointer_to,
     settle,
     wait_for_previous_kernel,
 )
@@ -25,6 +26,8 @@ def build(variant: Variant) -> Source:
     constants = (index, index, index, geometry)
     if not variant.body.sums:
         return Source(_map_kernel(variant, index), (operands, *constants), THREADS)
+    if variant.short_rows:
+        return Source(_short_rows_kernel(variant, index), (operands, *constants), THREADS)
     scratch = types.CPointer(from_dtype(variant.body.dtype)), types.int64
     return Source(_sum_kernel(variant, index), (operands, *scratch, *constants), THREADS)
 
@@ -41,6 +44,53 @@ def _map_kernel(variant: Variant, narrow: Any) -> Any:
             sweep(operands, geometry, 0, start, THREADS * width, whole)
         if width > 1 and cuda.blockIdx.x == 0 and narrow(whole + thread) < swept:
             sweep_one(operands, geometry, 0, whole + thread, 1, swept)
+
+    return kernel
+
+
+def _short_rows_kernel(variant: Variant, narrow: Any) -> Any:
+    sweep, sweep_one, store_sums = pack_functions(variant)
+    width, unroll, dtype = variant.width, variant.unroll, arithmetic_dtype(variant.body.dtype)
+    value_type, zero = from_dtype(dtype), dtype.type(0)
+    shared_size = THREADS * unroll * width * 33 // 32
+
+    @device
+    def padded(position: int) -> Any:
+        """A gap after every 32 terms keeps neighbouring threads in different banks."""
+        return types.int32(position + (position >> 5))
+
+    def kernel(operands: Any, kept: int, length: int, rows: int, geometry: Any) -> None:
+        terms = pointer_to(cuda.shared.array(shared_size, value_type), 0)
+        total = cuda.local.array(1, value_type)
+        thread, first = cuda.threadIdx.x & (THREADS - 1), narrow(cuda.blockIdx.x * rows)
+        present = types.int32(min(rows, narrow(kept - first)))
+        base, size = narrow(first * length), types.int32(present * length)
+        whole = types.int32(size & -width)
+        wait_for_previous_kernel()
+        if thread * width < whole:
+            found = sweep(
+                operands, geometry, 0, base + thread * width, THREADS * width, base + whole
+            )
+            for pack in range(unroll):
+                position = (pack * THREADS + thread) * width
+                if position < whole:
+                    for i in range(width):
+                        terms[padded(position) + i] = found[pack * width + i]
+        if width > 1 and whole + thread < size:
+            index = base + whole + thread
+            terms[padded(whole + thread)] = sweep_one(operands, geometry, 0, index, 1, index + 1)[0]
+        cuda.syncthreads()
+
+        row = types.int32(thread)
+        while row < present:
+            position = types.int32(row * length)
+            stop, running, error = types.int32(position + length), zero, zero
+            while position < stop:
+                running, error = add_compensated(running, error, terms[padded(position)])
+                position = types.int32(position + 1)
+            total[0] = settle(running, error)
+            store_sums(operands, geometry, first + row, total)
+            row = types.int32(row + THREADS)
 
     return kernel
 

@@ -118,8 +118,13 @@ def _sweep(variant: Variant, formula: Any, value_type: Any) -> Any:
                     if operand.result is not None and not operand.summed:
                         packs.store(n, index, [result[operand.result] for result in results])
             summed = [result[body.operands[-1].result or 0] for result in results]
+            if variant.short_rows:
+                terms.append(summed)
+                continue
             summed = summed if variant.by_columns else [_add_pairwise(builder, summed)]
             terms.append([builder.select(ok, term, term.type(0)) for term in summed])
+        if variant.short_rows:
+            return scalar.make_tuple(builder, [term for pack in terms for term in pack])
         sums = [_add_pairwise(builder, list(column)) for column in zip(*terms, strict=True)]
         return scalar.make_tuple(builder, sums)
 
@@ -127,8 +132,12 @@ def _sweep(variant: Variant, formula: Any, value_type: Any) -> Any:
     def sweep(
         _: Any, operands: Any, geometry: Any, kept: Any, start: Any, step: Any, stop: Any
     ) -> Any:
-        """Runs the packs at start, start + step, ... below stop. Returns their terms, added up."""
-        sums = types.UniTuple(value_type, width if variant.by_columns else 1)
+        """Runs the packs at start, start + step, ... below stop. Returns their terms.
+
+        Those of one sum are added up, except for short rows, where a pack may span several sums.
+        """
+        count = width * variant.unroll if variant.short_rows else width if variant.by_columns else 1
+        sums = types.UniTuple(value_type, count)
         return sums(operands, geometry, *[types.int64] * 4), emit
 
     return sweep

@@ -3,9 +3,13 @@
 A thread handles packs of `width` consecutive elements, `unroll` packs at a time. For a sum, a
 block is a grid of `kept_lanes` outputs by `lanes` threads for each output, and `splits` blocks
 may share the same outputs. That one scheme covers leading, trailing, middle, scalar and
-interleaved sums. None of it depends on addresses, so the order of a sum does not either.
+interleaved sums. Only short rows are done otherwise: a block sweeps whole rows as if there were no
+sum, and then adds each row's terms from shared memory.
+
+None of it depends on addresses, so the order of a sum does not either.
 """
 
+from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -17,6 +21,7 @@ THREADS = 256
 PACK_BYTES = 16
 MAP_UNROLL = 2
 SUM_UNROLL = 4
+SHORT_ROW = 64
 _WIDEST_PACK = 8
 _WARP = 32
 _SHARED_BYTES = (128, 64, 32)  # from a cache line down to a sector
@@ -46,17 +51,31 @@ class Variant(NamedTuple):
     kept_rank: int
     swept_rank: int
     by_columns: bool  # packs run along the kept space
+    short_rows: bool  # the swept space is then the whole loop
     index_bits: int
 
 
 class Tiling(NamedTuple):
     blocks: int
     splits: int
-    lanes: int
+    lanes: int  # for short rows, the rows of a block instead
+
+
+def swept_space(loop: Loop) -> Space:
+    """What the kernel's swept index runs through."""
+    return loop.swept + loop.kept if _has_short_rows(loop) else loop.swept
+
+
+def _has_short_rows(loop: Loop) -> bool:
+    is_along_rows = bool(loop.kept) and not loop.inner_is_kept and len(loop.swept) == 1
+    return is_along_rows and 1 < count(loop.swept) <= SHORT_ROW
 
 
 def plan_variant(loop: Loop) -> Variant:
-    body, operands = loop.body, range(len(loop.body.operands))
+    body, operands, short_rows = loop.body, range(len(loop.body.operands)), _has_short_rows(loop)
+    kept_rank = len(loop.kept)
+    if short_rows:
+        loop = replace(loop, kept=(), swept=swept_space(loop))
     width = _width(loop)
     reach = [
         sum(dim.size * abs(dim.strides[n]) for dim in loop.kept + loop.swept) for n in operands
@@ -64,18 +83,22 @@ def plan_variant(loop: Loop) -> Variant:
     return Variant(
         body=body,
         width=width,
-        unroll=SUM_UNROLL if body.sums or width == 1 else MAP_UNROLL,
+        unroll=SUM_UNROLL if (body.sums and not short_rows) or width == 1 else MAP_UNROLL,
         access=tuple(_access(loop, n, width) for n in operands),
         swept_moves=tuple(any(dim.strides[n] for dim in loop.swept) for n in operands),
-        kept_rank=len(loop.kept),
+        kept_rank=kept_rank,
         swept_rank=len(loop.swept),
         by_columns=loop.inner_is_kept,
+        short_rows=short_rows,
         index_bits=32 if max(*reach, count(loop.kept), count(loop.swept)) < _NARROW_LIMIT else 64,
     )
 
 
 def plan_tiling(loop: Loop, variant: Variant, multiprocessors: int) -> Tiling:
     kept, swept = count(loop.kept), count(loop.swept)
+    if variant.short_rows:
+        rows = THREADS * variant.unroll // swept * variant.width  # so that each starts on a pack
+        return Tiling(ceil_div(kept, rows), 1, rows)
     if variant.by_columns:
         outputs, rounds = kept // variant.width, ceil_div(swept, variant.unroll)
     else:

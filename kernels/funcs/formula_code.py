@@ -106,7 +106,8 @@ class FormulaCompiler:
         substitutes: dict[Any, Any],
     ) -> None:
         self._jit, self._compile_call, self._substitutes = jit, compile_call, substitutes
-        rewrites.register_rewrite("before-inference")(_rewrite(ir, rewrites, _beside(intrinsic)))
+        rewrite = _rewrite(ir, rewrites, _beside(intrinsic), substitutes)
+        rewrites.register_rewrite("before-inference")(rewrite)
 
     def compile(self, formula: Any, dtype: DType, results: int) -> CompiledFormula:
         value_type, code = getattr(types, dtype.name), formula.__code__
@@ -172,7 +173,7 @@ def _beside(intrinsic: Any) -> Any:
     return beside
 
 
-def _rewrite(ir: Any, rewrites: Any, beside: Any) -> type:
+def _rewrite(ir: Any, rewrites: Any, beside: Any, substitutes: dict[Any, Any]) -> type:
     class KeepDtype(rewrites.Rewrite):  # type: ignore[misc]
         """Numba offers it every block of every function; it takes those of marked ones, once."""
 
@@ -219,6 +220,7 @@ def _rewrite(ir: Any, rewrites: Any, beside: Any) -> type:
         def retype_call(self, call: Any, function: Any) -> None:
             takes_reals = isinstance(function, np.ufunc) and "f->f" in function.types
             takes_reals |= getattr(function, "__module__", "") == "math"
+            takes_reals |= any(function is substitute for substitute in substitutes.values())
             takes_reals &= function not in (math.ldexp, np.ldexp)
             call.args = [self.cast(a, self.model() if takes_reals else a) for a in call.args]
             code = getattr(getattr(function, "py_func", None), "__code__", None)

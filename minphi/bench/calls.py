@@ -37,7 +37,7 @@ def measure_call(
         kinds["NumPy"] = api.lerp, np.array
     for peer in peers:
         if type(peer) is Torch:
-            kinds |= {"torch": (api.lerp, peer.upload), "torch.lerp": (peer.lerp, peer.upload)}
+            kinds |= {"torch": (api.lerp, peer.upload), "torch.lerp": (peer.xp.lerp, peer.upload)}
 
     timers = {}
     for kind, (lerp, upload) in kinds.items():

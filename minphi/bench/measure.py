@@ -7,12 +7,14 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from minphi.bench.calls import CallWorkload, measure_call
 from minphi.bench.peers import PEERS, Minphi, Peer, Step
 from minphi.bench.programs import ProgramWorkload, measure_program
+from minphi.bench.startup import StartupWorkload, measure_startup
 from minphi.bench.timing import Timing, Trial
 from minphi.bench.workloads import PATTERNS, HostArray, Workload, WrongResultError
 from minphi.core.devices import get_backend, release_memory
@@ -28,6 +30,7 @@ _GROWTH = 10
 _SLOW_SECONDS = 0.05  # a call this slow is sampled only three times
 
 Row = dict[str, Any]
+AnyWorkload = Workload | ProgramWorkload | CallWorkload | StartupWorkload
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Benchmark:
 
     def run(
         self,
-        workloads: Sequence[Workload | ProgramWorkload | CallWorkload],
+        workloads: Sequence[AnyWorkload],
         peer_names: Sequence[str],
         starting: Callable[[str], None],
     ) -> dict[str, Any]:
@@ -60,20 +63,24 @@ class Benchmark:
             eager = [peer for peer in peers if peer.name in ("minphi", "torch")]
             streaming = self.measure(_STREAMING, eager)["device_us"]
             bandwidth = _STREAMING.bytes_moved / min(streaming.values()) * 1e6
-            rows, programs, calls = [], [], []
+            rows, sweep, programs, calls, startup = [], [], [], [], {}
             for workload in workloads:
                 starting(workload.id)
-                if isinstance(workload, ProgramWorkload):
+                if isinstance(workload, StartupWorkload):
+                    startup = measure_startup(device, self.rounds)
+                elif isinstance(workload, ProgramWorkload):
                     programs.append(measure_program(workload, device, peers, self.rounds))
-                    continue
-                if isinstance(workload, CallWorkload):
+                elif isinstance(workload, CallWorkload):
                     calls.append(measure_call(workload, device, peers, self.rounds))
-                    continue
-                row = self.measure(workload, peers)
-                row["bandwidth_share"] = row["bytes"] / bandwidth / row["device_us"]["minphi"] * 1e6
-                if self.stress and workload.op == "kthvalue":
-                    row["stress"] = self.measure_stress(workload)
-                rows.append(row)
+                elif workload.id.startswith("sweep"):
+                    sweep.append(self.measure(workload, eager) | {"call": str(workload)})
+                else:
+                    rows.append(row := self.measure(workload, peers))
+                    row["bandwidth_share"] = (
+                        row["bytes"] / bandwidth / row["device_us"]["minphi"] * 1e6
+                    )
+                    if self.stress and workload.op == "kthvalue":
+                        row["stress"] = self.measure_stress(workload)
                 release_memory(device)
 
         versions = {"python": platform.python_version(), "numpy": np.__version__}
@@ -95,6 +102,8 @@ class Benchmark:
             "rows": rows,
             "programs": programs,
             "calls": calls,
+            "sweep": sweep,
+            "startup": startup,
         }
 
     def measure(self, workload: Workload, peers: Sequence[Peer]) -> Row:
@@ -114,6 +123,7 @@ class Benchmark:
         ours = timings["minphi"].device
         row = {
             "id": workload.id,
+            "op": workload.op,
             "bytes": workload.bytes_moved,
             "device_us": {name: timing.device * 1e6 for name, timing in timings.items()},
             "host_us": {name: timing.host * 1e6 for name, timing in timings.items()},
@@ -121,7 +131,7 @@ class Benchmark:
             "failed": failed,
         }
         if self.device != HOST:
-            row["extra_bytes"] = self._extra_bytes(workload, inputs)
+            row |= self._footprint(workload, inputs)
             row["targets"] = {"torch": workload.gpu_vs_eager, "best_torch": workload.gpu_vs_best}
         return row
 
@@ -157,11 +167,18 @@ class Benchmark:
         vary: bool,
     ) -> Trial:
         count = min(max(_ROTATED_BYTES // workload.bytes_moved, 2), _MOST_SETS)
-        if self.device == HOST:  # shifted copies, so that the branch predictor cannot learn them
-            copies = ([np.roll(array, 37 * n * vary) for array in inputs] for n in range(count))
-            sets = [list(map(peer.upload, arrays)) for arrays in copies]
-        else:
-            sets = [list(map(peer.upload, inputs)) for _ in range(count)]
+
+        def upload(array: HostArray) -> Any:
+            if workload.view == "dense":
+                return peer.upload(array)
+            flat, strides, offset = workload.placed(array)
+            return peer.view(peer.upload(flat), array.shape, strides, offset)
+
+        # On the CPU the copies are shifted, so that the branch predictor cannot learn them.
+        shift = 37 * (vary and self.device == HOST)
+        sets = [
+            [upload(np.roll(a, shift * n) if shift else a) for a in inputs] for n in range(count)
+        ]
         if not is_right([peer.download(out) for out in step(*sets[0])], peer.name == "minphi"):
             raise WrongResultError(f"{peer.name} gave a wrong result on {workload.id}")
         if self.device == HOST:
@@ -182,18 +199,19 @@ class Benchmark:
             for name, timings in samples.items()
         }
 
-    def _extra_bytes(self, workload: Workload, inputs: list[HostArray]) -> int:
-        """The most device memory in use during a call, beyond its inputs and outputs."""
+    def _footprint(self, workload: Workload, inputs: list[HostArray]) -> dict[str, int]:
+        """A call's launches, and the most GPU memory in use beyond its inputs and outputs."""
         backend: Any = get_backend(self.device)
-        ours = Minphi(self.device)
-        tensors = [ours.upload(array) for array in inputs]
-        gc.collect()
-        backend.pool.reset_peak()
-        before = backend.pool.usage().in_use
-        step = ours.step(workload)
+        ours, stream = Minphi(self.device), backend.thread.stream
+        tensors, step = [ours.upload(array) for array in inputs], ours.step(workload)
         assert step
-        output_bytes = sum(ours.download(out).nbytes for out in step(*tensors))
-        return int(backend.pool.usage().peak - before - output_bytes)
+        gc.collect()
+        stream.pool.reset_peak()
+        before = stream.pool.usage().in_use
+        with mock.patch.object(stream, "launch", wraps=stream.launch) as launch:
+            output_bytes = sum(out._meta.nbytes for out in step(*tensors))
+        extra = stream.pool.usage().peak - before - output_bytes
+        return {"launches": launch.call_count, "extra_bytes": extra}
 
 
 def _first_line(error: Exception) -> str:

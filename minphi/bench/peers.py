@@ -4,26 +4,30 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from minphi import api
+from minphi.bench.expressions import parameters
 from minphi.bench.workloads import HostArray, Workload, scatter
+from minphi.core.backend import Memory
 from minphi.core.devices import get_backend
-from minphi.core.meta import HOST
-from minphi.eager.tensor import to_tensor
+from minphi.core.factory import KernelFactory
+from minphi.core.meta import HOST, Shape, TensorMeta
+from minphi.eager.tensor import Tensor, to_tensor
 from minphi.extension.formulas import elementwise
 from minphi.kernels.cpu.threads import thread_count
+from minphi.static.replay import buffer_in
 from minphi.testing.reference import sum_to
 
 Step = Callable[..., Sequence[Any]]
 
 
 class Peer(ABC):
-    """The defaults are array expressions that NumPy, torch and JAX all accept."""
-
     name: str
+    xp: Any  # its module of array functions
     version = ""
     stream = 0  # the CUDA stream that its work goes to
 
@@ -48,30 +52,30 @@ class Peer(ABC):
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
-    def lerp(self, x: Any, y: Any, weight: Any) -> Any:
-        return x + weight * (y - x)
+    def view(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        raise NotImplementedError("it has no strided views")
 
-    def sum_to(self, array: Any, shape: tuple[int, ...]) -> Any:
+    def sum_to(self, array: Any, shape: Shape) -> Any:
         return sum_to(array, shape)
 
     def step(self, w: Workload) -> Step | None:
         """A function from the inputs to the outputs, or None if this peer sits the row out."""
         if w.op.startswith("kthvalue"):
             return self.selection(w)
-        if w.op == "add":
-            return self.compiled(lambda x, y: (x + y,))
-        if w.op == "multiply":
-            return self.compiled(lambda x, y: (x * y,))
-        if w.op == "multiply_grad":
-            return self.compiled(lambda x, y, g: (self.sum_to(g * y, w.x), self.sum_to(g * x, w.y)))
-        if isinstance(w.weight, tuple):
-            return self.compiled(lambda x, y, weight: (self.lerp(x, y, weight),))
-        weight = w.weight
-        forward = self.compiled(lambda x, y: (self.lerp(x, y, weight),))
-        backward = self.compiled(
-            lambda g: (self.sum_to(g * (1 - weight), w.x), self.sum_to(g * weight, w.y))
-        )
-        return forward if w.op == "lerp" else lambda x, y, g: (*forward(x, y), *backward(g))
+        names = list(w.input_shapes)
+
+        def function(op: str) -> Step:
+            def evaluate(*inputs: Any) -> Sequence[Any]:
+                return w.evaluate(op, self.xp, dict(zip(used, inputs, strict=True)), self.sum_to)
+
+            used = [name for name in names if name in parameters(op)]
+            return self.compiled(evaluate)
+
+        calls = [
+            (function(op), [i for i, n in enumerate(names) if n in parameters(op)])
+            for op in w.steps
+        ]
+        return lambda *inputs: [out for f, used in calls for out in f(*[inputs[i] for i in used])]
 
 
 class Minphi(Peer):
@@ -89,21 +93,34 @@ class Minphi(Peer):
             return lambda x: api.kthvalue(x, w.k, w.axis)
         return lambda x, indices, g: (api.kthvalue_grad(x, indices, g, w.k, w.axis),)
 
+    def view(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        meta, start = (
+            TensorMeta(shape, strides, flat.dtype, self.device),
+            offset * flat.dtype.itemsize,
+        )
+        memory = Memory(get_backend(self.device).address(flat._buffer) + start, flat)
+        return Tensor(meta, buffer_in(memory, meta))
+
     def step(self, w: Workload) -> Step | None:
-        weight = w.weight
+        if w.op.startswith("kthvalue"):
+            return self.selection(w)
+        names = list(w.input_shapes)
+        # Only the shape of `out` matters to our gradients. The weight may be the number, put last.
+        places = {"weight": -1} | {name: i for i, name in enumerate(names)}
+        places["out"] = places.get("out_grad", 0)
+        calls = [
+            (getattr(api, op), itemgetter(*[places[name] for name in KernelFactory.op(op).inputs]))
+            for op in w.steps
+        ]
 
-        def lerp_and_gradient(x: Any, y: Any, g: Any) -> Sequence[Any]:
-            out = api.lerp(x, y, weight)
-            return (out, *api.lerp_grad(x, y, weight, out, g))
+        def step(*inputs: Any) -> Sequence[Any]:
+            results: tuple[Any, ...] = ()
+            for function, pick in calls:
+                result = function(*pick((*inputs, w.weight)))
+                results += result if type(result) is tuple else (result,)
+            return results
 
-        steps: dict[str, Step] = {
-            "add": lambda x, y: (api.add(x, y),),
-            "lerp": lambda x, y, weight=weight: (api.lerp(x, y, weight),),
-            "lerp+lerp_grad": lerp_and_gradient,
-            "multiply": lambda x, y: (api.multiply(x, y),),
-            "multiply_grad": api.multiply_grad,
-        }
-        return steps.get(w.op) or self.selection(w)
+        return step
 
 
 class Formula(Minphi):
@@ -136,23 +153,25 @@ class Torch(Peer):
         super().__init__(device)
         self._device = device.replace("gpu", "cuda")
         torch.set_num_threads(thread_count())
-        self.torch, self.version = torch, torch.__version__
-        self.lerp = torch.lerp  # type: ignore[method-assign]
+        self.xp, self.version = torch, torch.__version__
 
     def upload(self, array: HostArray) -> Any:
-        return self.torch.from_numpy(array).to(self._device, copy=True)
+        return self.xp.from_dlpack(to_tensor(array)).to(self._device, copy=True)
+
+    def view(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        return flat.as_strided(shape, strides, offset)
 
     def download(self, array: Any) -> HostArray:
-        return np.asarray(array.detach().cpu())
+        return to_tensor(array.detach().cpu()).numpy()
 
     def use_stream(self, handle: int) -> Any:
-        return self.torch.cuda.stream(self.torch.cuda.ExternalStream(handle, self._device))
+        return self.xp.cuda.stream(self.xp.cuda.ExternalStream(handle, self._device))
 
-    def sum_to(self, array: Any, shape: tuple[int, ...]) -> Any:
+    def sum_to(self, array: Any, shape: Shape) -> Any:
         return array.sum_to_size(shape)
 
     def selection(self, w: Workload) -> Step | None:
-        torch, axis = self.torch, w.axis
+        torch, axis = self.xp, w.axis
         if w.op == "kthvalue":
             return lambda x: torch.kthvalue(x, w.k, axis)
         return lambda x, indices, g: (
@@ -164,8 +183,8 @@ class TorchCompile(Torch):
     name = "torch.compile"
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        self.torch.compiler.reset()  # or it would reach its recompile limit, and run eagerly
-        return self.torch.compile(function, dynamic=False, fullgraph=True)  # type: ignore[no-any-return]
+        self.xp.compiler.reset()  # or it would reach its recompile limit, and run eagerly
+        return self.xp.compile(function, dynamic=False, fullgraph=True)  # type: ignore[no-any-return]
 
     def selection(self, w: Workload) -> None:
         return None
@@ -177,7 +196,7 @@ class TorchTopk(Torch):
     def step(self, w: Workload) -> Step | None:
         def step(x: Any) -> Sequence[Any]:
             # Unsorted, then the largest of those, is far quicker than sorting a large k.
-            values, indices = self.torch.topk(x, w.k, w.axis, largest=False, sorted=False)
+            values, indices = self.xp.topk(x, w.k, w.axis, largest=False, sorted=False)
             value, place = values.max(w.axis, keepdim=True)
             return value.squeeze(w.axis), indices.gather(w.axis, place).squeeze(w.axis)
 
@@ -192,7 +211,7 @@ class Jax(Peer):
         import jax
 
         super().__init__(device)
-        self.jax, self.version = jax, jax.__version__
+        self.jax, self.xp, self.version = jax, jax.numpy, jax.__version__
         kind, _, index = device.partition(":")
         self._device = jax.devices(kind)[int(index or 0)]
         if device != HOST:
@@ -226,7 +245,7 @@ class Jax(Peer):
 
 
 class NumPy(Peer):
-    name, version = "numpy", np.__version__
+    name, xp, version = "numpy", np, np.__version__
 
     def __init__(self, device: str) -> None:
         if device != HOST:
@@ -236,7 +255,7 @@ class NumPy(Peer):
     def upload(self, array: HostArray) -> Any:
         return array
 
-    def sum_to(self, array: Any, shape: tuple[int, ...]) -> Any:
+    def sum_to(self, array: Any, shape: Shape) -> Any:
         return sum_to(array, shape, dtype=np.float32).astype(array.dtype, copy=False)
 
     def selection(self, w: Workload) -> Step:

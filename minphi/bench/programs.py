@@ -79,7 +79,7 @@ def measure_program(
     runs["built"] = ours, build(workload.ours, *specs)
     for peer in peers:
         if type(peer) is Torch:
-            runs["torch"] = peer, workload.in_torch(peer.torch)
+            runs["torch"] = peer, workload.in_torch(peer.xp)
 
     inputs = [workload.inputs(seed) for seed in range(_ARGUMENT_SETS)]
     batches, expected = {}, None

@@ -10,7 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from minphi.core.meta import Shape
+from minphi.bench.expressions import EXPRESSIONS, parameters
+from minphi.core.dtypes import DTYPES
+from minphi.core.keys import Layout
+from minphi.core.meta import HOST, Shape, TensorMeta, dense_strides
 from minphi.testing.reference import sum_to
 
 HostArray: TypeAlias = NDArray[Any]
@@ -24,6 +27,7 @@ PATTERNS: dict[str, Callable[[HostArray, int], HostArray]] = {
     "all NaN": lambda x, axis: np.full_like(x, np.nan),
     "shared high bits": lambda x, axis: 1 + np.abs(x) * (8 * np.finfo(x.dtype).eps),
 }
+_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
 
 
 class WrongResultError(RuntimeError):
@@ -40,6 +44,7 @@ class Workload:
     weight: float | Shape = 0.0
     k: int = 1
     axis: int = -1
+    view: str = "dense"  # or each input is misaligned, sliced, channels-last or transposed
     # Targets: torch eager's time over ours, and the fastest torch variant's over ours.
     gpu_vs_eager: float | None = None
     gpu_vs_best: float | None = None
@@ -52,32 +57,77 @@ class Workload:
         return np.broadcast_shapes(self.x, self.y, weight)
 
     @property
+    def steps(self) -> list[str]:
+        """The ops of an elementwise row."""
+        return self.op.split("+")
+
+    @property
+    def input_shapes(self) -> dict[str, Shape]:
+        """Of an elementwise row. A Python number for the weight is no input."""
+        shapes = {"x": self.x, "y": self.y, "weight": self.weight}
+        shapes |= dict.fromkeys(("out", "out_grad"), self.result_shape)
+        used = {"x", "y"}.union(*map(parameters, self.steps))
+        return {n: shape for n, shape in shapes.items() if n in used and isinstance(shape, tuple)}
+
+    @property
     def bytes_moved(self) -> int:
         """The least traffic needed: each op reads its inputs and writes its outputs once."""
         x, y, out = map(math.prod, (self.x, self.y, self.result_shape))
-        weight = math.prod(self.weight) if isinstance(self.weight, tuple) else 0
-        itemsize = np.dtype(self.dtype).itemsize
+        itemsize = DTYPES[self.dtype].itemsize
         if self.op.startswith("kthvalue"):
             return (x + out) * itemsize + out * 8
-        if self.op == "multiply_grad":
-            return (2 * (x + y) + out) * itemsize
-        return (x + y + weight + out) * itemsize * (2 if self.op == "lerp+lerp_grad" else 1)
+        sizes = {name: math.prod(shape) for name, shape in self.input_shapes.items()} | {"out": 0}
+        read = sum(sizes.get(name, 0) for op in self.steps for name in parameters(op))
+        return (read + sum(x + y if "grad" in op else out for op in self.steps)) * itemsize
+
+    def __str__(self) -> str:
+        shapes = [self.x] if self.op == "kthvalue" else [self.x, self.y, self.weight]
+        text = " ".join(str(list(s)).replace(" ", "") for s in shapes if isinstance(s, tuple))
+        text += f" axis {self.axis}" * (self.op == "kthvalue")
+        return f"{self.op} {self.dtype} {text} {self.view}"
 
     def inputs(self) -> list[HostArray]:
-        random = np.random.default_rng(0)
+        random, dtype = np.random.default_rng(0), DTYPES[self.dtype]
 
         def normal(shape: Shape) -> HostArray:
-            return random.standard_normal(shape, np.float32).astype(self.dtype, copy=False)
+            return np.asarray(random.standard_normal(shape, np.float32), dtype)
 
         if self.op == "kthvalue":
             return [normal(self.x)]
         if self.op == "kthvalue_grad":
             indices = random.integers(self.x[self.axis], size=self.result_shape)
             return [normal(self.x), indices, normal(self.result_shape)]
-        arrays = [normal(self.x), normal(self.y)]
-        if isinstance(self.weight, tuple):
-            arrays.append(random.random(self.weight).astype(self.dtype))
-        return [*arrays, normal(self.result_shape)] if "grad" in self.op else arrays
+        positive = "x" if "pow" in self.op else "y" if "divide" in self.op else ""
+        arrays: dict[str, HostArray] = {}
+        for name, shape in self.input_shapes.items():
+            if name == "out":
+                arrays[name] = self._reference(self.op.removesuffix("_grad"), arrays)[0].astype(
+                    dtype
+                )
+            elif name in ("weight", positive):
+                arrays[name] = np.asarray(random.random(shape) + (name == positive) / 2, dtype)
+            else:
+                arrays[name] = normal(shape)
+        return list(arrays.values())
+
+    def placed(self, array: HostArray) -> tuple[HostArray, Shape, int]:
+        """Flat memory that holds `array` as this row's view, its strides and its offset."""
+        shape, offset = array.shape, int(self.view in ("misaligned", "sliced"))
+        strides = dense_strides(shape, Layout.NHWC if self.view == "channels-last" else Layout.NCHW)
+        if self.view == "sliced" and shape:  # as by [..., 1:]
+            strides = dense_strides((*shape[:-1], shape[-1] + 1))
+        if self.view == "transposed":
+            strides = dense_strides(shape[::-1])[::-1]
+        meta = TensorMeta(shape, strides, array.dtype, HOST)
+        flat = np.zeros(offset + meta.span // array.itemsize, array.dtype)
+        np.ndarray(shape, array.dtype, flat, offset * array.itemsize, meta.byte_strides())[...] = (
+            array
+        )
+        return flat, strides, offset
+
+    def evaluate(self, op: str, xp: Any, arrays: dict[str, Any], sum_to: Any) -> Sequence[Any]:
+        results = EXPRESSIONS[op](xp, *[arrays.get(name, self.weight) for name in parameters(op)])
+        return (sum_to(results[0], self.x), sum_to(results[1], self.y)) if "grad" in op else results
 
     def scaled(self, factor: int, along_axis: bool) -> "Workload":
         """A selection with `factor` times the row length, or the rows."""
@@ -89,38 +139,30 @@ class Workload:
         """A test of (outputs, whether ties must be broken as by a stable sort)."""
         if self.op == "kthvalue":
             return lambda outputs, stable: self._is_kth(inputs[0], outputs[0], outputs[1], stable)
-        expected = self._reference(inputs)
-        tolerance = 1e-2 if self.dtype == "float16" else 1e-4
+        if self.op == "kthvalue_grad":
+            expected = [scatter(inputs[0], inputs[1], inputs[2], self.axis).astype(np.float64)]
+        else:
+            arrays = dict(zip(self.input_shapes, inputs, strict=True))
+            expected = [result for op in self.steps for result in self._reference(op, arrays)]
+        tolerance = _TOLERANCES.get(self.dtype, 1e-4)
 
         def is_close(got: HostArray, want: HostArray) -> bool:
             return got.shape == want.shape and bool(
-                np.sum((got - want) ** 2) <= tolerance**2 * np.sum(want**2)
+                np.sum((got.astype(np.float64) - want) ** 2) <= tolerance**2 * np.sum(want**2)
             )
 
         return lambda outputs, _: all(is_close(*p) for p in zip(outputs, expected, strict=True))
 
-    def _reference(self, inputs: list[HostArray]) -> list[HostArray]:
-        if self.op == "kthvalue_grad":
-            return [scatter(inputs[0], inputs[1], inputs[2], self.axis)]
-        x, y, *rest = (array.astype(np.float64) for array in inputs)
-        if self.op == "add":
-            return [x + y]
-        if self.op == "multiply":
-            return [x * y]
-        if self.op == "multiply_grad":
-            return [sum_to(rest[0] * y, self.x), sum_to(rest[0] * x, self.y)]
-        weight: Any = rest.pop(0) if isinstance(self.weight, tuple) else self.weight
-        gradients = [(g * (1 - weight), self.x) for g in rest] + [
-            (g * weight, self.y) for g in rest
-        ]
-        return [x + weight * (y - x), *(sum_to(*pair) for pair in gradients)]
+    def _reference(self, op: str, arrays: dict[str, HostArray]) -> list[HostArray]:
+        wide = {name: array.astype(np.float64) for name, array in arrays.items()}
+        return list(map(np.asarray, self.evaluate(op, np, wide, sum_to)))
 
     def _is_kth(self, x: HostArray, values: HostArray, indices: HostArray, stable: bool) -> bool:
         """Checks by counting, which is quicker than sorting."""
         if values.shape != self.result_shape or indices.shape != self.result_shape:
             return False
         x = np.moveaxis(x, self.axis, -1).astype(np.float32, copy=False)
-        value, index = values[..., None], indices[..., None]
+        value, index = values[..., None].astype(np.float32), indices[..., None]
         if not np.array_equal(np.take_along_axis(x, index, -1), value, equal_nan=True):
             return False
         equal = (x == value) | (np.isnan(x) & np.isnan(value))

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from minphi.cli.inputs import load
 from minphi.core.errors import DeviceError, KernelNotFoundError
@@ -87,6 +88,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="write the report; alone, print it"
     )
+    bench.add_argument("--seed", type=int, default=0, help="of the sweep's random shapes")
+    bench.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios as an SVG file")
+    bench.add_argument("--report", type=Path, metavar="FILE", help="show a saved report instead")
     return parser
 
 

@@ -1,7 +1,7 @@
 """An eager call: describe the operands, look up the bound plan, run it, wrap the results."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,8 @@ def apply(
         elif kind in BY_TYPE:
             key.append(kind)
         else:
-            return SHORTCUTS.get(kind, apply_converted)(name, operands, attributes, wanted, inplace)
+            route: Callable[..., Array] = SHORTCUTS.get(kind, apply_converted)
+            return route(name, operands, attributes, wanted, inplace)
         buffers.append(operand)
 
     cache = KernelFactory.cache

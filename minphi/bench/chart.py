@@ -1,0 +1,46 @@
+"""A report's ratios as an SVG chart."""
+
+import io
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+# Colours that stay apart for colour-blind readers, each with a marker of its own.
+_STYLES = {
+    "torch": ("#D55E00", "o"),
+    "torch.compile": ("#0072B2", "s"),
+    "torch.topk": ("#56B4E9", "D"),
+    "jax": ("#009E73", "^"),
+    "numpy": ("#777777", "v"),
+}
+
+
+def chart(report: dict[str, Any]) -> str:
+    lines = {row["id"]: [row] for row in report["rows"]}
+    if sweep := report["sweep"]:
+        lines[f"sweep ({len(sweep)} shapes)"] = sweep
+    figure = Figure(figsize=(8, 1.5 + 0.22 * len(lines)), layout="constrained")
+    axes = figure.subplots()
+    for peer, (colour, marker) in _STYLES.items():
+        points = [
+            (row["speedup"][peer], line)
+            for line, rows in enumerate(lines.values())
+            for row in rows
+            if peer in row["speedup"]
+        ]
+        if points:
+            axes.plot(*zip(*points, strict=True), marker, color=colour, label=peer, markersize=5)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_yticks(range(len(lines)), list(lines), parse_math=False)
+    axes.set_ylim(max(len(lines), 1) - 0.4, -0.6)
+    axes.set_xlabel("Peer's time over minphi's: right of the line, minphi is faster")
+    axes.set_title(report["hardware"], fontsize=10, parse_math=False)
+    axes.grid(color="#E5E5E5")
+    if axes.get_legend_handles_labels()[0]:
+        figure.legend(loc="outside lower center", ncols=len(_STYLES), frameon=False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "minphi"}):
+        figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None})
+    return text.getvalue()
