@@ -179,3 +179,23 @@ def test_users_ops_reach_a_cluster_of_fresh_processes(load):
                 assert_same(got, want)
             assert_same(client.submit(bump, x, y).result(), bump(x, y))
         assert_same(client.submit(lambda: ops.axpy(x, y)).result(), x + y)
+
+
+def test_empty_chunks():
+    x = da.arange(6.0, chunks=2)
+    last = x[x > 4].compute_chunk_sizes()
+    assert mp.add(last, x).compute().tolist() == [5, 6, 7, 8, 9, 10]
+    assert mp.sum(x[x > 2].compute_chunk_sizes()).compute() == 12
+
+
+def test_a_graph_never_runs_a_later_definition():
+    results = []
+    for factor in (2.0, 3.0):
+
+        @mp.elementwise
+        def scale(x):
+            return factor * x  # noqa: B023
+
+        results.append(scale(da.ones(2)))
+    with pytest.raises(RuntimeError, match="scale: the op was redefined"):
+        results[0].compute()

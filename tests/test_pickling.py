@@ -113,3 +113,16 @@ def test_a_format_1_pickle():
 def stored_axpy(ctx, x, y, alpha, out):
     """The stored pickle names this kernel."""
     out[...] = alpha * x + y
+
+
+def test_two_pickles_of_one_name_each_keep_their_meaning(tmp_path):
+    pickles = []
+    for factor in (2.0, 3.0):
+
+        @mp.elementwise
+        def scale(x):
+            return factor * x  # noqa: B023
+
+        pickles.append(pickle.dumps(scale))
+    expression = "[float(op(1.0)) for op in list(map(pickle.loads, value))]"
+    assert in_a_fresh_process(pickles, expression, tmp_path) == "[2.0, 3.0]"

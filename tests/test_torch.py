@@ -267,3 +267,54 @@ def test_to_tensor_shares_memory(cuda_or_cpu):
     x = torch.zeros(4, 4, dtype=torch.bfloat16, device=cuda_or_cpu)
     mp.add_(mp.to_tensor(x[1:, ::2]), 2.0)
     assert x.sum() == 12
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: mp.vjp(lambda a: mp.multiply_(a, 10.0), x),
+        lambda x: mp.build(lambda a: mp.add_(x, a), 1.0)(1.0),
+        lambda x: mp.multiply_(mp.to_tensor(x), 10.0),
+    ],
+)
+def test_a_write_through_our_view_bumps_the_version(write, cuda_or_cpu):
+    x = rand(2, on=cuda_or_cpu)
+    loss = (rand(2, on=cuda_or_cpu, grad=True) * x).sum()
+    write(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_pullback_notices_torchs_writes():
+    x = torch.ones(2)
+    _, pullback = mp.vjp(lambda a: a * a, x)
+    x.mul_(10)
+    with pytest.raises(RuntimeError, match="overwritten in place"):
+        pullback(x)
+
+
+def test_a_program_minds_the_tensors_that_it_captured():
+    w, x = torch.ones(2, requires_grad=True), torch.tensor([2.0, 3.0])
+    with torch.no_grad():
+        program = mp.build(lambda a: mp.multiply(a, w), x)
+        assert program(x).tolist() == [2, 3]
+    program(x).sum().backward()
+    assert w.grad.tolist() == [2, 3]
+    w.share_memory_()
+    with pytest.raises(RuntimeError, match="now has other memory"):
+        program(x)
+
+
+def test_a_read_only_result_is_copied_for_torch():
+    locked = mp.to_tensor(np.broadcast_to(1.0, 2))
+    mp.build(lambda x: locked, torch.ones(1))(torch.ones(1)).add_(1)
+    assert locked.numpy().tolist() == [1, 1]
+
+
+def test_a_gradient_never_comes_from_a_later_definition():
+    out = softgate_op()(x := rand(2, on="cpu", grad=True), x)
+    softgate_op()
+    with pytest.raises(RuntimeError, match="softgate_grad: the op was redefined"):
+        out.sum().backward()
+    with pytest.raises(TypeError, match=r"sum: x holds arrays.*stack"):
+        mp.sum([out, out])

@@ -157,3 +157,15 @@ def test_no_reference_cycle_holds_a_tensor(compiled):
         assert watched() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_numbers_that_change_share_one_graph(backend, cuda_or_cpu):
+    def f(x, weight):
+        return mp.divide(mp.sum(mp.lerp(x, 2.0, weight)), x.shape[0])
+
+    compiled = torch.compile(f, fullgraph=True, backend=backend)
+    for size in range(2, 14):  # more than Dynamo would recompile for
+        x = torch.randn(size, device=cuda_or_cpu, requires_grad=True)
+        outs = [function(x, 1 / size) for function in (compiled, f)]
+        torch.testing.assert_close(*[(out, *torch.autograd.grad(out, x)) for out in outs])

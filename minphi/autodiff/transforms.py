@@ -92,10 +92,7 @@ def _vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Function]:
     def pullback(*out_grad: Any) -> tuple[Any, ...]:
         with _visiting(name, out_grad, visit) as again:
             gradients = leaves(plain_pullback(*rebuilt(out_grad, again.operands)))
-            pairs = zip(gradients, adapters, strict=True)
-            kinds = [
-                adapter.wrap(g) if adapter and type(g) is Tensor else g for g, adapter in pairs
-            ]
+            kinds = list(map(again.as_kind, gradients, adapters))
         results: tuple[Any, ...] = rebuilt(nesting, kinds)
         return results
 

@@ -71,7 +71,16 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
         return self._history[name]
 
     def origin(self, name: str) -> Origin:
+        """Each definition has an object of its own."""
         return self._origins[name]
+
+    def check_still_defined(self, name: str, origin: Origin, since: str) -> None:
+        """For work that was put off, which must not run a later op of the same name."""
+        if name not in self._ops or self._origins[name] is not origin:
+            raise RuntimeError(
+                f"{name}: the op was redefined after {since}; "
+                "make the call again, or give each definition its own name"
+            )
 
     def define(
         self,

@@ -17,7 +17,7 @@ from minphi.dispatch.inplace import (
 )
 from minphi.dispatch.prepare import prepare
 from minphi.eager.arrays import is_addressable
-from minphi.eager.foreign import SHORTCUTS, deciding_adapter, is_compiling, is_foreign
+from minphi.eager.foreign import SHORTCUTS, deciding_adapter, is_compiling, is_foreign, tell_lender
 from minphi.eager.instruments import instrumented
 from minphi.eager.operands import check_target, metas_of, plain_operand, read_only_error
 from minphi.eager.tensor import Array, Tensor
@@ -73,7 +73,9 @@ def apply(
         run, meta = bound
         if meta is None:
             result = run(buffers)
-            return operands[result] if inplace else result
+            if inplace and hasattr(result := operands[result], "_lender"):
+                tell_lender(result._lender)
+            return result
         tensor = _new(Tensor)
         tensor._meta, tensor._buffer = meta, run(buffers)
         return tensor
@@ -189,10 +191,7 @@ def apply_as_tensors(call: Arguments) -> Array:
     op = call.op
     with Visit(call.operands, op.labels) as visit:
         result = apply(op.name, tuple(visit.operands), *call[2:])
-    if not call.inplace:
-        return result
-    visit.note_written(op.inputs.index(op.inplace))
-    return call.target
+    return call.target if call.inplace else result
 
 
 def _apply_traced(trace: Trace, call: Arguments) -> Array:

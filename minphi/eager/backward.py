@@ -15,6 +15,7 @@ class Backward:
         self.op, self._needed = op, {*needed}
         gradient_ops = map(KernelFactory.op, op.backward)
         self._ops = [one for one in gradient_ops if self._needed & {*self._given_by(one)}]
+        self._origins = {one.name: KernelFactory.origin(one.name) for one in self._ops}
         self._sources = {
             one.name: {n: one.source_of(n, op) for n in one.arguments} for one in self._ops
         }
@@ -72,6 +73,8 @@ class Backward:
             if self.op.forward:
                 remedy = "second-order gradients need a `backward` entry on this backward op"
             raise NotImplementedError(f"{self.op.name}: no gradient for {min(missing)}; {remedy}")
+        for name, origin in self._origins.items():
+            KernelFactory.check_still_defined(name, origin, "the forward call")
         for name, watch in watches.items():
             if watch.overwritten_by:
                 raise RuntimeError(

@@ -50,6 +50,14 @@ class Adapter(ABC):
     def note_written(self, array: Any) -> None:  # noqa: B027
         """Told that a kernel wrote to the array."""
 
+    def version(self, array: Any) -> int:
+        """A count of the writes to the array, if the library keeps one."""
+        return 0
+
+    def placement(self, array: Any) -> object:
+        """What changes when the array is given other memory."""
+        return None
+
     # The rest is for libraries whose arrays lie in memory.
 
     def wrap(self, tensor: Tensor) -> Any:
@@ -62,6 +70,26 @@ class Adapter(ABC):
 
     def allocate(self, device: str, nbytes: int) -> Memory:
         raise NotImplementedError
+
+
+class Lender:
+    """The array that a Tensor is a view of."""
+
+    def __init__(self, adapter: Adapter, array: Any) -> None:
+        self.adapter, self.array, self._placement = adapter, array, adapter.placement(array)
+
+    def has_moved(self) -> bool:
+        return self.adapter.placement(self.array) != self._placement
+
+
+def lender_of(operand: Any) -> Lender | None:
+    return getattr(operand, "_lender", None)
+
+
+def tell_lender(lender: Lender | None) -> None:
+    """That a kernel has written to its array."""
+    if lender:
+        lender.adapter.note_written(lender.array)
 
 
 def adapter_of(value: Any) -> Adapter | None:
@@ -99,7 +127,12 @@ def records_ops(value: Any) -> bool:
 
 def borrow(array: Any, where: str) -> Loan:
     adapter = adapter_of(array)
-    return adapter.borrow(array, where) if adapter else producers.borrow(array, where)
+    if adapter is None:
+        return producers.borrow(array, where)
+    loan = adapter.borrow(array, where)
+    if not adapter.records_ops(array):  # or else this is a computed copy
+        loan.tensor._lender = Lender(adapter, array)
+    return loan
 
 
 def deciding_adapter(operands: Iterable[Any]) -> Adapter | None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from minphi.core.backend import is_writeable
 from minphi.core.devices import get_backend
+from minphi.core.errors import DeviceError
 from minphi.core.meta import TensorMeta
 from minphi.core.opdef import OpDef
 from minphi.dispatch.inplace import overlaps_itself, self_overlap_error
@@ -38,8 +39,11 @@ def _lasting_view(array: Any, where: str) -> Tensor:
     backend: Any = get_backend(tensor.device)
     if stream is None or backend.is_current(stream):
         return tensor
+    if backend.stream(stream).is_capturing():
+        raise DeviceError(f"{where} is on a stream under graph capture; call ops on it directly")
     backend.follow(stream)
-    return Tensor(tensor._meta, backend.shared(tensor._buffer, tensor._meta.span))
+    tensor._share()
+    return tensor
 
 
 Tensor._view = lambda data, where: _lasting_view(data, where) if is_foreign(data) else data

@@ -49,7 +49,8 @@ class Tensor:
     """An array on a device. Make one with `to_tensor`."""
 
     __module__ = "minphi"  # pickles name the class, so it must not move with this file
-    __slots__ = ("__weakref__", "_buffer", "_meta")
+    __slots__ = ("__weakref__", "_buffer", "_lender", "_meta")
+    _lender: Any  # set only on a view of another library's array
     _apply: ClassVar[Callable[..., Any]]  # set by eager.apply, which imports this module
     _convert: ClassVar[Callable[..., Any]]  # these two likewise, by eager.tracing
     _note_read: ClassVar[Callable[..., None]]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
+from minphi.core.backend import is_writeable
 from minphi.core.devices import backend_name, get_backend
 from minphi.core.errors import DeviceError
 from minphi.eager.foreign import Adapter, adapter_of, borrow, is_foreign
@@ -79,19 +80,23 @@ class Visit:
     def __exit__(self, *_: object) -> None:
         self._leave.close()
 
-    def note_written(self, position: int) -> None:
-        if adapter := adapter_of(self._given[position]):
-            adapter.note_written(self._given[position])
-
     def handed_back(self, result: Any) -> Any:
         """A result as the caller's kind of array. Call it before the visit ends."""
-        if type(result) is not Tensor:
-            return result
         for given, operand in zip(self._given, self.operands, strict=True):
             if operand is result:
                 return given
-        adapter = self.adapters.get(result.device)
-        return adapter.wrap(result) if adapter else result
+        return self.as_kind(result, self.adapters.get(getattr(result, "device", "")))
+
+    def as_kind(self, result: Any, adapter: Adapter | None) -> Any:
+        if type(result) is not Tensor:
+            return result
+        if adapter:  # whose arrays cannot be read-only
+            return adapter.wrap(
+                result._as(result.device, result.dtype, not is_writeable(result._buffer))
+            )
+        if result.device in self._streams and self.adapters[result.device]:
+            result._share()  # since its memory is from that library's stream
+        return result
 
     def forget_arrays(self) -> None:
         """So that it can be kept as an `earlier` visit."""

@@ -8,6 +8,7 @@ import numpy as np
 from minphi.core.backend import Buffer
 from minphi.core.devices import get_backend
 from minphi.core.meta import TensorMeta
+from minphi.eager.foreign import lender_of
 from minphi.eager.tracing import Traced, buffer_of, clock, meta_of
 
 # Empty unless a gradient is pending, so an in-place op usually does no more than test it.
@@ -46,10 +47,19 @@ def region_of(operand: Any) -> Region:
 class Watch:
     def __init__(self, operand: Any) -> None:
         self.region = region_of(operand)
-        self.overwritten_by: str | None = None
+        self.writer: str | None = None
+        self._lender = lender_of(operand)
+        self._version = self._lenders_version()
         made, watches = next(clock), WATCHES
         reference = weakref.ref(self, lambda _: watches.pop(made, None))
         watches[made] = self.region.low, self.region.high, reference
+
+    @property
+    def overwritten_by(self) -> str | None:
+        return self.writer or (None if self._version == self._lenders_version() else "another op")
+
+    def _lenders_version(self) -> int:
+        return self._lender.adapter.version(self._lender.array) if self._lender else 0
 
 
 def note_write(region: Region, writer: str, since: int = 0) -> None:
@@ -59,4 +69,4 @@ def note_write(region: Region, writer: str, since: int = 0) -> None:
         if low < stop and start < high and made >= since:
             watch = reference()
             if watch and watch.region.overlaps(region):
-                watch.overwritten_by = watch.overwritten_by or writer
+                watch.writer = watch.writer or writer

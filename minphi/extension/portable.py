@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from minphi.core.factory import KernelFactory, Origin
 from minphi.eager.apply import call, op_named
+from minphi.eager.foreign import is_compiling
 from minphi.eager.shipping import pack, unpack, was_unpacked
 
 _newest: dict[str, "OpFunction"] = {}
@@ -74,7 +75,13 @@ def restore_op(
         )
     elif function in _newest:
         return _newest[function]
-    restored = OpFunction(partial(call, function))
+
+    def call_as_pickled(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and was_unpacked(op):  # perhaps from another pickle since
+            unpack(op, packed)
+        return call(function, *args, **kwargs)
+
+    restored = OpFunction(call_as_pickled)
     restored.__name__ = function
     return restored
 
@@ -86,5 +93,6 @@ def restore_module(name: str, functions: dict[str, OpFunction]) -> OpModule:
 
 
 def _is_same_source(pickled: Origin, ours: Origin) -> bool:
-    """A project may have moved since."""
-    return pickled.matches(ours) or os.path.basename(pickled.file) == os.path.basename(ours.file)
+    """A spec's folder may have moved since."""
+    names = {os.path.basename(origin.file) for origin in (pickled, ours)}
+    return pickled.matches(ours) or (len(names) == 1 and not (pickled.module or ours.module))

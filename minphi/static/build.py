@@ -40,7 +40,16 @@ def build(f: Callable[..., Any], *examples: Any, reuse_outputs: bool = False) ->
     for step in steps:
         if step.plan and step.fallback:
             permit_fallback(step.plan.selection)
-    return Program(f, nesting_of(examples), parameters, steps, nesting, results, reuse_outputs)
+    return Program(
+        f,
+        nesting_of(examples),
+        parameters,
+        steps,
+        nesting,
+        results,
+        reuse_outputs,
+        recorder.lenders,
+    )
 
 
 def _parameters(f: Callable[..., Any], examples: tuple[Any, ...]) -> Iterator[Parameter]:

@@ -14,7 +14,14 @@ import numpy as np
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST
 from minphi.dispatch.fallback import permit_fallback
-from minphi.eager.foreign import is_compiling, is_foreign, records_ops
+from minphi.eager.foreign import (
+    Lender,
+    is_compiling,
+    is_foreign,
+    lender_of,
+    records_ops,
+    tell_lender,
+)
 from minphi.eager.operands import plain_operand
 from minphi.eager.tensor import Tensor, to_tensor
 from minphi.eager.tracing import CATCHING, trace_for, with_kind_of
@@ -50,7 +57,9 @@ class Program:
         result_nesting: Any,
         results: list[Any],
         reuse_outputs: bool,
+        lenders: dict[Value, Lender],
     ) -> None:
+        self._lenders = lenders
         self._function, self._name = function, getattr(function, "__name__", "program")
         self._argument_nesting, self._nest = argument_nesting, _nester(result_nesting)
         self._is_flat = _is_flat(argument_nesting)
@@ -100,8 +109,8 @@ class Program:
         given = args if is_flat else self._leaves(args)
         if len(self._readers) < len(given):
             check_fixed(self._name, self._parameters, given)
-        if CATCHING or not _PLAIN.issuperset(map(type, given)):
-            if trace_for(given) or any(map(records_ops, given)):
+        if CATCHING or self._lenders or not _PLAIN.issuperset(map(type, given)):
+            if trace_for(given) or any(map(records_ops, [*given, *self._captured()])):
                 for parameter, argument in zip(self._parameters, given, strict=True):
                     check_fit(self._name, parameter, argument)
                 return self._function(*args)
@@ -124,13 +133,20 @@ class Program:
                 finish()
         return self._nest([pick(given, outputs) for pick in self._pickers])
 
+    def _captured(self) -> list[Any]:
+        """The other libraries' arrays that the function uses without being given them."""
+        for value, lender in self._lenders.items():
+            if lender.has_moved():
+                raise RuntimeError(
+                    f"{self._name}: a {value.meta} array that it captured now has other memory; "
+                    "build again, or pass the array as an argument"
+                )
+        return [lender.array for lender in self._lenders.values()]
+
     def _call_as_tensors(self, given: Sequence[Any]) -> Any:
         names = [f"{self._name}: {parameter.name}" for parameter in self._parameters]
         with Visit(given, names).of_function() as visit:
             results = self(*rebuilt(self._argument_nesting, visit.operands))
-            for position, parameter in enumerate(self._parameters):
-                if parameter.is_written:
-                    visit.note_written(position)
             return tree_map(visit.handed_back, results)
 
     def _leaves(self, args: tuple[Any, ...]) -> Sequence[Any]:
@@ -186,8 +202,13 @@ class Program:
                         f"{self._name}: {self._parameters[self._arguments[pair[0]]].name} shares "
                         "memory with another operand, and one is updated in place; pass a copy"
                     )
-        for target in self._written if WATCHES else ():
-            note_write(regions[target], self._name)
+        for target in self._written:
+            position = self._arguments.get(target)
+            tell_lender(
+                self._lenders.get(target) if position is None else lender_of(given[position])
+            )
+            if WATCHES:
+                note_write(regions[target], self._name)
 
     def _picker(self, result: Any) -> Callable[[Sequence[Any], list[Any]], Any]:
         """A function of the arguments and the output buffers."""

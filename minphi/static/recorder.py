@@ -9,6 +9,7 @@ from minphi.core.dtypes import DType
 from minphi.core.meta import HOST, TensorMeta
 from minphi.dispatch.inplace import check_inplace, writes_directly
 from minphi.dispatch.prepare import Plan, prepare
+from minphi.eager.foreign import Lender, lender_of
 from minphi.eager.instruments import range_checker
 from minphi.eager.operands import metas_of
 from minphi.eager.tensor import Tensor
@@ -62,6 +63,7 @@ class Recorder(Trace):
         super().__init__("build")
         self.steps: list[Step] = []
         self.constants = Constants()
+        self.lenders: dict[Value, Lender] = {}  # of the constants that are other libraries' arrays
         # Other forms of a value, each with the number of steps there were when it was made.
         self._forms: dict[Value, dict[TensorMeta, tuple[Value, int]]] = {}
         self._last_write: dict[Value, int] = {}
@@ -90,7 +92,10 @@ class Recorder(Trace):
                 )
             return operand._value
         buffer = buffer_of(operand)
-        return None if buffer is None else self.constants.value(meta_of(operand), buffer)
+        value = None if buffer is None else self.constants.value(meta_of(operand), buffer)
+        if value and (lender := lender_of(operand)):
+            self.lenders[value] = lender
+        return value
 
     def apply(self, call: Arguments) -> Any:
         (op, operands, attributes, wanted, inplace), target = call, call.target

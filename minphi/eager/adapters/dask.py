@@ -92,7 +92,8 @@ def _graph(plan: Plan, operands: tuple[Any, ...], wanted: Any) -> list[Any]:
         return kept if reduced and len(shape) < rank else tuple(range(rank - len(shape), rank))
 
     def prepared(position: int, array: Any) -> Any:
-        array = _in_one_piece(array, [axis in whole for axis in axes_of(array.shape)])
+        sizes = zip(axes_of(array.shape), array.shape, strict=True)
+        array = _in_one_piece(array, [axis in whole or size <= 1 for axis, size in sizes])
         is_unread = op.inputs[position] in plan.unread  # and so need not be computed
         return da.empty_like(array) if is_unread and array.size else array
 
@@ -117,6 +118,7 @@ def _graph(plan: Plan, operands: tuple[Any, ...], wanted: Any) -> list[Any]:
         plan.attributes,
         wanted,
         {i: value for i, value in enumerate(operands) if i not in arrays},
+        origin=KernelFactory.origin(op.name),
         widens=any(summed) and _can_widen(plan),
         missing_axes=tuple(
             tuple(a for a in range(rank) if a not in (sizes or ())) for sizes in shapes

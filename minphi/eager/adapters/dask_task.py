@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minphi.core.dtypes import FLOAT32, HALVES
+from minphi.core.factory import KernelFactory, Origin
 from minphi.dispatch.fallback import current_policy, fallback
 from minphi.eager.apply import apply
 from minphi.eager.shipping import pack, unpack
@@ -25,6 +26,7 @@ class BlockCall:
     constants: dict[int, Any]  # the numbers and Nones among the operands, by position
     widens: bool  # half types are computed as float32, because partial sums will be added
     missing_axes: tuple[tuple[int, ...], ...]  # of each result, given back as axes of size 1
+    origin: Origin | None  # which stays at home
     policy: str = field(default_factory=current_policy)
     home: tuple[str, int] = field(default_factory=_this_process)
     packed: bytes = b""
@@ -32,6 +34,7 @@ class BlockCall:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __call__(self, *blocks: Any) -> tuple[Any, ...]:
+        self._check_definition()
         if self.home != _this_process():
             unpack(self.name, self.packed)
         with fallback(self.policy):
@@ -49,7 +52,13 @@ class BlockCall:
 
     def __getstate__(self) -> dict[str, Any]:
         """The scheduler passes the bytes on unread."""
-        return vars(self) | ({"packed": pack(self.name)} if self.home == _this_process() else {})
+        self._check_definition()
+        packed = pack(self.name) if self.home == _this_process() else self.packed
+        return vars(self) | {"packed": packed, "origin": None}
+
+    def _check_definition(self) -> None:
+        if self.origin:
+            KernelFactory.check_still_defined(self.name, self.origin, "its Dask graph was made")
 
     def __dask_tokenize__(self) -> str:
         return self.token

@@ -57,9 +57,9 @@ class _Torch(TorchArrays):
 
 
 def _refuse_transforms(name: str, tensors: list[Any]) -> None:
-    if _is_transforming():
+    if _is_transforming() or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
         raise NotImplementedError(
-            f"{name}: torch.func transforms are not supported; "
+            f"{name}: torch.func and batched gradients are not supported; "
             "use torch.autograd, and broadcast in place of vmap"
         )
     if _is_tracing():

@@ -50,7 +50,7 @@ class TorchArrays(InMemoryAdapter):
         if self.records_ops(array):
             raise TypeError(
                 f"{where} is a torch tensor that autograd or a transform is following, which would "
-                "lose it here; use torch tensors throughout, or pass its .detach()"
+                "lose it here; make the first array a torch tensor, or pass its .detach()"
             )
         if array.is_neg() or array._is_zerotensor():  # its memory does not hold its values
             array, kind = array.clone(), _Copy
@@ -70,6 +70,12 @@ class TorchArrays(InMemoryAdapter):
 
     def note_written(self, array: Any) -> None:
         torch.autograd.graph.increment_version(array)
+
+    def version(self, array: Any) -> int:
+        return 0 if array.is_inference() else int(array._version)
+
+    def placement(self, array: Any) -> object:
+        return array.data_ptr(), array.shape, array.stride()
 
     def buffer(self, array: Any, meta: TensorMeta, kind: type[Memory] = Memory) -> Buffer:
         """Not by `.numpy()`, after which the tensor could never be resized."""

@@ -12,6 +12,7 @@ from minphi.eager.tracing import Arguments
 from minphi.eager.writes import Watch
 
 Run = Callable[[Arguments], Any]
+_BY_VALUE = (int, float, torch.SymInt, torch.SymFloat, type(None))
 
 
 class _Unread(NamedTuple):
@@ -45,7 +46,7 @@ class MinphiOp(torch.autograd.Function):  # type: ignore[misc]
                 ctx.known[name] = _Unread(value.shape, value.dtype, value.device)
                 if name in rule.reads:
                     saved[name] = value
-            elif name in rule.reads and not isinstance(value, int | float | None):
+            elif name in rule.reads and not isinstance(value, _BY_VALUE):
                 ctx.known[name] = value = plain_operand(value, op.name)
                 ctx.watches[name] = Watch(value)  # torch counts no versions of it
         ctx.saved_names = tuple(saved)

@@ -10,7 +10,7 @@ from minphi.eager.adapters.torch import adapter
 from minphi.eager.apply import apply, checked_arguments
 from minphi.eager.tracing import Arguments
 
-_TRACEABLE = (torch.Tensor, np.ndarray, int, float, list)
+_TRACEABLE = (torch.Tensor, np.ndarray, int, float, list, tuple)
 _outside_the_graph = torch.compiler.disable(apply)
 
 
