@@ -23,6 +23,7 @@ MAP_UNROLL = 2
 SUM_UNROLL = 4
 SHORT_ROW = 64
 _WIDEST_PACK = 8
+_COSTLY_FUNCTIONS = frozenset({"pow", "erf", "erfc", "gamma", "lgamma", "sin", "cos", "tan"})
 _WARP = 32
 _SHARED_BYTES = (128, 64, 32)  # from a cache line down to a sector
 _BUSY_THREADS = 512  # for each multiprocessor: enough loads in flight to saturate memory
@@ -83,7 +84,7 @@ def plan_variant(loop: Loop) -> Variant:
     return Variant(
         body=body,
         width=width,
-        unroll=SUM_UNROLL if (body.sums and not short_rows) or width == 1 else MAP_UNROLL,
+        unroll=_unroll(body, width, short_rows),
         access=tuple(_access(loop, n, width) for n in operands),
         swept_moves=tuple(any(dim.strides[n] for dim in loop.swept) for n in operands),
         kept_rank=kept_rank,
@@ -131,11 +132,24 @@ def plan_tiling(loop: Loop, variant: Variant, multiprocessors: int) -> Tiling:
     return Tiling(blocks, ceil_div(rounds, ceil_div(rounds, max(splits, 1))), lanes)
 
 
+def _unroll(body: Body, width: int, short_rows: bool) -> int:
+    if body.sums and not short_rows:
+        return SUM_UNROLL
+    if _is_costly(body):
+        return 1
+    return SUM_UNROLL if width == 1 else MAP_UNROLL
+
+
+def _is_costly(body: Body) -> bool:
+    """Arithmetic then takes the time, so more threads with less each finish sooner."""
+    return not _COSTLY_FUNCTIONS.isdisjoint(body.formula.__code__.co_names)
+
+
 def _width(loop: Loop) -> int:
     along, _ = _spaces(loop)
     moving = [op for op, step in zip(loop.body.operands, along[0].strides, strict=True) if step]
     itemsize = max((op.dtype.itemsize for op in moving), default=PACK_BYTES)
-    width = min(PACK_BYTES // itemsize, _WIDEST_PACK)
+    width = min(PACK_BYTES // itemsize, _WIDEST_PACK >> _is_costly(loop.body))
     while width > 1:
         whole_packs = not loop.inner_is_kept or count(along) % width == 0
         if whole_packs and _access(loop, loop.lead, width) is Access.VECTOR:

@@ -3,17 +3,20 @@
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
+from minphi.core.factory import KernelFactory
 from minphi.dispatch.inplace import check_target_shape
-from minphi.eager.adapters import torch_autograd, torch_direct, torch_library
+from minphi.eager.adapters import torch_autograd, torch_library
 from minphi.eager.adapters.torch_arrays import PLAIN, TorchArrays, has_tangent, is_abstract
+from minphi.eager.adapters.torch_direct import (
+    dispatch_modes,
+    is_jit_tracing,
+    is_transforming,
+    shortcut,
+)
 from minphi.eager.apply import apply_as_tensors, apply_converted
 from minphi.eager.foreign import SHORTCUTS
 from minphi.eager.tracing import Arguments
-
-_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_is_transforming = torch._C._are_functorch_transforms_active
 
 
 class _Torch(TorchArrays):
@@ -21,7 +24,7 @@ class _Torch(TorchArrays):
         tensors = [operand for operand in call.operands if isinstance(operand, torch.Tensor)]
         _refuse_transforms(call.op.name, tensors)
         is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        is_traced = bool(_modes()) or any(map(is_abstract, tensors))
+        is_traced = bool(dispatch_modes()) or any(map(is_abstract, tensors))
         run = torch_library.call_through if is_traced else self.compute_directly
         if not call.inplace:
             return torch_autograd.record(call, run, self.apply) if is_recorded else run(call)
@@ -32,8 +35,7 @@ class _Torch(TorchArrays):
         return apply_as_tensors(call)
 
     def compute_directly(self, call: Arguments) -> Any:
-        result = torch_direct.apply(self, call.op.name, *call[1:])
-        return self.compute(call) if result is NotImplemented else result
+        return _untraced(call.op.name, *call[1:])
 
     def _check_target(self, call: Arguments, is_recorded: bool) -> None:
         op, target = call.op, call.target
@@ -57,12 +59,12 @@ class _Torch(TorchArrays):
 
 
 def _refuse_transforms(name: str, tensors: list[Any]) -> None:
-    if _is_transforming() or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+    if is_transforming() or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
         raise NotImplementedError(
             f"{name}: torch.func and batched gradients are not supported; "
             "use torch.autograd, and broadcast in place of vmap"
         )
-    if _is_tracing():
+    if is_jit_tracing():
         raise NotImplementedError(f"{name}: torch.jit.trace is not supported; use torch.compile")
     if any(map(has_tangent, tensors)):
         raise NotImplementedError(
@@ -70,14 +72,11 @@ def _refuse_transforms(name: str, tensors: list[Any]) -> None:
         )
 
 
-def _shortcut(name: str, operands: Any, attributes: Any, wanted: Any, inplace: bool) -> Any:
-    if not (_modes() or _is_transforming() or _is_tracing() or forward_ad._current_level >= 0):
-        result = torch_direct.apply(adapter, name, operands, attributes, wanted, inplace)
-        if result is not NotImplemented:
-            return result
-    return apply_converted(name, operands, attributes, wanted, inplace)
+def _compute(name: str, *arguments: Any) -> Any:
+    return adapter.compute(Arguments(KernelFactory.op(name), *arguments))
 
 
 adapter = _Torch()
+_untraced = shortcut(adapter, _compute, heeds_tracers=False)
 torch_library.register(adapter.compute_directly, adapter.apply)
-SHORTCUTS.update(dict.fromkeys(PLAIN, _shortcut))
+SHORTCUTS.update(dict.fromkeys(PLAIN, shortcut(adapter, apply_converted, heeds_tracers=True)))
