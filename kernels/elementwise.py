@@ -9,6 +9,7 @@ from typing import Any
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.kernels.funcs.captures import FormulaError, frozen
 from minphi.kernels.funcs.loops import Loop, plan_loops
+from minphi.kernels.funcs.tiles import in_strips
 
 ENGINES = {
     "CPU": "minphi.kernels.cpu.elementwise:bind_loop",
@@ -66,7 +67,11 @@ class UserFormulaKernel(PlannedKernel):
 
 def _bind(loops: list[Loop], signature: Signature) -> Launch:
     bind_loop = pkgutil.resolve_name(ENGINES[signature.backend.name])
-    launches: list[Launch] = [bind_loop(loop, signature.backend) for loop in loops]
+    launches = [
+        _shifted(bind_loop(part, signature.backend), offsets)
+        for loop in loops
+        for part, offsets in in_strips(loop, signature.backend.name)
+    ]
     if len(launches) == 1:
         return launches[0]
 
@@ -75,3 +80,10 @@ def _bind(loops: list[Loop], signature: Signature) -> Launch:
             launch(*addresses)
 
     return launch_all
+
+
+def _shifted(launch: Launch, offsets: dict[int, int]) -> Launch:
+    def launch_shifted(*addresses: Any) -> None:
+        launch(*[a + offsets[i] if i in offsets else a for i, a in enumerate(addresses)])
+
+    return launch_shifted if offsets else launch

@@ -152,3 +152,36 @@ def test_the_thread_count_changes_no_bits():
         print([hashlib.md5(mp.sum(x, axis).tobytes()).hexdigest() for axis in (None, 0, 1)])
     """
     assert run_python(code, MINPHI_NUM_THREADS="1") == run_python(code, MINPHI_NUM_THREADS="5")
+
+
+LAYOUTS = {
+    "dense": lambda array: array,
+    "sliced": lambda array: np.pad(array, [(0, 0)] * (array.ndim - 1) + [(1, 0)])[..., 1:],
+    "spaced": spaced,
+    "transposed": np.asfortranarray,
+    "channels last": channels_last,
+}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("op", ["multiply", "multiply_grad"])
+@settings(max_examples=60)
+@given(data=st.data())
+def test_short_and_strided_rows(op, dtype, device, data):
+    full = [data.draw(st.sampled_from([2, 3, 5, 13, 40, 131, 300])) for _ in range(4)]
+    while np.prod(full) > 300_000:
+        full[np.argmax(full)] //= 3
+    part = [data.draw(st.sampled_from([1, size])) for size in full]
+    inputs = make_inputs(op, dtype, [tuple(full), tuple(part)])
+    views = {n: LAYOUTS[data.draw(st.sampled_from(list(LAYOUTS)))](a) for n, a in inputs.items()}
+    check(op, device, views, dtype)
+
+
+@pytest.mark.parametrize("shape", [(700, 1024), (901, 403), (5, 333, 517)])
+def test_large_transposed_operands(shape, device):
+    x, y = np.asfortranarray(random(shape, "float32")), random(shape, "float32", 1)
+    assert_same(run("lerp", device, x, y[..., ::-1], 1.0)[0], y[..., ::-1])
+    assert_same(run("multiply", device, x, y[0])[0], x * y[0])
+    for target, other in ((x, y), (y, x)):
+        expected = target + other
+        assert_same(run("add_", device, target, other)[0], expected)

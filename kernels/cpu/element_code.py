@@ -14,10 +14,11 @@ from numba.extending import intrinsic
 
 from minphi.kernels.cpu import math_code
 from minphi.kernels.cpu.elementwise import Step, Variant
+from minphi.kernels.cpu.gathering import LONG_FUNCTIONS
 from minphi.kernels.cpu.jit import inlined
 from minphi.kernels.cpu.native import has_feature
 from minphi.kernels.funcs import scalar_code as scalar
-from minphi.kernels.funcs.formula_code import FormulaCompiler
+from minphi.kernels.funcs.formula_code import CompiledFormula, FormulaCompiler
 from minphi.kernels.funcs.scalar_code import F32, I8, I16, Value
 
 
@@ -32,18 +33,6 @@ class _HalfHardwareConverter(scalar.Converter):
 def converter(builder: Any) -> scalar.Converter:
     in_hardware = has_feature("f16c") or platform.machine().lower() in ("aarch64", "arm64")
     return _HalfHardwareConverter(builder) if in_hardware else scalar.Converter(builder)
-
-
-@intrinsic
-def add_in_any_order(_: Any, total: Any, term: Any) -> Any:
-    """An addition that LLVM may spread over SIMD lanes. The order is fixed once compiled."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-        if isinstance(total, types.Integer):
-            return builder.add(*args)
-        return builder.fadd(*args, flags=("reassoc", "nsz"))
-
-    return total(total, total), emit
 
 
 add_compensated, settle = scalar.compensated_sum_functions(intrinsic, types)
@@ -65,41 +54,31 @@ def element_functions(variant: Variant) -> tuple[Any, Any]:
     body, dtype = variant.body, scalar.arithmetic_dtype(variant.body.dtype)
     value_type = numba.from_dtype(dtype)
     formula = _formulas.compile(body.formula, dtype, body.results)
+    steps = [
+        Step.UNIT if step is Step.NONE and not (operand.by_value or operand.summed) else step
+        for step, operand in zip(variant.steps, body.operands, strict=True)
+    ]
+    gathered = variant._replace(steps=tuple(steps))
 
     @intrinsic
-    def evaluate(_: Any, cursor: Any, strides: Any, i: Any) -> Any:
-        """Runs the formula on element i, stores the full outputs, and returns the term to sum."""
+    def evaluate(
+        _: Any, cursor: Any, strides: Any, chosen: Any, start: Any, stop: Any, sums: Any
+    ) -> Any:
+        """Runs the formula on a range of elements, and stores the full outputs.
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-            addresses, byte_strides = (cgutils.unpack_tuple(builder, arg) for arg in args[:2])
-            convert = converter(builder).convert
+        Element i's term is added to `sums[i]` for column sums, and otherwise to `sums[0]`.
+        """
 
-            def pointer(n: int) -> Value:
-                kind, step = scalar.storage_type(body.operands[n].dtype), variant.steps[n]
-                if step is Step.ANY:
-                    start = builder.inttoptr(addresses[n], I8.as_pointer())
-                    found = builder.gep(start, [builder.mul(args[2], byte_strides[n])])
-                    return builder.bitcast(found, kind.as_pointer())
-                start = builder.inttoptr(addresses[n], kind.as_pointer())
-                return builder.gep(start, [args[2]], inbounds=True) if step is Step.UNIT else start
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            if gathered == variant:
+                _emit_loop(context, builder, variant, formula, args)
+                return
+            with builder.if_else(cgutils.is_not_null(builder, args[2])) as branches:
+                for branch, form in zip(branches, (gathered, variant), strict=True):
+                    with branch:
+                        _emit_loop(context, builder, form, formula, args)
 
-            values = []
-            for n, operand in enumerate(body.operands):
-                if operand.by_value:
-                    value = scalar.from_word(builder, addresses[n], operand.dtype)
-                elif operand.result is None:
-                    value = _independent(builder, builder.load(pointer(n), align=1), n, variant)
-                else:
-                    continue
-                values.append(convert(value, operand.dtype, body.dtype))
-            results = formula.call(context, builder, values)
-            for n, operand in enumerate(body.operands):
-                if operand.result is not None and not operand.summed:
-                    value = convert(results[operand.result], body.dtype, operand.dtype)
-                    _independent(builder, builder.store(value, pointer(n), align=1), n, variant)
-            return results[body.operands[-1].result or 0]
-
-        return value_type(cursor, cursor, int64), emit
+        return void(cursor, cursor, int64, int64, int64, sums), emit
 
     @intrinsic
     def store_sum(_: Any, address: Any, value: Any) -> Any:
@@ -110,6 +89,61 @@ def element_functions(variant: Variant) -> tuple[Any, Any]:
         return void(int64, value_type), emit
 
     return evaluate, store_sum
+
+
+def _emit_loop(context: Any, b: Any, variant: Variant, formula: CompiledFormula, args: Any) -> None:
+    body, convert = variant.body, converter(b).convert
+    addresses, byte_strides = (cgutils.unpack_tuple(b, arg) for arg in args[:2])
+    start, stop, sums = args[3:]
+
+    def pointer(n: int, i: Value) -> Value:
+        kind, step = scalar.storage_type(body.operands[n].dtype), variant.steps[n]
+        if step is Step.ANY:
+            found = b.gep(b.inttoptr(addresses[n], I8.as_pointer()), [b.mul(i, byte_strides[n])])
+            return b.bitcast(found, kind.as_pointer())
+        first = b.inttoptr(addresses[n], kind.as_pointer())
+        return b.gep(first, [i], inbounds=True) if step is Step.UNIT else first
+
+    with cgutils.for_range(b, stop, start) as loop:
+        values = []
+        for n, operand in enumerate(body.operands):
+            if operand.by_value:
+                value = scalar.from_word(b, addresses[n], operand.dtype)
+            elif operand.result is None:
+                value = _independent(b, b.load(pointer(n, loop.index), align=1), n, variant)
+            else:
+                continue
+            values.append(convert(value, operand.dtype, body.dtype))
+        results = formula.call(context, b, values)
+        for n, operand in enumerate(body.operands):
+            if operand.summed:
+                _add_to(
+                    b,
+                    b.gep(sums, [loop.index]) if variant.by_columns else sums,
+                    results[operand.result or 0],
+                )
+            elif operand.result is not None:
+                value = convert(results[operand.result], body.dtype, operand.dtype)
+                _independent(b, b.store(value, pointer(n, loop.index), align=1), n, variant)
+        last_block = b.block
+    if body.calls_any(LONG_FUNCTIONS):
+        _interleave(b.module, last_block.terminator)
+
+
+def _add_to(builder: Any, total: Value, term: Value) -> None:
+    """LLVM may spread the additions over SIMD lanes. Their order is fixed once compiled."""
+    if isinstance(term.type, ir.IntType):
+        builder.store(builder.add(builder.load(total), term), total)
+    else:
+        builder.store(builder.fadd(builder.load(total), term, flags=("reassoc", "nsz")), total)
+
+
+def _interleave(module: Any, loop_branch: Any) -> None:
+    """Several vectors at a time, or each step of a long formula would wait for the last."""
+    hint = module.add_metadata(["llvm.loop.interleave.count", scalar.I32(4)])
+    loop = module.add_metadata([f"loop {len(module.metadata)}"])
+    loop.operands = (loop, hint)  # a loop's node begins with itself
+    loop_branch.set_metadata("llvm.loop", loop)
 
 
 def _independent(builder: Any, access: Value, operand: int, variant: Variant) -> Value:

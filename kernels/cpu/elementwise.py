@@ -12,6 +12,7 @@ import numpy as np
 from minphi.backends.cpu import address_of
 from minphi.core.backend import Backend
 from minphi.core.kernel import Launch
+from minphi.kernels.cpu.gathering import COLUMN_TILE, has_strided_output, plan_gathering
 from minphi.kernels.cpu.native import load_kernel
 from minphi.kernels.cpu.threads import runner
 from minphi.kernels.funcs.loops import Body, Loop
@@ -19,14 +20,16 @@ from minphi.kernels.funcs.sizes import ceil_div
 from minphi.kernels.funcs.spaces import count, space_words
 
 TASK_ELEMENTS = 1 << 15
-COLUMN_TILE = 1024  # sums that a column task keeps in L1 at once
 COMBINE = -1  # the task that adds up partial sums
 _ENOUGH_TASKS = 64
 _MAX_PARTIALS = 1 << 16
 
 
 class Step(Enum):
-    """How an operand moves along the innermost dimension. UNIT and NONE vectorise."""
+    """How an operand moves along the innermost dimension. UNIT and NONE vectorise.
+
+    A strided input counts as UNIT, because it is gathered first.
+    """
 
     UNIT = 1
     NONE = 0
@@ -53,15 +56,18 @@ class Schedule(NamedTuple):
 
 
 def bind_loop(loop: Loop, backend: Backend) -> Launch:
-    body, schedule = loop.body, plan_schedule(loop)
     kernel = load_kernel("minphi.kernels.cpu.elementwise_code:build", _variant(loop))
+    loop, gathering = plan_gathering(loop)
+    body, schedule = loop.body, plan_schedule(loop)
     tasks = ceil_div(schedule.units, schedule.units_per_task) * schedule.splits
     run = runner(kernel, tasks)
 
-    # The words: operands, the partial sums' address, the schedule, then the two spaces.
+    # The words: operands, the partial sums' address, the gathering, the schedule, the two spaces,
+    # then the gathering's table.
     itemsizes = [operand.dtype.itemsize for operand in body.operands]
-    words = [*schedule, *space_words(loop.kept, itemsizes), *space_words(loop.swept, itemsizes)]
-    constants = struct.pack(f"{len(words)}q", *words)
+    words = [gathering.inputs, gathering.block, gathering.offsets.shape[1]]
+    words += [*schedule, *space_words(loop.kept, itemsizes), *space_words(loop.swept, itemsizes)]
+    constants = struct.pack(f"{len(words)}q", *words) + gathering.offsets.tobytes()
     codes = "".join(operand.struct_code for operand in body.operands)
     pack = struct.Struct(f"{codes}Q{len(constants)}s").pack
     operands = itemgetter(*loop.positions)
@@ -102,6 +108,7 @@ def plan_schedule(loop: Loop) -> Schedule:
 
 def _variant(loop: Loop) -> Variant:
     strides = (loop.kept if loop.inner_is_kept else loop.swept)[0].strides
-    regular = all(stride in (0, 1) for stride in strides)
-    steps = tuple(Step(stride) if regular else Step.ANY for stride in strides)
+    if has_strided_output(loop):
+        return Variant(loop.body, (Step.ANY,) * len(strides), loop.inner_is_kept)
+    steps = tuple(Step.UNIT if stride else Step.NONE for stride in strides)
     return Variant(loop.body, steps, loop.inner_is_kept)

@@ -1,4 +1,4 @@
-"""The CPU engine's two loops. LLVM vectorises their innermost `for`.
+"""The CPU engine's two loops. LLVM vectorises the innermost one, which is `evaluate`.
 
 Short stretches are added plainly and then folded into a compensated total, which keeps the error
 at or below that of pairwise summation.
@@ -7,14 +7,23 @@ at or below that of pairwise summation.
 from collections.abc import Callable
 from typing import Any
 
-from minphi.kernels.cpu.address_code import advance, divide, locate, pointer_like, stack_array
+from minphi.kernels.cpu.address_code import (
+    advance,
+    divide,
+    gather_function,
+    locate,
+    moved,
+    pointer_like,
+    stack_array,
+    words_from,
+)
 from minphi.kernels.cpu.element_code import (
     add_compensated,
-    add_in_any_order,
     element_functions,
     settle,
 )
-from minphi.kernels.cpu.elementwise import COLUMN_TILE, COMBINE, Schedule, Step, Variant
+from minphi.kernels.cpu.elementwise import COMBINE, Schedule, Step, Variant
+from minphi.kernels.cpu.gathering import COLUMN_TILE
 from minphi.kernels.cpu.jit import inlined, larger, smaller
 from minphi.kernels.funcs.scalar_code import arithmetic_dtype
 
@@ -33,12 +42,23 @@ def _share(words: Any, at: int, task: int) -> tuple[int, int, int, int, int]:
     return first, smaller(first + per_task, units), split, start, smaller(start + length, swept)
 
 
+@inlined
+def _gathering(words: Any, at: int, swept_at: int, operands: int, seen: Any) -> Any:
+    """The arguments of `gather`. Its table follows the swept space."""
+    for i in range(2 * operands):
+        seen[i] = 0
+    table = words_from(words, swept_at + words[swept_at - 1] * (operands + 1))
+    return words[at], words[at + 1], words[at + 2], table, seen
+
+
 def build(variant: Variant) -> Callable[..., None]:
     evaluate, store_sum = element_functions(variant)
     sums, by_columns, n = variant.body.sums, variant.by_columns, len(variant.steps)
     zero, origin = arithmetic_dtype(variant.body.dtype).type(0), (0,) * n
     stretch = _PLAIN_TERMS * (2 if Step.ANY in variant.steps else 64) if sums else 1 << 62
-    schedule_at = n + 1
+    gathering_at, schedule_at, slots = n + 1, n + 4, 2 * n
+    inputs = [(i, one) for i, one in enumerate(variant.body.operands) if one.result is None]
+    gather = gather_function({i: one.dtype for i, one in inputs if not one.by_value}, COLUMN_TILE)
     kept_at = schedule_at + _SCHEDULE_WORDS + 1
 
     def by_row(words: Any, task: int) -> None:
@@ -48,21 +68,43 @@ def build(variant: Variant) -> Callable[..., None]:
         outer_at, outer_rank, width = swept_at + n + 1, words[swept_at - 1] - 1, words[swept_at]
         strides = advance(origin, words, swept_at + 1, 1)
         first, last, split, start, stop = _share(words, schedule_at, task)
+        chosen, block, pitch, table, seen = _gathering(
+            words, gathering_at, swept_at, n, stack_array(words[0], slots)
+        )
         first_row, first_column = divide(start, larger(width, 1))
+        height, plain = words[outer_at] if outer_rank else 1, stack_array(zero, 1)
+        down = advance(origin, words, (outer_at if outer_rank else swept_at) + 1, 1)
         for unit in range(first, last):
             cursor = locate(base, words, kept_at, kept_rank, unit)
             total = error = zero
             row, column, left = first_row, first_column, stop - start
             while left > 0:
-                length = smaller(smaller(width - column, left), stretch)
                 run = locate(cursor, words, outer_at, outer_rank, row)
-                plain = zero
-                for i in range(column, column + length):
-                    plain = add_in_any_order(plain, evaluate(run, strides, i))
-                total, error = add_compensated(total, error, plain)
-                left, column = left - length, column + length
+                length, rows = smaller(smaller(width - column, left), stretch), 1
+                if chosen:
+                    number, within = divide(column, block)
+                    length = smaller(length, block - within)
+                    run = gather(
+                        run,
+                        strides,
+                        chosen,
+                        table,
+                        pitch,
+                        seen,
+                        number,
+                        column - within,
+                        within + length,
+                    )
+                elif length == width < left:
+                    rows = smaller(divide(left, width)[0], height - divide(row, height)[1])
+                for _ in range(rows):
+                    plain[0] = zero
+                    evaluate(run, strides, chosen, column, column + length, plain)
+                    total, error = add_compensated(total, error, plain[0])
+                    run = moved(run, down)
+                left, column = left - length * rows, column + length
                 if column == width:
-                    row, column = row + 1, 0
+                    row, column = row + rows, 0
             if sums and words[n]:
                 pointer_like(zero, words[n])[split * words[kept_at - 2] + unit] = settle(
                     total, error
@@ -78,23 +120,35 @@ def build(variant: Variant) -> Callable[..., None]:
         plain, totals = stack_array(zero, COLUMN_TILE), stack_array(zero, COLUMN_TILE)
         errors = stack_array(zero, COLUMN_TILE)
         first, last, split, start, stop = _share(words, schedule_at, task)
+        chosen, block, pitch, table, seen = _gathering(
+            words, gathering_at, swept_at, n, stack_array(words[0], slots)
+        )
         for unit in range(first, last):
             outer, tile = divide(unit, (width + COLUMN_TILE - 1) // COLUMN_TILE)
-            index, length = (
-                outer * width + tile * COLUMN_TILE,
-                smaller(width - tile * COLUMN_TILE, COLUMN_TILE),
-            )
+            length = smaller(width - tile * COLUMN_TILE, COLUMN_TILE)
+            index = outer * width + tile * COLUMN_TILE
             cursor = locate(base, words, kept_at, kept_rank, index)
-            for i in range(length):
+            for i in range(length * block):
                 plain[i] = totals[i] = errors[i] = zero
-            for row in range(start, stop):
-                run = locate(cursor, words, swept_at, words[swept_at - 1], row)
-                for i in range(length):
-                    plain[i] += evaluate(run, strides, i)
-                if (row - start + 1) % _PLAIN_TERMS == 0 or row + 1 == stop:
-                    for i in range(length):
+            row, terms = start, 0
+            while row < stop:
+                run, rows = locate(cursor, words, swept_at, words[swept_at - 1], row), 1
+                if block > 1:
+                    rows = smaller(
+                        smaller(block, stop - row),
+                        words[swept_at] - divide(row, words[swept_at])[1],
+                    )
+                if chosen:
+                    run = gather(run, strides, chosen, table, pitch, seen, 0, 0, length * rows)
+                evaluate(run, strides, chosen, 0, length * rows, plain)
+                row, terms = row + rows, terms + 1
+                if terms % _PLAIN_TERMS == 0 or row == stop:
+                    for i in range(length * block):
                         totals[i], errors[i] = add_compensated(totals[i], errors[i], plain[i])
                         plain[i] = zero
+            for i in range(length * block - 1, length - 1, -1):  # a block's rows into its first
+                total, error = add_compensated(totals[i - length], errors[i - length], totals[i])
+                totals[i - length], errors[i - length] = total, error + errors[i]
             if words[n]:
                 partials = pointer_like(zero, words[n])
                 for i in range(length):

@@ -142,7 +142,7 @@ def _unroll(body: Body, width: int, short_rows: bool) -> int:
 
 def _is_costly(body: Body) -> bool:
     """Arithmetic then takes the time, so more threads with less each finish sooner."""
-    return not _COSTLY_FUNCTIONS.isdisjoint(body.formula.__code__.co_names)
+    return body.calls_any(_COSTLY_FUNCTIONS)
 
 
 def _width(loop: Loop) -> int:

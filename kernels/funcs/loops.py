@@ -41,6 +41,10 @@ class Body(NamedTuple):
     def sums(self) -> bool:
         return self.operands[-1].summed
 
+    def calls_any(self, names: frozenset[str]) -> bool:
+        """A hint of the formula's cost. It does not look inside helpers."""
+        return not names.isdisjoint(self.formula.__code__.co_names)
+
 
 @dataclass(frozen=True)
 class Loop:
