@@ -62,6 +62,9 @@ def test_a_cpu_without_avx_or_half_instructions():
         x = np.concatenate([wide, middle, np.nextafter(middle, 0), middle * 1.00001, wide * 2])
         np.testing.assert_array_equal(mp.cast(x, "float16"), x.astype(np.float16))
         rows = np.random.default_rng(0).integers(-300, 300, (3, 1001)).astype(np.float32)
+        np.testing.assert_allclose(mp.elementwise_pow(np.abs(rows), 1.5), np.abs(rows) ** 1.5, 1e-6)
+        short = rows[:, :999].reshape(-1, 3).astype(np.float16)
+        np.testing.assert_array_equal(mp.add(short, short[:, :1]), short + short[:, :1])
         print(all(mp.kthvalue(rows, 400)[1] == np.argsort(rows, kind="stable")[:, 399]))
     """
     assert run_python(code, NUMBA_CPU_NAME="generic") == "True"

@@ -1,8 +1,11 @@
 import json
+from xml.etree import ElementTree
 
 import pytest
 
 import minphi as mp
+from minphi.bench.sweep import sweep
+from tests.support import FLOATS, ROOT
 
 
 def test_kernels(command):
@@ -109,3 +112,33 @@ def test_the_benchmark_times_programs(where, command, tmp_path):
     assert "program-lerp" in command("bench", "program-*", *options)
     rows = json.loads((tmp_path / "r").read_text())["programs"]
     assert [row["wall_us"].keys() >= {"built", "eager"} for row in rows] == [True, True]
+
+
+def test_the_sweep_is_seeded_and_covers_what_it_should():
+    rows = sweep(0)
+    assert (len(rows), rows == sweep(0), rows == sweep(1)) == (60, True, False)
+    assert {row.dtype for row in rows} == set(FLOATS)
+    assert {row.view for row in rows} >= {"misaligned", "channels-last"}
+    assert {row.op for row in rows} >= {"divide_grad", "maximum_grad", "elementwise_pow_grad"}
+    assert any(isinstance(row.weight, tuple) for row in rows)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_benchmark_sweeps_times_calls_and_judges_goals(where, command, tmp_path):
+    options = ["--device", where, "--rounds", "1", "--peers", "torch", "--json", tmp_path / "r"]
+    printed = command("bench", "sweep-1[58]", "sweep-22", "call-lerp", "start-up", *options)
+    report = json.loads((tmp_path / "r").read_text())
+    assert [row["failed"] for row in report["sweep"]] == [{}] * 3
+    assert report["calls"][0]["host_us"]["Tensor"] > 0
+    assert "Seconds for the first lerp, cold cache" in printed
+
+
+def test_a_format_1_report_is_shown_and_drawn(command, tmp_path):
+    saved = ROOT / "tests/data/report_format_1.json"
+    printed = command("bench", "--report", saved)
+    assert all(text in printed for text in ("lerp-flat", "sweep-00", "program-chain", "geometric"))
+    (tmp_path / "bad").write_text("{}")
+    assert "is not a report" in command("bench", "--report", tmp_path / "bad", status=2)
+    pytest.importorskip("matplotlib")
+    command("bench", "--report", saved, "--chart", tmp_path / "chart.svg")
+    assert "lerp-flat" in "".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())

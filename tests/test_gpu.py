@@ -88,6 +88,44 @@ def test_more_than_2_to_the_31_elements(gpu, cu):
     assert [int(t) for t in mp.kthvalue(x_grad, size - 1)] == [0, size - 2]
 
 
+def test_gradients_past_2_to_the_31_elements(gpu, cu):
+    needs_free_memory(gpu, cu, 40)
+    rows, columns = (1 << 15) + 1, 1 << 16
+    down = (np.arange(rows) % 7).astype(np.float16)[:, None]
+    across = (np.arange(columns) % 5).astype(np.float16)
+    x = mp.lerp(on_gpu(2 * down), on_gpu(2 * across), 0.5)  # down + across
+    by_row = down[:, 0].astype(int) * columns + across.sum(dtype=int)
+    by_column = across.astype(int) * rows + down.sum(dtype=int)
+
+    def totals(tensor, axis):
+        return mp.sum(mp.cast(tensor, "float32"), axis).numpy()
+
+    assert_same(totals(x, 1), by_row.astype(np.float32))
+    for shape, expected in (((rows, 1), by_row), ((columns,), by_column)):
+        x_grad, y_grad = mp.lerp_grad(x, on_gpu(np.ones(shape, np.float32)), 0.5, x, x)
+        assert_same(y_grad.numpy().ravel(), (expected / 2).astype(np.float32))
+        assert_same(totals(x_grad, 1), (by_row / 2).astype(np.float32))
+    short_rows = mp.Tensor(x._meta._replace(shape=(rows << 12, 16), strides=(16, 1)), x._buffer)
+    tail = mp.sum(short_rows, 1).numpy()[-4096:]
+    assert_same(tail, (down[-1] + across).reshape(-1, 16).sum(1))
+
+
+def test_two_streams_reduce_at_once(gpu, cu):
+    arrays = [random((2, 1 << 20), "int64", seed) for seed in range(2)]
+    tensors, flags = list(map(on_gpu, arrays)), cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+    mp.synchronize()
+
+    def reduce(x):
+        with gpu.use_stream(int(gpu.context.call(cu.cuStreamCreate, flags))):
+            results = [(mp.sum(x), mp.kthvalue(x, 1000 + n)[0]) for n in range(200)]
+            return [(int(total), values.numpy().tolist()) for total, values in results]
+
+    with ThreadPoolExecutor(2) as pool:
+        for x, results in zip(arrays, pool.map(reduce, tensors), strict=True):
+            ordered = np.sort(x)
+            assert results == [(x.sum(), ordered[:, 999 + n].tolist()) for n in range(200)]
+
+
 @pytest.mark.parametrize("shape", [(600, 64), (16, 10_000), (2, 1 << 18)])
 def test_ops_replay_from_a_graph(shape, gpu, cu):
     call, x = gpu.context.call, on_gpu(random(shape, "float32"))
@@ -151,11 +189,16 @@ def test_cupy_reads_the_array_interface():
     assert cupy.asarray(on_gpu([1.0, 2.0]) * 2).get().tolist() == [2, 4]
 
 
-def test_out_of_memory_leaves_the_process_usable():
-    column = on_gpu(np.ones((1 << 20, 1), np.float32))
+def test_running_out_of_memory_leaves_the_process_usable(gpu, cu):
+    mp.release_memory()
+    total, held = gpu.context.call(cu.cuDeviceTotalMem, gpu.context.device), []
+    column = on_gpu(np.ones((int((total * 0.6 / 4) ** 0.5), 1), np.float32))
     with pytest.raises(MemoryError, match="add: cannot allocate"):
-        mp.add(column, np.ones(1 << 20, np.float32))
-    assert float(mp.sum(column)) == 1 << 20
+        for _ in range(2):  # each fits the card, but not both
+            held.append(mp.add(column, np.ones(column.shape[0], np.float32)))
+    held.clear()
+    mp.release_memory()
+    assert float(mp.sum(column)) == column.shape[0]
 
 
 def test_released_memory_leaves_the_pool(gpu):

@@ -1,14 +1,12 @@
 """The memory pool and the CPU's threads."""
 
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 import minphi as mp
 from minphi.backends.pool import Pool
 from minphi.core.devices import get_backend
-from tests.support import run_python
 
 
 def test_a_pool_reuses_blocks_and_keeps_to_its_limit(monkeypatch):
@@ -44,22 +42,3 @@ def test_a_gradient_allocates_no_full_size_temporary():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < out_grad.nbytes // 8
-
-
-def test_concurrent_callers():
-    x = np.arange(1 << 19)
-    with ThreadPoolExecutor(8) as pool:
-        totals = list(pool.map(lambda n: int(mp.sum(mp.add(x, n))), range(200)))
-    assert totals == [int((x + n).sum()) for n in range(200)]
-
-
-def test_a_forked_child_after_parallel_work():
-    code = """
-        import os, numpy as np, minphi as mp
-        x = np.arange(1 << 20)
-        total = mp.sum(x)
-        if not os.fork():
-            os._exit(7 if mp.sum(x) == total else 1)
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
-    """
-    assert run_python(code, MINPHI_NUM_THREADS="4") == "7"

@@ -137,18 +137,12 @@ def _sum_kernel(variant: Variant, narrow: Any) -> Any:
         geometry: Any,
     ) -> None:
         totals, errors = cuda.local.array(sums, value_type), cuda.local.array(sums, value_type)
-        shared, is_last = (
-            cuda.shared.array(shared_size, value_type),
-            cuda.shared.array(1, types.int32),
-        )
+        shared = cuda.shared.array(shared_size, value_type)
+        is_last = cuda.shared.array(1, types.int32)
         # The masks change no value; they show the compiler that 32 bits are enough.
         thread, bits = cuda.threadIdx.x & (THREADS - 1), lane_bits & 15
-        split, splits, lanes, kept_lanes = (
-            cuda.blockIdx.y,
-            cuda.gridDim.y,
-            1 << bits,
-            THREADS >> bits,
-        )
+        split, splits = cuda.blockIdx.y, cuda.gridDim.y
+        lanes, kept_lanes = 1 << bits, THREADS >> bits
         if by_columns:
             lane, kept_lane = narrow((thread << bits) // THREADS), thread & (kept_lanes - 1)
         else:

@@ -21,6 +21,7 @@ THREADS = 256
 PACK_BYTES = 16
 MAP_UNROLL = 2
 SUM_UNROLL = 4
+SHORT_ROW_UNROLL = 3
 SHORT_ROW = 64
 _WIDEST_PACK = 8
 _COSTLY_FUNCTIONS = frozenset({"pow", "erf", "erfc", "gamma", "lgamma", "sin", "cos", "tan"})
@@ -77,7 +78,8 @@ def plan_variant(loop: Loop) -> Variant:
     kept_rank = len(loop.kept)
     if short_rows:
         loop = replace(loop, kept=(), swept=swept_space(loop))
-    width = _width(loop)
+    # Packs of eight need too many registers where there is much else to do.
+    width = _width(loop, _WIDEST_PACK // 2 if short_rows or _is_costly(body) else _WIDEST_PACK)
     reach = [
         sum(dim.size * abs(dim.strides[n]) for dim in loop.kept + loop.swept) for n in operands
     ]
@@ -137,7 +139,7 @@ def _unroll(body: Body, width: int, short_rows: bool) -> int:
         return SUM_UNROLL
     if _is_costly(body):
         return 1
-    return SUM_UNROLL if width == 1 else MAP_UNROLL
+    return SUM_UNROLL if width == 1 else SHORT_ROW_UNROLL if short_rows else MAP_UNROLL
 
 
 def _is_costly(body: Body) -> bool:
@@ -145,11 +147,11 @@ def _is_costly(body: Body) -> bool:
     return body.calls_any(_COSTLY_FUNCTIONS)
 
 
-def _width(loop: Loop) -> int:
+def _width(loop: Loop, widest: int) -> int:
     along, _ = _spaces(loop)
     moving = [op for op, step in zip(loop.body.operands, along[0].strides, strict=True) if step]
     itemsize = max((op.dtype.itemsize for op in moving), default=PACK_BYTES)
-    width = min(PACK_BYTES // itemsize, _WIDEST_PACK >> _is_costly(loop.body))
+    width = min(PACK_BYTES // itemsize, widest)
     while width > 1:
         whole_packs = not loop.inner_is_kept or count(along) % width == 0
         if whole_packs and _access(loop, loop.lead, width) is Access.VECTOR:

@@ -8,7 +8,7 @@ from minphi.kernels.funcs.spaces import Dim
 
 _LINE_BYTES = 64
 _CACHED_BYTES = 1 << 20  # a smaller input stays in cache in any order
-STRIP_BYTES = {"CPU": 256, "GPU": 64}
+STRIP_BYTES = {"CPU": 256, "GPU": 32}
 
 
 def in_strips(loop: Loop, backend: str) -> list[tuple[Loop, dict[int, int]]]:

@@ -114,8 +114,14 @@ def _plain_launch(code: Callable[..., Any], plan: Plan, backend: Backend, output
         pairs = zip(buffers, metas, strict=True)
         tensors = [meta and exposed(buffer, meta) for buffer, meta in pairs]
         arguments = (*tensors[:count], *plan.attributes)
-        with backend.activated():
-            returned = code(context, *[arguments[i] for i in passed], *tensors[count:])
+        try:
+            with backend.activated():
+                returned = code(context, *[arguments[i] for i in passed], *tensors[count:])
+        except Exception as error:
+            error.add_note(
+                f"{op.name}: raised by the kernel {plan.kernel.source} for {plan.kernel.key}"
+            )
+            raise
         if returned is not None and _was_not_stored(returned, tensors[count]):
             raise TypeError(
                 f"{op.name}: {plan.kernel.source} returned its result; "

@@ -46,6 +46,9 @@ def apply(
     if CATCHING and trace_for(()):
         return apply_converted(name, operands, attributes, wanted, inplace)
 
+    if SHORTCUTS and operands and (shortcut := SHORTCUTS.get(type(operands[0]))):
+        return shortcut(name, operands, attributes, wanted, inplace)
+
     key: list[Any] = [name, attributes, wanted, inplace]
     buffers = []
     for operand in operands:
