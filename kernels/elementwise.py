@@ -3,6 +3,7 @@
 import linecache
 import pkgutil
 from collections.abc import Callable, Sequence
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -15,6 +16,7 @@ ENGINES = {
     "CPU": "minphi.kernels.cpu.elementwise:bind_loop",
     "GPU": "minphi.kernels.cuda.elementwise:bind_loop",
 }
+_imported = cache(pkgutil.resolve_name)
 
 
 class ElementwiseKernel(PlannedKernel):
@@ -66,7 +68,7 @@ class UserFormulaKernel(PlannedKernel):
 
 
 def _bind(loops: list[Loop], signature: Signature) -> Launch:
-    bind_loop = pkgutil.resolve_name(ENGINES[signature.backend.name])
+    bind_loop = _imported(ENGINES[signature.backend.name])
     launches = [
         _shifted(bind_loop(part, signature.backend), offsets)
         for loop in loops

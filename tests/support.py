@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -101,3 +102,16 @@ AXPY = """
   infer_meta : {func : ElementwiseInferMeta, param : [x, y]}
   kernel : {func : axpy, data_type : x}
 """
+
+
+def softgate_op():
+    @mp.elementwise
+    def softgate(x, y):
+        return y / (1 + math.exp(-x))
+
+    @softgate.gradient
+    def _(x, y, out_grad):
+        s = 1 / (1 + math.exp(-x))
+        return out_grad * y * s * (1 - s), out_grad * s
+
+    return softgate

@@ -1,13 +1,12 @@
 """Ops on PyTorch's tensors, and under its autograd."""
 
-import math
 import weakref
 
 import numpy as np
 import pytest
 
 import minphi as mp
-from tests.support import AXPY, FLOATS, assert_same, random, run_python
+from tests.support import AXPY, FLOATS, assert_same, random, run_python, softgate_op
 
 torch = pytest.importorskip("torch")
 BINARY = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "fmax", "fmin"]
@@ -114,19 +113,6 @@ def test_out_of_memory_is_both_libraries_error(cuda_or_cpu):
     with pytest.raises(MemoryError, match="add: cannot allocate") as caught:
         mp.add(column, column.T)
     assert isinstance(caught.value, torch.OutOfMemoryError)
-
-
-def softgate_op():
-    @mp.elementwise
-    def softgate(x, y):
-        return y / (1 + math.exp(-x))
-
-    @softgate.gradient
-    def _(x, y, out_grad):
-        s = 1 / (1 + math.exp(-x))
-        return out_grad * y * s * (1 - s), out_grad * s
-
-    return softgate
 
 
 @pytest.mark.parametrize("name", [*BINARY, "elementwise_pow", "softgate"])

@@ -21,6 +21,7 @@ HALVES = (FLOAT16, BFLOAT16)
 FLOATS = (*HALVES, FLOAT32, FLOAT64)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in (*FLOATS, BOOL, *INTEGERS)}
+_CANONICAL = {dtype: dtype for dtype in DTYPES.values()}
 
 
 def name_of(value: object) -> str:
@@ -32,6 +33,8 @@ def name_of(value: object) -> str:
 
 def as_dtype(value: Any, where: str) -> DType:
     """A supported dtype, in native byte order. `where` starts the error message."""
+    if isinstance(value, np.dtype) and value in _CANONICAL:  # a dtype's `name` is slow
+        return _CANONICAL[value]
     text = name_of(value).lower() if isinstance(value, str | Enum) else None
     try:
         name = text if text in DTYPES else np.dtype(text or value).name

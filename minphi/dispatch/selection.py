@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from minphi.core.errors import KernelNotFoundError
-from minphi.core.factory import KernelFactory
+from minphi.core.factory import KernelFactory, remember
 from minphi.core.kernel import Kernel
 from minphi.core.keys import GENERIC_LAYOUTS, KernelKey, Layout
 
@@ -41,6 +41,12 @@ class Selection:
 
 
 def select(op: str, key: KernelKey, has_rank_four: bool) -> Selection:
+    cache, question = KernelFactory.cache, (op, key, has_rank_four)
+    found: Selection = cache.get(question) or remember(cache, question, _search(*question))
+    return found
+
+
+def _search(op: str, key: KernelKey, has_rank_four: bool) -> Selection:
     """The exact layout, the generic kernel, another layout's; then the same on the CPU."""
     concrete = (Layout.NCHW, Layout.NHWC) if has_rank_four else (Layout.NCHW,)
     layouts = dict.fromkeys((key.layout, *GENERIC_LAYOUTS, *concrete))
