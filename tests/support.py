@@ -107,6 +107,7 @@ AXPY = """
 def softgate_op():
     @mp.elementwise
     def softgate(x, y):
+        """y, gated by x."""
         return y / (1 + math.exp(-x))
 
     @softgate.gradient

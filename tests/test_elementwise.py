@@ -36,6 +36,7 @@ PATTERNS = {
     "scalar": [(3, 211, 213), (1,)],
     "interleaved": [(30, 5, 41, 8), (5, 1, 8)],
     "interleaved, channels": [(600, 37, 3), (37, 1)],
+    "interleaved, short rows far apart": [(103, 160, 28), (160, 1)],
     "both": [(8, 1, 1, 128), (1, 12, 40, 1)],
     "empty": [(5, 1), (0,)],
 }

@@ -138,9 +138,13 @@ def test_ops_replay_from_a_graph(shape, gpu, cu):
     mp.synchronize()
     with gpu.use_stream(stream):
         step()
+        gc.collect()  # a compilation's frames may still hold the blocks that the capture needs
         call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
-        indices, total = step()
-        graph = call(cu.cuGraphInstantiate, call(cu.cuStreamEndCapture, stream), 0)
+        try:
+            indices, total = step()
+        finally:
+            captured = call(cu.cuStreamEndCapture, stream)
+        graph = call(cu.cuGraphInstantiate, captured, 0)
     for _ in range(2):
         mp.multiply_(x, -2.0)
         mp.synchronize()

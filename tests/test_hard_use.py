@@ -159,6 +159,7 @@ def test_100_000_changing_calls_leave_memory_flat_and_compile_nothing(where):
             mp.lerp(x, view(columns), 0.5)
             total = mp.sum(x, 1)
         assert np.asarray(total).tolist() == [columns] * rows
+        del total
         assert len(mp.KernelFactory.cache) <= 2048
         mp.KernelFactory.invalidate()
         gc.collect()

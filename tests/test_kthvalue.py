@@ -1,5 +1,7 @@
 """kthvalue against a stable argsort, on both sides of each planner's thresholds."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -127,3 +129,20 @@ def test_a_bad_index_writes_nothing(device):
     x, indices = np.ones((4, 3), np.float32), np.array([-1, 3, 1, 2**40])
     (x_grad,) = run("kthvalue_grad", device, x, indices, np.full(4, 7, np.float32), 1)
     assert x_grad.tolist() == [[0, 0, 0], [0, 0, 0], [0, 7, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64", "int64"])
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 5])
+def test_every_tiny_row(length, dtype, device):
+    extremes = (
+        [np.iinfo(dtype).min, 0, 1, np.iinfo(dtype).max]
+        if dtype == "int64"
+        else [-np.inf, -0.0, 0.0, np.nan]
+    )
+    rows = np.array(list(itertools.product(extremes, repeat=length)), DTYPES[dtype])
+    order = np.argsort(rows if dtype == "int64" else rows.astype(float), kind="stable")
+    for k in range(1, length + 1):
+        assert_same(run("kthvalue", device, rows, k)[1], order[:, k - 1])
+        values, indices = run("kthvalue", device, rows.T.copy(), k, 0)
+        assert_same(indices, order[:, k - 1])
+        assert_same(values, rows[np.arange(len(rows)), indices])

@@ -65,3 +65,14 @@ def test_functions_in_a_formula(name, dtype):
     x = np.concatenate([everywhere(dtype, random), random.uniform(0, 760, COUNT)])
     x = np.concatenate([x, -x, SPECIAL]).astype(dtype)
     assert_within_an_ulp(applied(x), getattr(np, name)(x.astype(np.longdouble)))
+
+
+def test_integer_arguments(dtype):
+    def apply(function, value):
+        return function(value)
+
+    @mp.elementwise
+    def mixed(x):
+        return apply(math.exp, 0) * math.pow(*(x, 2)) + math.log(1)
+
+    assert mixed(np.array(1.5, dtype)) == 2.25

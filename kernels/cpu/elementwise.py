@@ -12,7 +12,7 @@ import numpy as np
 from minphi.backends.cpu import address_of
 from minphi.core.backend import Backend
 from minphi.core.kernel import Launch
-from minphi.kernels.cpu.gathering import COLUMN_TILE, has_strided_output, plan_gathering
+from minphi.kernels.cpu.gathering import COLUMN_TILE, plan_gathering, runs_without_simd
 from minphi.kernels.cpu.native import load_kernel
 from minphi.kernels.cpu.threads import runner
 from minphi.kernels.funcs.loops import Body, Loop
@@ -22,13 +22,14 @@ from minphi.kernels.funcs.spaces import count, space_words
 TASK_ELEMENTS = 1 << 15
 COMBINE = -1  # the task that adds up partial sums
 _ENOUGH_TASKS = 64
+_STREAMS = 4  # of each operand, that a prefetcher can follow at once
 _MAX_PARTIALS = 1 << 16
 
 
 class Step(Enum):
     """How an operand moves along the innermost dimension. UNIT and NONE vectorise.
 
-    A strided input counts as UNIT, because it is gathered first.
+    An input that is gathered first counts as UNIT.
     """
 
     UNIT = 1
@@ -99,6 +100,8 @@ def plan_schedule(loop: Loop) -> Schedule:
     splits = swept * unit_width // TASK_ELEMENTS
     if loop.body.sums:
         splits = min(splits, ceil_div(_ENOUGH_TASKS, units), _MAX_PARTIALS // kept)
+    if splits_for_locality := _splits_for_locality(loop):
+        splits = min(max(splits, splits_for_locality), _MAX_PARTIALS // kept)
     # Whole cache lines, so that neighbouring tasks do not write to the same one.
     granule = 1 if loop.inner_is_kept else 64
     length = max(ceil_div(swept, max(splits, 1) * granule), 1) * granule
@@ -106,9 +109,22 @@ def plan_schedule(loop: Loop) -> Schedule:
     return Schedule(units, per_task, max(ceil_div(swept, length), 1), length, swept, kept)
 
 
+def _splits_for_locality(loop: Loop) -> int:
+    """Where each sum takes many short rows that lie far apart, a task should take only a few.
+
+    It then goes on to the next sum's rows, which follow them in memory.
+    """
+    if loop.inner_is_kept or not loop.kept or len(loop.swept) < 2:
+        return 0
+    row, across, beside = loop.swept[0], loop.swept[1], loop.kept[0]
+    is_far = abs(across.strides[loop.lead]) > abs(beside.strides[loop.lead])
+    is_large = count(loop.kept) * count(loop.swept) > 2 * TASK_ELEMENTS
+    return count(loop.swept[1:]) // _STREAMS if is_far and is_large and row.size < 1024 else 0
+
+
 def _variant(loop: Loop) -> Variant:
     strides = (loop.kept if loop.inner_is_kept else loop.swept)[0].strides
-    if has_strided_output(loop):
+    if runs_without_simd(loop):
         return Variant(loop.body, (Step.ANY,) * len(strides), loop.inner_is_kept)
     steps = tuple(Step.UNIT if stride else Step.NONE for stride in strides)
     return Variant(loop.body, steps, loop.inner_is_kept)

@@ -58,7 +58,10 @@ def build(variant: Variant) -> Callable[..., None]:
     stretch = _PLAIN_TERMS * (2 if Step.ANY in variant.steps else 64) if sums else 1 << 62
     gathering_at, schedule_at, slots = n + 1, n + 4, 2 * n
     inputs = [(i, one) for i, one in enumerate(variant.body.operands) if one.result is None]
-    gather = gather_function({i: one.dtype for i, one in inputs if not one.by_value}, COLUMN_TILE)
+    gather = gather_function(
+        {i: one.dtype for i, one in inputs if not one.by_value and Step.ANY not in variant.steps},
+        COLUMN_TILE,
+    )
     kept_at = schedule_at + _SCHEDULE_WORDS + 1
 
     def by_row(words: Any, task: int) -> None:

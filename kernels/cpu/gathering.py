@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from minphi.kernels.funcs.loops import Loop
+from minphi.kernels.funcs.loops import Body, Loop
 from minphi.kernels.funcs.spaces import Dim, Space, count
 
 COLUMN_TILE = 1024  # sums that a column task keeps in L1 at once, and the largest block
 _BLOCK = 256
+_MOST_OPERANDS = 63  # the bits of a word
 SHORT_ROW = 128
 LONG_FUNCTIONS = frozenset({"pow", "exp", "log", "tanh"})
 # Starting a row, and its end that fills no vector, take as long as copying this many elements.
@@ -30,8 +31,25 @@ class Gathering(NamedTuple):
 _NONE = Gathering(0, 1, np.zeros((0, 0), np.int64))
 
 
-def has_strided_output(loop: Loop) -> bool:
-    return not _writes_densely(loop, (loop.kept if loop.inner_is_kept else loop.swept)[:1])
+def runs_without_simd(loop: Loop) -> bool:
+    """True for a strided output, and for a cheap formula that has no dense input."""
+    inner, operands = (loop.kept if loop.inner_is_kept else loop.swept)[:1], loop.body.operands
+    steps = {
+        step for step, one in zip(inner[0].strides, operands, strict=True) if one.result is None
+    }
+    is_strided = 1 not in steps and steps != {0}
+    is_cheap = _row_cost(loop.body) == _ROW_COST
+    return (
+        not _writes_densely(loop, inner)
+        or (is_strided and is_cheap)
+        or len(operands) > _MOST_OPERANDS
+    )
+
+
+def _row_cost(body: Body) -> int:
+    if body.calls_any(LONG_FUNCTIONS):
+        return _LONG_ROW_COST
+    return _HALF_ROW_COST if any(one.dtype.itemsize <= 2 for one in body.operands) else _ROW_COST
 
 
 def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
@@ -39,7 +57,7 @@ def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
 
     A gathered operand's stride there is from one block to the next.
     """
-    if has_strided_output(loop):
+    if runs_without_simd(loop):
         return loop, _NONE
     if loop.inner_is_kept:
         return loop, _down_columns(loop)
@@ -81,15 +99,7 @@ def _is_worth_joining(loop: Loop, block: Space) -> bool:
             for n in inputs
         )
 
-    has_halves = any(operand.dtype.itemsize == 2 for operand in body.operands)
-    cost = (
-        _LONG_ROW_COST
-        if body.calls_any(LONG_FUNCTIONS)
-        else _HALF_ROW_COST
-        if has_halves
-        else _ROW_COST
-    )
-    return length * (copied(block) - copied(block[:-1])) <= cost * (1 + body.sums)
+    return length * (copied(block) - copied(block[:-1])) <= _row_cost(body) * (1 + body.sums)
 
 
 def _gathering(loop: Loop, block: Space) -> Gathering:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minphi.core.dtypes import DType
-from minphi.kernels.cpu.address_code import divide, locate, pointer_like
+from minphi.kernels.cpu.address_code import advance, divide, locate, pointer_like, stack_array
 from minphi.kernels.cpu.jit import inlined, jitted, smaller
 from minphi.kernels.cpu.quickselect_code import scans
 from minphi.kernels.cpu.vector_code import prefetch
@@ -17,6 +17,7 @@ from minphi.kernels.funcs.keys_code import key_dtype
 X, OUT, INDICES, SCRATCH, TALLY, PHASE, ROW, LENGTH, STEP, RANK, ROWS = range(11)
 TASKS, TILE, REGION, SPACE_RANK, SPACE = range(11, 16)
 _PREFETCH_DISTANCE = 16
+_TINY = 4
 
 
 @inlined
@@ -55,11 +56,37 @@ def build(dtype: DType) -> Callable[..., None]:
     at, write_result, gather = row_functions(dtype)
     select, find, itemsize = scans(dtype).select, scans(dtype).find, dtype.itemsize
 
+    key_of, most = scans(dtype).key_of, int(np.iinfo(key_dtype(dtype)).max)
+
+    @inlined
+    def tiny_rows(words: Any, row: int, last: int) -> None:
+        """Ranks each element against the others, with no branch and no call."""
+        length, step, rank, keys = words[LENGTH], words[STEP], words[RANK], stack_array(row, _TINY)
+        while row < last:
+            cursor = row_cursor(words, row)
+            together = smaller(last - row, words[SPACE] - divide(row, words[SPACE])[1])
+            for _ in range(together):
+                for i in range(_TINY):
+                    key = key_of(at(cursor[0] + smaller(i, length - 1) * step)[0])
+                    keys[i] = key if i < length else most
+                index = 0
+                for i in range(1, _TINY):
+                    before = 0
+                    for j in range(_TINY):
+                        before += keys[j] <= keys[i] if j < i else keys[j] < keys[i]
+                    index += i * (before == rank)
+                write_result(words, cursor, index)
+                cursor = advance(cursor, words, SPACE + 1, 1)
+            row += together
+
     def whole_rows(words: Any, task: int) -> None:
         length, tile, region_bytes = words[LENGTH], words[TILE], words[REGION] * itemsize
         scratch = words[SCRATCH] + task * (tile + 1) * region_bytes
         share = divide(words[ROWS] + words[TASKS] - 1, words[TASKS])[0]
         row, last = task * share, smaller((task + 1) * share, words[ROWS])
+        if length <= _TINY:
+            tiny_rows(words, row, last)
+            return
         while row < last:
             together = 1
             if tile:

@@ -1,7 +1,8 @@
 """pow, exp, log and tanh without calls or branches, so that the loops around them vectorise.
 
 All work in float64. That leaves float32 precision to spare, and a float64 result carries a second,
-low word. Either way the result is within one unit in the last place.
+low word. Either way the result is within one unit in the last place. float64 tanh is the
+exception: it is the C library's.
 """
 
 import math
@@ -10,7 +11,6 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -164,9 +164,9 @@ def _tanh(x: _Real, is_double: bool) -> _Real:
 
 
 def _typed(function: Callable[..., _Real], *kinds: Any) -> Any:
-    if not all(isinstance(kind, types.Float) for kind in kinds):
+    if not all(isinstance(kind, types.Float | types.Integer | types.Boolean) for kind in kinds):
         return None
-    is_double = types.float64 in kinds
+    is_double = types.float64 in kinds or types.float32 not in kinds
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
         pairs = zip(args, kinds, strict=True)
@@ -180,16 +180,16 @@ def _typed(function: Callable[..., _Real], *kinds: Any) -> Any:
 def substitutes() -> dict[Any, Any]:
     """For a formula's compiler. They rely on a fused multiply-add instruction."""
 
-    def unary(function: Callable[..., _Real]) -> Any:
-        return intrinsic(lambda _, x: _typed(function, x))
+    def pow(_: Any, x: Any, y: Any) -> Any:
+        return _typed(_pow, x, y)
 
-    exp, log, tanh = map(unary, (_exp, _log, _tanh))
-    power = intrinsic(lambda _, x, y: _typed(_pow, x, y))
-    return {
-        math.pow: power,
-        math.exp: exp,
-        math.log: log,
-        np.log: log,
-        math.tanh: tanh,
-        np.tanh: tanh,
-    }
+    def exp(_: Any, x: Any) -> Any:
+        return _typed(_exp, x)
+
+    def log(_: Any, x: Any) -> Any:
+        return _typed(_log, x)
+
+    def tanh(_: Any, x: Any) -> Any:
+        return _typed(_tanh, x)
+
+    return {getattr(math, one.__name__): intrinsic(one) for one in (pow, exp, log, tanh)}

@@ -25,7 +25,7 @@ class Goal(NamedTuple):
 def goals(report: dict[str, Any]) -> list[Goal]:
     on_host = report["device"] == HOST
     found = [*(_cpu_goals if on_host else _gpu_goals)(report), *_host_goals(report)]
-    swept = [row["speedup"]["torch"] for row in report["sweep"] if "torch" in row["speedup"]]
+    swept = [row["speedup"].get("torch", math.nan) for row in report["sweep"]]
     found.append(Goal("Sweep: worst row against torch", _least(swept), 0.8 if on_host else 0.95))
     return [goal for goal in found if not math.isnan(goal.value)]
 
@@ -90,4 +90,5 @@ def _mean(ratios: list[float]) -> float:
 
 
 def _least(values: list[float]) -> float:
-    return min(values, default=math.nan)
+    """NaN, which is no verdict, if any is missing."""
+    return math.nan if any(map(math.isnan, values)) else min(values, default=math.nan)

@@ -6,6 +6,7 @@ import platform
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -167,13 +168,7 @@ class Benchmark:
         vary: bool,
     ) -> Trial:
         count = min(max(_ROTATED_BYTES // workload.bytes_moved, 2), _MOST_SETS)
-
-        def upload(array: HostArray) -> Any:
-            if workload.view == "dense":
-                return peer.upload(array)
-            flat, strides, offset = workload.placed(array)
-            return peer.view(peer.upload(flat), array.shape, strides, offset)
-
+        upload = partial(peer.upload_as, workload)
         # On the CPU the copies are shifted, so that the branch predictor cannot learn them.
         shift = 37 * (vary and self.device == HOST)
         sets = [
@@ -203,7 +198,7 @@ class Benchmark:
         """A call's launches, and the most GPU memory in use beyond its inputs and outputs."""
         backend: Any = get_backend(self.device)
         ours, stream = Minphi(self.device), backend.thread.stream
-        tensors, step = [ours.upload(array) for array in inputs], ours.step(workload)
+        tensors, step = [ours.upload_as(workload, array) for array in inputs], ours.step(workload)
         assert step
         gc.collect()
         stream.pool.reset_peak()

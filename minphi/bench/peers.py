@@ -52,6 +52,12 @@ class Peer(ABC):
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
+    def upload_as(self, workload: Workload, array: HostArray) -> Any:
+        if workload.view == "dense":
+            return self.upload(array)
+        flat, strides, offset = workload.placed(array)
+        return self.view(self.upload(flat), array.shape, strides, offset)
+
     def view(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
         raise NotImplementedError("it has no strided views")
 
@@ -230,6 +236,9 @@ class Jax(Peer):
     def upload(self, array: HostArray) -> Any:
         return self.jax.device_put(array, self._device)
 
+    def step(self, w: Workload) -> Step | None:
+        return super().step(w) if w.view == "dense" else None  # it has no strided views
+
     def wait(self, outputs: Any) -> None:
         self.jax.block_until_ready(outputs)
 
@@ -254,6 +263,11 @@ class NumPy(Peer):
 
     def upload(self, array: HostArray) -> Any:
         return array
+
+    def view(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        return np.lib.stride_tricks.as_strided(
+            flat[offset:], shape, [s * flat.itemsize for s in strides]
+        )
 
     def sum_to(self, array: Any, shape: Shape) -> Any:
         return sum_to(array, shape, dtype=np.float32).astype(array.dtype, copy=False)

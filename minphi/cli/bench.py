@@ -1,8 +1,10 @@
 """`minphi bench`."""
 
+import io
 import json
 import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +14,6 @@ from rich.console import Console
 from rich.progress import Progress
 
 from minphi.bench.calls import CALLS
-from minphi.bench.goals import goals
 from minphi.bench.measure import REPORT_FORMAT, AnyWorkload, Benchmark
 from minphi.bench.peers import PEERS
 from minphi.bench.programs import PROGRAMS
@@ -30,8 +31,12 @@ def run(options: Namespace) -> int:
     json_path = Path(options.json) if options.json not in (None, "-") else None
     for path in filter(None, (json_path, options.chart)):
         check_writable(path)
-    if options.chart and (options.chart.suffix != ".svg" or not find_spec("matplotlib")):
-        raise ValueError(f"--chart {options.chart}: name an .svg file, and install matplotlib")
+    if options.chart and options.chart.suffix != ".svg":
+        raise ValueError(f"--chart {options.chart} is not an SVG file; end its name with .svg")
+    if options.chart and not find_spec("matplotlib"):
+        raise ValueError("--chart needs matplotlib; install minphi with its chart extra")
+    if options.report and (options.rows or options.peers is not None):
+        raise ValueError("--report shows a whole saved run; drop the rows and --peers")
     try:
         report = _saved(options.report) if options.report else _measured(options)
     except WrongResultError as error:
@@ -46,6 +51,8 @@ def run(options: Namespace) -> int:
     else:
         print_report(report)
     if options.chart:
+        if not report["rows"] + report["sweep"]:
+            raise ValueError("--chart has no ratios to draw; add a row such as 'lerp-*'")
         from minphi.bench.chart import chart
 
         write_text(options.chart, chart(report))
@@ -57,8 +64,9 @@ def _saved(path: Path) -> dict[str, Any]:
         report: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
         is_newer = report["format"] > REPORT_FORMAT
         if not is_newer:
-            goals(report)  # which reads every section
-    except (ValueError, KeyError, TypeError):
+            with redirect_stdout(io.StringIO()):
+                print_report(report)  # so that a damaged one prints nothing
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise ValueError(f"{path} is not a report; name a file that --json wrote") from None
     if is_newer:
         raise ValueError(f"{path} is in format {report['format']}; upgrade minphi")
@@ -79,7 +87,7 @@ def _measured(options: Namespace) -> dict[str, Any]:
         def starting(name: str) -> None:
             progress.update(task, description=name, advance=1, refresh=True)
 
-        return benchmark.run(workloads, peers, starting)
+        return benchmark.run(workloads, peers, starting) | {"seed": options.seed}
 
 
 def _chosen_workloads(patterns: list[str], seed: int) -> list[AnyWorkload]:

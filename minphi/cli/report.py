@@ -25,16 +25,16 @@ def print_report(report: dict[str, Any]) -> None:
     if rows:
         print_table(headers, [_cells(row, peers, on_gpu) for row in rows], numbers=True)
     if sweep := report["sweep"]:
-        say("\nRandom shapes.\n")
+        say(f"\nRandom shapes from seed {report['seed']}, beside torch alone.\n")
         cells = [
             [
                 f"{row['id']} {row['call']}",
                 f"{row['device_us']['minphi']:.1f}",
-                *(f"{ratio:.2f}" for ratio in row["speedup"].values()),
+                _ratio(row, "torch"),
             ]
             for row in sweep
         ]
-        print_table(["row", "µs", *sweep[0]["speedup"]], cells, numbers=True)
+        print_table(["row", "µs", "torch"], cells, numbers=True)
     if programs := report["programs"]:
         say("\nBuilt programs, by the wall clock, beside minphi's eager mode and torch's.\n")
         headers = ["row", "µs", "eager", "torch", "peak buffers"]
@@ -65,13 +65,17 @@ def print_report(report: dict[str, Any]) -> None:
 
 
 def _cells(row: Row, peers: list[str], on_gpu: bool) -> list[str]:
-    speedup, host = row["speedup"], row["host_us"]
+    host = row["host_us"]
     cells = [row["id"], f"{row['device_us']['minphi']:.1f}", f"{row['bandwidth_share']:.0%}"]
-    cells += [f"{speedup[name]:.2f}" if name in speedup else "" for name in peers]
+    cells += [_ratio(row, name) for name in peers]
     if on_gpu:
         cells += [f"{host[name]:.1f}" if name in host else "" for name in ("minphi", "torch")]
         cells += [f"{row['extra_bytes'] / 1024:.0f}", _VERDICTS[meets_its_targets(row)]]
     return cells
+
+
+def _ratio(row: Row, peer: str) -> str:
+    return f"{row['speedup'][peer]:.2f}" if peer in row["speedup"] else ""
 
 
 def _program_cells(row: Row) -> list[str]:

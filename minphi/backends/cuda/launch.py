@@ -56,11 +56,10 @@ def launcher(
     layout = struct.Struct(f"<Q{varying}{len(constants)}s")
     pack, size, thread = layout.pack_into, layout.size - 8, backend.thread
     config_for = cache(partial(_config, backend, grid, threads))
-    default_config = config_for(0)
 
     def launch(values: Sequence[Any]) -> None:
         stream, (buffer, extra) = thread.stream, _parameters.block
-        config = config_for(stream.handle) if stream.handle else default_config
+        config = config_for(stream.handle)
         pack(buffer, 0, size, *values, constants)
         if stream.launch(config, function, 0, extra)[0]:
             # Most likely another context is current. A real fault recurs here, and raises.
