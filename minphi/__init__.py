@@ -11,7 +11,7 @@ from minphi.core.factory import BUILT_IN, KernelFactory, kernels_of
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.listing import list_kernels
 from minphi.dispatch.fallback import fallback
-from minphi.eager.apply import call
+from minphi.eager.by_name import call
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Tensor, to_tensor
 from minphi.extension.formulas import elementwise

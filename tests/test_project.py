@@ -41,9 +41,10 @@ def test_the_public_names_exist_and_are_documented():
 )
 def test_examples(page, mock, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if page.name.startswith("gpu"):
-        pytest.importorskip("cupy")
     text = page.read_text(encoding="utf-8").replace("```", "")
+    for library in ("cupy", "dask", "torch"):
+        if f">>> import {library}" in text:
+            pytest.importorskip(library)
     examples = doctest.DocTestParser().get_doctest(
         text, {"__name__": "docs"}, page.name, str(page), 0
     )

@@ -76,11 +76,19 @@ def build(variant: Variant) -> Callable[..., None]:
         )
         first_row, first_column = divide(start, larger(width, 1))
         height, plain = words[outer_at] if outer_rank else 1, stack_array(zero, 1)
-        down = advance(origin, words, (outer_at if outer_rank else swept_at) + 1, 1)
-        for unit in range(first, last):
+        # Where each sum is one whole row, the loop over rows runs from sum to sum.
+        is_row_a_sum = (
+            sums
+            and kept_rank > 0
+            and not (outer_rank or chosen or words[n])
+            and 0 < width <= stretch
+        )
+        down_at = kept_at if is_row_a_sum else outer_at if outer_rank else swept_at
+        down, unit = advance(origin, words, down_at + 1, 1), first
+        while unit < last:
             cursor = locate(base, words, kept_at, kept_rank, unit)
             total = error = zero
-            row, column, left = first_row, first_column, stop - start
+            row, rows, column, left = first_row, 1, first_column, stop - start
             while left > 0:
                 run = locate(cursor, words, outer_at, outer_rank, row)
                 length, rows = smaller(smaller(width - column, left), stretch), 1
@@ -98,22 +106,27 @@ def build(variant: Variant) -> Callable[..., None]:
                         column - within,
                         within + length,
                     )
+                elif is_row_a_sum:
+                    rows = smaller(last - unit, words[kept_at] - divide(unit, words[kept_at])[1])
                 elif length == width < left:
                     rows = smaller(divide(left, width)[0], height - divide(row, height)[1])
                 for _ in range(rows):
                     plain[0] = zero
                     evaluate(run, strides, chosen, column, column + length, plain)
-                    total, error = add_compensated(total, error, plain[0])
+                    if is_row_a_sum:
+                        store_sum(run[n - 1], plain[0])
+                    else:
+                        total, error = add_compensated(total, error, plain[0])
                     run = moved(run, down)
                 left, column = left - length * rows, column + length
                 if column == width:
                     row, column = row + rows, 0
             if sums and words[n]:
-                pointer_like(zero, words[n])[split * words[kept_at - 2] + unit] = settle(
-                    total, error
-                )
-            elif sums:
+                partials = pointer_like(zero, words[n])
+                partials[split * words[kept_at - 2] + unit] = settle(total, error)
+            elif sums and not is_row_a_sum:
                 store_sum(cursor[n - 1], settle(total, error))
+            unit += rows if is_row_a_sum else 1
 
     def by_column(words: Any, task: int) -> None:
         """The innermost dimension is kept: a tile of sums advances one row at a time."""

@@ -18,11 +18,12 @@ from minphi.kernels.funcs.captures import FormulaError
 
 ENTRY = "minphi_kernel"
 NativeKernel = Callable[[Any, int], None]
-_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+_PROTOTYPE = ctypes.CFUNCTYPE(None)  # undeclared, bytes and a C int are passed sooner
 # Numba's own C wrapper reports exceptions through its runtime, which may not be loaded.
 _WRAPPER = f"""
 declare i32 @body(ptr, ptr, ptr, i64)
-define void @{ENTRY}(ptr %words, i64 %task) {{
+define void @{ENTRY}(ptr %words, i32 %number) {{
+  %task = sext i32 %number to i64
   %unused = alloca ptr
   call i32 @body(ptr %unused, ptr %unused, ptr %words, i64 %task)
   ret void

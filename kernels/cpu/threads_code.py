@@ -47,8 +47,10 @@ def _decrement_from(_: Any, state: Any, slot: Any, expected: Any) -> Any:
 @intrinsic
 def _call(_: Any, kernel: Any, words: Any, task: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [I64, I64])
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+        kind = ir.FunctionType(ir.VoidType(), [I64, I32])
+        builder.call(
+            builder.inttoptr(args[0], kind.as_pointer()), [args[1], builder.trunc(args[2], I32)]
+        )
 
     return void(int64, int64, int64), emit
 

@@ -13,19 +13,20 @@ from numpy.typing import NDArray
 
 from minphi.backends.pool import Pool
 from minphi.core.backend import Backend, Memory
-from minphi.core.meta import TensorMeta
+from minphi.core.meta import TensorMeta, dense_strides
 
 # From here up, malloc returns fresh pages, and faulting them in costs more than the kernel.
 _POOLED_BYTES = 128 << 10
 _CACHE_LINE = 64
 
-word_at = ctypes.c_size_t.from_address
-DATA_FIELD = object.__basicsize__
+# NumPy's ABI puts an array's address right after the object header. Index this by id(array) // 8.
+DATA_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
 
 
 def address_of(array: NDArray[Any]) -> int:
-    """`array.ctypes.data`, ten times sooner. NumPy's ABI puts it right after the object header."""
-    return word_at(id(array) + DATA_FIELD).value
+    """`array.ctypes.data`, ten times sooner."""
+    address: int = DATA_FIELDS[id(array) >> 3]
+    return address
 
 
 class _Exporter:
@@ -72,6 +73,8 @@ class CpuBackend(Backend):
         nbytes = meta.nbytes
         shape, dtype, strides = meta.shape, meta.dtype, meta.byte_strides() if nbytes else None
         if nbytes < _POOLED_BYTES:
+            if meta.strides == dense_strides(shape):
+                return partial[Any](np.empty, shape, dtype)
             return partial[Any](np.ndarray, shape, dtype, None, 0, strides)
         take, size = self.pool.take, self.pool.size_class(nbytes)
         window_at = _window_type(min(size, sys.maxsize)).from_address

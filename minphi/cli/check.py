@@ -12,7 +12,7 @@ from minphi.core.dtypes import FLOATS
 from minphi.core.factory import KernelFactory
 from minphi.core.listing import list_kernels
 from minphi.core.text import printable
-from minphi.eager.apply import op_named
+from minphi.eager.by_name import op_named
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import to_tensor
 from minphi.testing.cases import NeedsExampleError, random_array

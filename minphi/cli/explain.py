@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from minphi.cli.inputs import call_arguments
-from minphi.eager.apply import op_named
+from minphi.eager.by_name import op_named
 from minphi.eager.spec import TensorSpec
 from minphi.inspection.explain import explain
 from minphi.testing.cases import SHAPE, made_up_attributes

@@ -56,7 +56,7 @@ class OpDef:
     optional: tuple[str, ...] = ()
     no_need_buffer: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def arguments(self) -> tuple[str, ...]:
         return self.inputs + tuple(attribute.name for attribute in self.attributes)
 

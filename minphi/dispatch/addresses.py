@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import Any
 
-from minphi.backends.cpu import DATA_FIELD, word_at
+from minphi.backends.cpu import DATA_FIELDS
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.core.meta import HOST, TensorMeta
 
@@ -26,7 +26,7 @@ def _expression(meta: TensorMeta | None) -> str:
         return "None"
     if meta.is_number:
         return "{}"
-    return f"word_at(id({{}}) + {DATA_FIELD}).value" if meta.device == HOST else "{}.pointer"
+    return "DATA_FIELDS[id({}) >> 3]" if meta.device == HOST else "{}.pointer"
 
 
 @cache
@@ -35,4 +35,4 @@ def _reader(expressions: tuple[str, ...]) -> Callable[[Callable[..., Any]], Call
     names = [f"buffer{position}" for position in range(len(expressions))]
     addresses = ", ".join(map(str.format, expressions, names))
     source = f"lambda at: lambda {', '.join(names)}: at({addresses})"
-    return eval(source, {"word_at": word_at, "__name__": __name__})  # type: ignore[no-any-return]
+    return eval(source, {"DATA_FIELDS": DATA_FIELDS, "__name__": __name__})  # type: ignore[no-any-return]

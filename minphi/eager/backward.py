@@ -13,14 +13,17 @@ class Backward:
 
     def __init__(self, op: OpDef, needed: Collection[str]) -> None:
         self.op, self._needed = op, {*needed}
-        gradient_ops = map(KernelFactory.op, op.backward)
-        self._ops = [one for one in gradient_ops if self._needed & {*self._given_by(one)}]
+        gradient_ops = list(map(KernelFactory.op, op.backward))
+        self._gives = {
+            one.name: [one.source_of(n, op)[0] for n in one.outputs] for one in gradient_ops
+        }
+        self._ops = [one for one in gradient_ops if self._needed & {*self._gives[one.name]}]
         self._origins = {one.name: KernelFactory.origin(one.name) for one in self._ops}
         self._sources = {
             one.name: {n: one.source_of(n, op) for n in one.arguments} for one in self._ops
         }
         self._taken = {source for sources in self._sources.values() for source in sources.values()}
-        self._uncovered = self._needed - {n for one in self._ops for n in self._given_by(one)}
+        self._uncovered = self._needed - {n for one in self._ops for n in self._gives[one.name]}
         self.reads = {
             source
             for one in self._ops
@@ -58,14 +61,11 @@ class Backward:
         found: dict[str, Any] = {}
         for one in self._ops:
             values = tuple([argument(one, name) for name in one.arguments])
-            sources, count = self._given_by(one), len(one.inputs)
+            sources, count = self._gives[one.name], len(one.inputs)
             wanted = tuple([name in self._needed for name in sources]) if len(sources) > 1 else None
             results = apply(one.name, values[:count], values[count:], wanted)
             found |= zip(sources, results if wanted else [results], strict=True)
         return [found.get(name) for name in op.inputs]
-
-    def _given_by(self, gradient_op: OpDef) -> list[str]:
-        return [gradient_op.source_of(name, self.op)[0] for name in gradient_op.outputs]
 
     def _check(self, gradients: Collection[str], watches: dict[str, Watch]) -> None:
         if missing := self._uncovered or {n for n in gradients if (n, True) not in self._taken}:

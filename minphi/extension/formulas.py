@@ -11,7 +11,8 @@ from minphi.core.factory import KernelFactory, origin_of
 from minphi.core.kernel import Kernel, source_line
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.opdef import OpDef
-from minphi.eager.apply import apply, call
+from minphi.eager.apply import apply
+from minphi.eager.by_name import call
 from minphi.eager.tensor import Array
 from minphi.extension.portable import OpFunction
 from minphi.kernels.elementwise import ENGINES, UserFormulaKernel

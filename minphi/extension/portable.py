@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, Self
 
 from minphi.core.factory import KernelFactory, Origin
-from minphi.eager.apply import call, op_named
+from minphi.eager.by_name import call, op_named
 from minphi.eager.foreign import is_compiling
 from minphi.eager.shipping import pack, unpack, was_unpacked
 

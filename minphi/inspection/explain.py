@@ -12,7 +12,7 @@ from minphi.core.text import table
 from minphi.dispatch.fallback import current_policy
 from minphi.dispatch.inplace import check_inplace, writes_directly
 from minphi.dispatch.prepare import Call, Plan, check_call, plan_call
-from minphi.eager.apply import bind_arguments
+from minphi.eager.by_name import bind_arguments
 from minphi.eager.operands import check_target, metas_of
 from minphi.eager.spec import TensorSpec
 

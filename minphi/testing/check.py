@@ -15,7 +15,7 @@ from minphi.core.kernel import Kernel, KernelRecord
 from minphi.core.keys import Layout
 from minphi.core.listing import list_kernels
 from minphi.core.opdef import OpDef
-from minphi.eager.apply import bind_arguments, op_named
+from minphi.eager.by_name import bind_arguments, op_named
 from minphi.eager.operands import plain_operand
 from minphi.eager.tensor import Tensor
 from minphi.infermeta import is_elementwise

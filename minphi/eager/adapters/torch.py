@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from minphi.core.factory import KernelFactory
 from minphi.dispatch.inplace import check_target_shape
@@ -14,9 +15,11 @@ from minphi.eager.adapters.torch_direct import (
     is_transforming,
     shortcut,
 )
-from minphi.eager.apply import apply_as_tensors, apply_converted
+from minphi.eager.apply import BY_TYPE, apply_as_tensors, apply_converted
 from minphi.eager.foreign import SHORTCUTS
 from minphi.eager.tracing import Arguments
+
+_SIMPLE = PLAIN | BY_TYPE
 
 
 class _Torch(TorchArrays):
@@ -66,7 +69,7 @@ def _refuse_transforms(name: str, tensors: list[Any]) -> None:
         )
     if is_jit_tracing():
         raise NotImplementedError(f"{name}: torch.jit.trace is not supported; use torch.compile")
-    if any(map(has_tangent, tensors)):
+    if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):
         raise NotImplementedError(
             f"{name}: forward-mode gradients are not supported; use backward()"
         )
@@ -76,7 +79,15 @@ def _compute(name: str, *arguments: Any) -> Any:
     return adapter.compute(Arguments(KernelFactory.op(name), *arguments))
 
 
+def _with_care(name: str, operands: Any, attributes: Any, wanted: Any, inplace: bool) -> Any:
+    """Autograd's calls come this way, and need no search for the library that decides."""
+    op = KernelFactory.op(name)
+    if inplace or len(operands) != len(op.inputs) or not _SIMPLE.issuperset(map(type, operands)):
+        return apply_converted(name, operands, attributes, wanted, inplace)
+    return adapter.apply(Arguments(op, operands, attributes, wanted, inplace))
+
+
 adapter = _Torch()
 _untraced = shortcut(adapter, _compute, heeds_tracers=False)
 torch_library.register(adapter.compute_directly, adapter.apply)
-SHORTCUTS.update(dict.fromkeys(PLAIN, shortcut(adapter, apply_converted, heeds_tracers=True)))
+SHORTCUTS.update(dict.fromkeys(PLAIN, shortcut(adapter, _with_care, heeds_tracers=True)))

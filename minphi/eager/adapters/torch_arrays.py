@@ -39,9 +39,7 @@ class TorchArrays(InMemoryAdapter):
         device = array.device
         if device.type not in ("cpu", "cuda", "meta") or (array.is_cuda and torch.version.hip):
             raise TypeError(f"{where} is on {device}; move it to the CPU or an NVIDIA GPU")
-        dtype = (
-            _OUR_DTYPES[array.dtype] if array.dtype in _OUR_DTYPES else as_dtype(array.dtype, where)
-        )
+        dtype = as_dtype(_OUR_DTYPES.get(array.dtype, array.dtype), where)
         place = gpu_device(device.index) if device.type == "cuda" else HOST
         return TensorMeta(tuple(array.shape), array.stride(), dtype, place)
 

@@ -1,0 +1,145 @@
+"""A call as a Dask graph. Each block is one call, and sums that span blocks are added afterwards.
+
+A call runs over the axes of its largest tensor. Each tensor has some of those axes, and a result
+that lacks one, or has it at size 1, is a sum along it.
+"""
+
+import math
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask import config
+from dask.utils import parse_bytes
+
+from minphi.core.dtypes import FLOAT32, HALVES
+from minphi.core.factory import KernelFactory
+from minphi.core.meta import Shape, TensorMeta
+from minphi.dispatch.prepare import Plan
+from minphi.eager.adapters.dask_task import BlockCall
+from minphi.eager.apply import apply
+from minphi.eager.foreign import is_foreign
+from minphi.infermeta import is_elementwise
+
+Axes = tuple[int, ...]
+
+
+def lazy_results(plan: Plan, operands: tuple[Any, ...], wanted: Any) -> list[Any]:
+    grid = _Grid(plan, {i: one for i, one in enumerate(operands) if isinstance(one, da.Array)})
+    shapes = [meta.shape for meta in plan.outputs if meta]
+    task = BlockCall(
+        plan.op.name,
+        plan.attributes,
+        wanted,
+        constants={i: one for i, one in enumerate(operands) if not isinstance(one, da.Array)},
+        widens=any(map(grid.summed_axes, shapes)) and _can_widen(plan),
+        missing_axes=tuple(grid.missing_axes(meta.shape) if meta else () for meta in plan.outputs),
+        origin=KernelFactory.origin(plan.op.name),
+    )
+    blocks = grid.run(task)
+    return [
+        meta and grid.result(blocks, i, meta, task.widens) for i, meta in enumerate(plan.outputs)
+    ]
+
+
+class _Grid:
+    """The call's axes, and the chunks along them that all of its arrays share."""
+
+    def __init__(self, plan: Plan, arrays: dict[int, Any]) -> None:
+        rank = max(len(meta.shape) for meta in plan.inputs + plan.outputs if meta)
+        self._axes, (self._reduced, whole) = tuple(range(rank)), _structure(plan, rank)
+        self._like = max((array._meta for array in arrays.values()), key=is_foreign)
+        self._operands: list[Any] = []  # each array, then its axes
+        for position, array in arrays.items():
+            sizes = self._sizes(array.shape)
+            array = _in_one_piece(array, [axis in whole or n <= 1 for axis, n in sizes.items()])
+            if plan.op.inputs[position] in plan.unread and array.size:
+                array = da.empty_like(array)  # so that it is not computed
+            self._operands += array, tuple(sizes)
+        self._chunks, self._operands[::2] = da.core.unify_chunks(*self._operands)
+        self._split = [axis for axis in self._axes if len(self._chunks.get(axis, ())) > 1]
+
+    def missing_axes(self, shape: Shape) -> Axes:
+        return tuple(axis for axis in self._axes if axis not in self._sizes(shape))
+
+    def summed_axes(self, shape: Shape) -> Axes:
+        """Those along which a result's blocks are only partial sums."""
+        return tuple(axis for axis in self._split if self._sizes(shape).get(axis, 1) == 1)
+
+    def run(self, task: BlockCall) -> Any:
+        """An array in name only: each of its blocks is a tuple of the results' blocks."""
+        new_axes = {axis: 1 for axis in self._axes if axis not in self._chunks}
+        options = {"token": task.name, "meta": self._meta(FLOAT32), "align_arrays": False}
+        return da.blockwise(task, self._axes, *self._operands, new_axes=new_axes, **options)
+
+    def result(self, blocks: Any, position: int, meta: TensorMeta, is_widened: bool) -> Any:
+        dtype = FLOAT32 if is_widened and meta.dtype in HALVES else meta.dtype
+        sizes, summed = self._sizes(meta.shape), self.summed_axes(meta.shape)
+        chunks: list[Shape] = [(sizes.get(axis, 1),) for axis in self._axes]
+        for axis in self._split:
+            chunks[axis] = (1,) * len(self._chunks[axis]) if axis in summed else self._chunks[axis]
+        array = blocks.map_blocks(
+            itemgetter(position), chunks=tuple(chunks), meta=self._meta(dtype)
+        )
+        if summed:
+            array = da.reduction(array, _total, _total, summed, True, dtype, meta=array._meta)
+        if dtype != meta.dtype:
+            array = array.map_blocks(partial(_cast, meta.dtype), meta=self._meta(meta.dtype))
+        missing = self.missing_axes(meta.shape)
+        return array.squeeze(missing) if missing else array
+
+    def _sizes(self, shape: Shape) -> dict[int, int]:
+        """A tensor's size along each of the call's axes that it has."""
+        axes = self._axes[len(self._axes) - len(shape) :]
+        if self._reduced and axes != self._axes:
+            axes = tuple(axis for axis in self._axes if axis not in self._reduced)
+        return dict(zip(axes, shape, strict=True))
+
+    def _meta(self, dtype: Any) -> Any:
+        like = self._like if is_foreign(self._like) else np.empty(0)
+        return np.empty_like(like, dtype, shape=(0,) * len(self._axes))
+
+
+def _structure(plan: Plan, rank: int) -> tuple[Axes, Axes]:
+    """The axes that the forward op removes, and those that a block must hold whole."""
+    op = plan.op
+    attributes = dict(zip(op.arguments[len(op.inputs) :], plan.attributes, strict=True))
+    family, every = op.forward or op.name, tuple(range(rank))
+    if is_elementwise(op) or family == "cast" or not rank:
+        return (), ()
+    if family == "sum":
+        return tuple(axis % rank for axis in attributes["axis"] or every), ()
+    if family == "kthvalue":
+        return (attributes["axis"] % rank,), (attributes["axis"] % rank,)
+    return (), every  # nothing is known of which elements a user's op combines
+
+
+def _in_one_piece(array: Any, is_whole: list[bool]) -> Any:
+    """One chunk along some axes. The others shrink, so that a block still fits in memory."""
+    if all(count == 1 for count, whole in zip(array.numblocks, is_whole, strict=True) if whole):
+        return array
+    wanted = tuple(-1 if whole else own for whole, own in zip(is_whole, array.chunks, strict=True))
+    joined = array.rechunk(wanted)
+    limit = parse_bytes(config.get("array.chunk-size"))
+    if math.prod(joined.chunksize) * array.itemsize <= limit:
+        return joined
+    return array.rechunk(tuple(-1 if whole else "auto" for whole in is_whole))
+
+
+def _can_widen(plan: Plan) -> bool:
+    key = plan.kernel.key
+    others = KernelFactory[plan.op.name].items()
+    return plan.dtype not in HALVES or any(
+        (k.backend, k.dtype, kernel.source) == (key.backend, "float32", plan.kernel.source)
+        for k, kernel in others
+    )
+
+
+def _total(block: Any, axis: Axes, keepdims: bool) -> Any:
+    return apply("sum", (block,), (axis, keepdims))
+
+
+def _cast(dtype: Any, block: Any) -> Any:
+    return apply("cast", (block,), (dtype,))
