@@ -49,4 +49,5 @@ def test_examples(page, mock, tmp_path, monkeypatch):
         text, {"__name__": "docs"}, page.name, str(page), 0
     )
     assert len(examples.examples) >= text.count("python\n")
-    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    assert runner.run(examples, clear_globs=False).failed == 0  # torch.compile keeps names there

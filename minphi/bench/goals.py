@@ -1,5 +1,6 @@
 """The project's speed goals, judged on whichever of their rows a report holds."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -67,11 +68,11 @@ def _cpu_goals(report: dict[str, Any]) -> Iterator[Goal]:
 
 
 def _host_goals(report: dict[str, Any]) -> Iterator[Goal]:
-    calls = [row["host_us"] for row in report["calls"] if "torch.lerp" in row["host_us"]]
     limits = {"NumPy": 2.5, "torch": 6} if report["device"] == HOST else {"torch": 1.5}
-    for kind, limit in limits.items():
-        worst = max((us[kind] / us["torch.lerp"] for us in calls), default=math.nan)
-        yield Goal(f"One-element call on {kind} arrays, over torch.lerp", worst, limit, True)
+    for row, (kind, limit) in itertools.product(report["calls"], limits.items()):
+        if "torch.lerp" in (us := row["host_us"]):
+            name = f"{row['id']} on {kind} arrays, over torch.lerp"
+            yield Goal(name, us[kind] / us["torch.lerp"], limit, True)
     for name, limit in {
         "import": 0.3,
         "first lerp, cold cache": 4,
