@@ -20,7 +20,9 @@ def host_array(value: Any, where: str) -> NDArray[Any]:
     except (RuntimeError, TypeError) as error:
         if not isinstance(value, list | tuple):
             raise
-        raise TypeError(f"{where} holds arrays that NumPy cannot read; stack them first") from error
+        raise TypeError(
+            f"{where} holds arrays that NumPy cannot read ({error}); stack them first"
+        ) from error
     if array.dtype.kind in "OSU":
         raise TypeError(
             f"{where} is {value!r:.60}, which is not numeric; pass an array or a number"
