@@ -1,6 +1,7 @@
+import inspect
+
 """The generated files, ours and users'."""
 
-import inspect
 import runpy
 
 import numpy as np
@@ -38,7 +39,8 @@ def test_functions_follow_the_spec(load):
 def test_spec_text_stays_text(load):
     doc = '""" + str(1 / 0) + """ ends in é \\'
     ops = load(SPEC.replace('"a, b"', "1/0+exit()") + f"  doc : '{doc}'\n")
-    assert (ops.axpy.__doc__, ops.axpy.__defaults__[-1]) == (doc, "1/0+exit()")
+    *_, last = inspect.signature(ops.axpy).parameters.values()
+    assert (ops.axpy.__doc__, last.default) == (doc, "1/0+exit()")
 
 
 def test_the_command_writes_a_module_that_registers_its_ops(command, tmp_path):
