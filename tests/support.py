@@ -1,4 +1,3 @@
-import math
 import os
 import subprocess
 import sys
@@ -102,17 +101,3 @@ AXPY = """
   infer_meta : {func : ElementwiseInferMeta, param : [x, y]}
   kernel : {func : axpy, data_type : x}
 """
-
-
-def softgate_op():
-    @mp.elementwise
-    def softgate(x, y):
-        """y, gated by x."""
-        return y / (1 + math.exp(-x))
-
-    @softgate.gradient
-    def _(x, y, out_grad):
-        s = 1 / (1 + math.exp(-x))
-        return out_grad * y * s * (1 - s), out_grad * s
-
-    return softgate

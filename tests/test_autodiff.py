@@ -9,7 +9,8 @@ import pytest
 
 import minphi as mp
 from minphi.eager.writes import WATCHES
-from tests.support import FLOATS, assert_same, place, random, softgate_op
+from tests.support import FLOATS, assert_same, place, random
+from tests.test_formula_ops import make_softgate
 from tests.test_specs import AXPY, WITH_GRADIENT, axpy
 
 X, Y, W = random((3, 4), "float64"), random((3, 1), "float64", 1), random((4,), "float64", 2)
@@ -102,7 +103,7 @@ def test_several_outputs():
 
 
 def test_users_ops_work_unchanged(load):
-    softgate, ops, seen = softgate_op(), load(WITH_GRADIENT + "  no_need_buffer : x, y"), []
+    softgate, ops, seen = make_softgate(), load(WITH_GRADIENT + "  no_need_buffer : x, y"), []
     mp.register_kernel("axpy", dtypes="float64")(axpy)
 
     @mp.register_kernel("axpy_grad", dtypes="float64")

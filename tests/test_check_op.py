@@ -7,7 +7,8 @@ import pytest
 
 import minphi as mp
 from minphi.testing import check_op
-from tests.support import random, softgate_op
+from tests.support import random
+from tests.test_formula_ops import make_softgate
 from tests.test_specs import WITH_GRADIENT, axpy
 
 X, Y = random((3, 4), "float32"), random((3, 4), "float32", 1)
@@ -26,7 +27,7 @@ def test_examples_with_ties_numbers_tensors_and_a_reference():
 
 
 def test_a_formula_passes(device):
-    softgate_op()
+    make_softgate()
     assert len(check_op("softgate", X, Y[0], backend=device)) == 8
 
 

@@ -1,7 +1,6 @@
-import inspect
-
 """The generated files, ours and users'."""
 
+import inspect
 import runpy
 
 import numpy as np

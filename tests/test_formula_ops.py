@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import minphi as mp
-from tests.support import EPSILON, FLOATS, ROOT, assert_same, place, random, run_python, softgate_op
+from tests.support import EPSILON, FLOATS, ROOT, assert_same, place, random, run_python
 
 COUNT, SLOPE, COEFFICIENTS, TABLE, SETTINGS = 3, 0.1, (1, 0.5, 0.25), np.array([1.0, 2]), {"a": 1}
 
@@ -55,9 +55,23 @@ def as_op(formula):
     return mp.elementwise(wrapped)
 
 
+def make_softgate():
+    @mp.elementwise
+    def softgate(x, y):
+        """y, gated by x."""
+        return y / (1 + math.exp(-x))
+
+    @softgate.gradient
+    def _(x, y, out_grad):
+        s = 1 / (1 + math.exp(-x))
+        return out_grad * y * s * (1 - s), out_grad * s
+
+    return softgate
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_softgate_and_its_gradient(dtype, device):
-    softgate = softgate_op()
+    softgate = make_softgate()
     arrays = random((7, 1), dtype), random((7, 300), dtype, 1), random((7, 300), dtype, 2)
     x, y, g = (place(array, device) for array in arrays)
     results = softgate(x, y=y), *mp.call("softgate_grad", x, y, g)
@@ -71,7 +85,7 @@ def test_softgate_and_its_gradient(dtype, device):
 
 
 def test_it_is_a_registered_op():
-    assert softgate_op().__doc__ == "y, gated by x."
+    assert make_softgate().__doc__ == "y, gated by x."
     records = mp.list_kernels("softgate_grad")
     assert {(r.backend, r.dtype) for r in records} == {
         (b, d) for b in ("CPU", "GPU") for d in FLOATS
@@ -124,7 +138,7 @@ def test_a_gradient_may_read_the_output_or_rename_its_parameters():
 
 
 def test_redefining_drops_the_old_gradient_and_kernels():
-    old = softgate_op()
+    old = make_softgate()
     mp.register_kernel("softgate", dtypes="int8")(lambda ctx, x, y, out: None)
 
     @mp.elementwise
@@ -150,7 +164,7 @@ def test_a_name_from_elsewhere_is_taken():
 
     with pytest.raises(ValueError, match=r"test_formula_ops.py:\d+: lerp: .*built-in"):
         mp.elementwise(lerp)
-    softgate_op()
+    make_softgate()
     with pytest.raises(ValueError, match=r"softgate: the name is taken.*test_formula_ops"):
         exec("@mp.elementwise\ndef softgate(x): return x", {"mp": mp, "__name__": "other"})
 
@@ -233,7 +247,7 @@ def test_a_formula_that_cannot_compile_gets_a_short_error(formula, reason, line)
 
 
 def test_a_gradient_returns_one_value_for_each_input():
-    gradient = softgate_op().gradient(lambda x, y, out_grad: out_grad)
+    gradient = make_softgate().gradient(lambda x, y, out_grad: out_grad)
     with pytest.raises(TypeError, match=r"softgate_grad: .*must return 2 real numbers"):
         gradient(1.0, 1.0, 1.0)
 

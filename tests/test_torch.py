@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import minphi as mp
-from tests.support import AXPY, FLOATS, assert_same, random, run_python, softgate_op
+from tests.support import AXPY, FLOATS, assert_same, random, run_python
+from tests.test_formula_ops import make_softgate
 
 torch = pytest.importorskip("torch")
 BINARY = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "fmax", "fmin"]
@@ -117,7 +118,7 @@ def test_out_of_memory_is_both_libraries_error(cuda_or_cpu):
 
 @pytest.mark.parametrize("name", [*BINARY, "elementwise_pow", "softgate"])
 def test_gradcheck_with_broadcasting(name, cuda_or_cpu):
-    op = softgate_op() if name == "softgate" else getattr(mp, name)
+    op = make_softgate() if name == "softgate" else getattr(mp, name)
     operands = rand(3, 4, on=cuda_or_cpu, grad=True), rand(4, on=cuda_or_cpu, grad=True)
     assert torch.autograd.gradcheck(op, operands)
 
@@ -298,8 +299,8 @@ def test_a_read_only_result_is_copied_for_torch():
 
 
 def test_a_gradient_never_comes_from_a_later_definition():
-    out = softgate_op()(x := rand(2, on="cpu", grad=True), x)
-    softgate_op()
+    out = make_softgate()(x := rand(2, on="cpu", grad=True), x)
+    make_softgate()
     with pytest.raises(RuntimeError, match="softgate_grad: the op was redefined"):
         out.sum().backward()
     with pytest.raises(TypeError, match=r"sum: x holds arrays.*stack"):
