@@ -8,7 +8,7 @@ from minphi.backends.cpu import address_of
 from minphi.core.backend import Memory
 from minphi.core.devices import get_backend
 from minphi.core.dtypes import BFLOAT16, as_dtype
-from minphi.core.meta import HOST, TensorMeta, dense_meta, gpu_device
+from minphi.core.meta import TensorMeta, dense_meta, gpu_device
 from minphi.eager import dlpack
 from minphi.eager.arrays import host_meta
 from minphi.eager.tensor import Tensor
@@ -27,8 +27,8 @@ def is_producer(value: Any) -> bool:
 
 
 def is_on_host(producer: Any) -> bool:
-    where = getattr(producer, "__dlpack_device__", None)
-    return bool(where) and producer.__dlpack_device__()[0] in dlpack.HOST_CODES
+    has_dlpack = hasattr(producer, "__dlpack_device__")
+    return has_dlpack and producer.__dlpack_device__()[0] in dlpack.HOST_CODES
 
 
 def borrow(producer: Any, where: str) -> Loan:
@@ -76,6 +76,6 @@ def _by_interface(producer: Any, where: str) -> Loan:
 
 def strided_as(meta: TensorMeta, pointer: int | None, byte_strides: Any, where: str) -> TensorMeta:
     itemsize = meta.dtype.itemsize
-    if meta.device != HOST and any((step or 0) % itemsize for step in (pointer, *byte_strides)):
+    if any((step or 0) % itemsize for step in (pointer, *byte_strides)):
         raise TypeError(f"{where} has {meta.dtype} elements at unaligned addresses; pass a copy")
     return meta._replace(strides=tuple(step // itemsize for step in byte_strides))

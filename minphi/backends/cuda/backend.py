@@ -61,7 +61,7 @@ class CudaBackend(Backend):
 
     def lent(self, handle: int, allocate: Callable[[str, int], Memory]) -> Stream:
         """Another library's stream, whose memory comes from `allocate(device, nbytes)`."""
-        key = _key(handle) if handle == _PER_THREAD else handle, allocate
+        key = _key(handle), allocate
         if (stream := self._lent.get(key)) is None:
             stream = self._lent[key] = LentStream(
                 self.stream(handle), partial(allocate, self.device)

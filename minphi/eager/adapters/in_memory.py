@@ -11,8 +11,8 @@ from minphi.dispatch.prepare import prepare
 from minphi.eager.apply import naming_the_op
 from minphi.eager.foreign import Adapter
 from minphi.eager.instruments import instrumented
-from minphi.eager.operands import plain_operand
-from minphi.eager.tracing import Arguments, buffer_of, meta_of
+from minphi.eager.operands import metas_of, plain_operand
+from minphi.eager.tracing import Arguments, buffer_of
 from minphi.eager.visit import Visit
 
 
@@ -26,10 +26,8 @@ class InMemoryAdapter(Adapter):
     def compute(self, call: Arguments) -> Any:
         """Runs an out-of-place call."""
         op, visit = call.op, Visit(call.operands, call.op.labels)
-        operands = list(map(plain_operand, visit.operands, op.labels))
-        inputs = tuple(
-            None if o is None else meta_of(o, w) for o, w in zip(operands, op.labels, strict=True)
-        )
+        operands = tuple(map(plain_operand, visit.operands, op.labels))
+        inputs = metas_of(op, operands)
         cache, key = KernelFactory.cache, (Adapter, op.name, inputs, call.attributes, call.wanted)
         if (bound := cache.get(key)) is None:
             plan = prepare(op, inputs, call.attributes, call.wanted)
