@@ -8,9 +8,10 @@ from types import FunctionType
 from typing import Any
 
 from minphi.core.kernel import Launch, PlannedKernel, Signature
-from minphi.kernels.funcs.captures import FormulaError, frozen
-from minphi.kernels.funcs.loops import Loop, plan_loops
-from minphi.kernels.funcs.tiles import in_strips
+from minphi.kernels.compile.cache import fingerprint
+from minphi.kernels.compile.captures import FormulaError, frozen
+from minphi.kernels.plan.loops import Loop, plan_loops
+from minphi.kernels.plan.tiles import in_strips
 
 ENGINES = {
     "CPU": "minphi.kernels.cpu.elementwise:bind_loop",
@@ -47,6 +48,12 @@ class UserFormulaKernel(PlannedKernel):
         """The arguments, after the op, of a kernel that computes what this one would now."""
         return self._frozen or frozen(self._formula), tuple(self._reads)
 
+    def fingerprint(self) -> str:
+        try:
+            return fingerprint(self.parts())
+        except FormulaError:  # it names something that is not yet defined
+            return fingerprint(self._formula.__code__)
+
     def plan(self, signature: Signature) -> Launch:
         try:
             formula = self._frozen or frozen(self._formula)
@@ -79,13 +86,13 @@ def _bind(loops: list[Loop], signature: Signature) -> Launch:
 
     def launch_all(*addresses: Any) -> None:
         for launch in launches:
-            launch(*addresses)
+            launch.run(*addresses)
 
-    return launch_all
+    return Launch(launch_all)
 
 
 def _shifted(launch: Launch, offsets: dict[int, int]) -> Launch:
     def launch_shifted(*addresses: Any) -> None:
-        launch(*[a + offsets[i] if i in offsets else a for i, a in enumerate(addresses)])
+        launch.run(*[a + offsets[i] if i in offsets else a for i, a in enumerate(addresses)])
 
-    return launch_shifted if offsets else launch
+    return Launch(launch_shifted) if offsets else launch

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import minphi as mp
+from minphi.kernels.compile.cache import cached_code
 from minphi.kernels.cpu.native import load_kernel
-from minphi.kernels.funcs.cache import cached_code
 from tests.support import run_python
 
 

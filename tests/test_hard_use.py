@@ -99,7 +99,7 @@ def test_a_read_only_cache(tmp_path):
 
 
 def test_another_versions_entries_are_not_used(tmp_path, monkeypatch):
-    from minphi.kernels.funcs import cache
+    from minphi.kernels.compile import cache
 
     monkeypatch.setenv("MINPHI_CACHE_DIR", str(tmp_path))
     cache.cached_code("key", lambda: b"old")

@@ -14,9 +14,9 @@ from minphi.kernels import formulas
 from minphi.kernels.cpu import kthvalue as cpu_kthvalue
 from minphi.kernels.cuda.selection import Method, plan_selection
 from minphi.kernels.cuda.tiling import THREADS, Access, plan_tiling, plan_variant
-from minphi.kernels.funcs.loops import plan_loops
-from minphi.kernels.funcs.rows import plan_rows
-from minphi.kernels.funcs.spaces import Dim, count, divisor_words
+from minphi.kernels.plan.loops import plan_loops
+from minphi.kernels.plan.rows import plan_rows
+from minphi.kernels.plan.spaces import Dim, count, divisor_words
 
 MULTIPROCESSORS = 132
 sizes = st.builds(lambda base, power: base << power, st.integers(1, 9), st.integers(0, 18))

@@ -8,9 +8,9 @@ import pytest
 from minphi.core.dtypes import DTYPES
 from minphi.core.kernel import Signature
 from minphi.core.meta import dense_meta
+from minphi.kernels.compile.captures import FormulaError, frozen
 from minphi.kernels.cuda import selection, tiling
-from minphi.kernels.funcs.captures import FormulaError, frozen
-from minphi.kernels.funcs.loops import plan_loops
+from minphi.kernels.plan.loops import plan_loops
 from tests.references import ELEMENTWISE
 from tests.test_formula_ops import FORMULAS
 from tests.test_planners import gradient_loops, loops_of

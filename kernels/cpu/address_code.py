@@ -12,9 +12,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from minphi.core.dtypes import DType
+from minphi.kernels.compile import scalar_code as scalar
+from minphi.kernels.compile.scalar_code import I32, I64, Value
 from minphi.kernels.cpu.jit import inlined
-from minphi.kernels.funcs import scalar_code as scalar
-from minphi.kernels.funcs.scalar_code import I32, I64, Value
 
 _FILL_BYTES = 32
 

@@ -15,9 +15,9 @@ from minphi.core.kernel import Launch
 from minphi.kernels.cpu.gathering import COLUMN_TILE, plan_gathering, runs_without_simd
 from minphi.kernels.cpu.native import load_kernel
 from minphi.kernels.cpu.threads import runner
-from minphi.kernels.funcs.loops import Body, Loop
-from minphi.kernels.funcs.sizes import ceil_div
-from minphi.kernels.funcs.spaces import count, space_words
+from minphi.kernels.plan.loops import Body, Loop
+from minphi.kernels.plan.sizes import ceil_div
+from minphi.kernels.plan.spaces import count, space_words
 
 TASK_ELEMENTS = 1 << 15
 COMBINE = -1  # the task that adds up partial sums
@@ -84,8 +84,9 @@ def bind_loop(loop: Loop, backend: Backend) -> Launch:
     def fixed(*addresses: Any) -> Callable[[], None]:
         return partial(run, pack(*operands(addresses), 0, constants), 0)
 
-    launch.fixed = fixed  # type: ignore[attr-defined]
-    return launch_and_combine if body.sums and schedule.splits > 1 else launch
+    return (
+        Launch(launch_and_combine) if body.sums and schedule.splits > 1 else Launch(launch, fixed)
+    )
 
 
 def plan_schedule(loop: Loop) -> Schedule:

@@ -7,6 +7,7 @@ at or below that of pairwise summation.
 from collections.abc import Callable
 from typing import Any
 
+from minphi.kernels.compile.scalar_code import arithmetic_dtype
 from minphi.kernels.cpu.address_code import (
     advance,
     divide,
@@ -25,7 +26,6 @@ from minphi.kernels.cpu.element_code import (
 from minphi.kernels.cpu.elementwise import COMBINE, Schedule, Step, Variant
 from minphi.kernels.cpu.gathering import COLUMN_TILE
 from minphi.kernels.cpu.jit import inlined, larger, smaller
-from minphi.kernels.funcs.scalar_code import arithmetic_dtype
 
 _PLAIN_TERMS = 16  # added in sequence, in each SIMD lane, before a fold
 _SCHEDULE_WORDS = len(Schedule._fields)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from minphi.kernels.funcs.loops import Body, Loop
-from minphi.kernels.funcs.spaces import Dim, Space, count
+from minphi.kernels.plan.loops import Body, Loop
+from minphi.kernels.plan.spaces import Dim, Space, count
 
 COLUMN_TILE = 1024  # sums that a column task keeps in L1 at once, and the largest block
 _BLOCK = 256

@@ -10,9 +10,9 @@ from minphi.backends.cpu import address_of
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.kernels.cpu.native import load_kernel
 from minphi.kernels.cpu.threads import runner, thread_count
-from minphi.kernels.funcs.rows import Rows, plan_gradient, plan_rows
-from minphi.kernels.funcs.sizes import ceil_div
-from minphi.kernels.funcs.spaces import space_words
+from minphi.kernels.plan.rows import Rows, plan_gradient, plan_rows
+from minphi.kernels.plan.sizes import ceil_div
+from minphi.kernels.plan.spaces import space_words
 
 _VECTOR_BYTES = 64  # the widest
 PIECE = 1 << 15  # elements of a shared row in one task; three scans of them stay in L2
@@ -65,7 +65,7 @@ class _Kthvalue(PlannedKernel):
     def plan(self, signature: Signature) -> Launch:
         rows = plan_rows(signature.attributes["axis"], signature.inputs["x"], *signature.outputs)
         if rows.total == 0:
-            return lambda *_: None
+            return Launch(lambda *_: None)
         schedule, itemsize = plan_schedule(rows, thread_count()), signature.dtype.itemsize
         module = "shared_row_code" if schedule.shares_rows else "kthvalue_code"
         kernel = load_kernel(f"minphi.kernels.cpu.{module}:build", signature.dtype)
@@ -92,7 +92,7 @@ class _Kthvalue(PlannedKernel):
                 run(stage[Phase.COUNT], 0)
                 kernel(stage[Phase.LOCATE], 0)
 
-        return launch
+        return Launch(launch)
 
 
 class _KthvalueGrad(PlannedKernel):
@@ -105,10 +105,10 @@ class _KthvalueGrad(PlannedKernel):
         pack = struct.Struct(f"3Q{len(words)}q").pack
 
         def launch(x: None, indices: int, out_grad: int, x_grad: int) -> None:
-            fill(0, x_grad)
+            fill.run(0, x_grad)
             scatter(pack(x_grad, indices, out_grad, *words), 0)
 
-        return launch
+        return Launch(launch)
 
 
 kthvalue, kthvalue_grad = _Kthvalue(), _KthvalueGrad()

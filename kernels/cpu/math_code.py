@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from minphi.kernels.funcs.scalar_code import F64, I64, Value
+from minphi.kernels.compile.scalar_code import F64, I64, Value
 
 _LN2_HIGH, _LN2_LOW = (
     6.93147180369123816490e-01,

@@ -13,8 +13,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from minphi.kernels.funcs.cache import cached_code, compile_lock
-from minphi.kernels.funcs.captures import FormulaError
+from minphi.kernels.compile.cache import cached_code, compile_lock
+from minphi.kernels.compile.captures import FormulaError
 
 ENTRY = "minphi_kernel"
 NativeKernel = Callable[[Any, int], None]

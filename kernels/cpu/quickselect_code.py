@@ -11,6 +11,7 @@ import numpy as np
 from numba import int64, uint64
 
 from minphi.core.dtypes import DType
+from minphi.kernels.compile.keys_code import key_dtype
 from minphi.kernels.cpu.address_code import is_same_pointer, stack_array
 from minphi.kernels.cpu.jit import inlined, jitted, larger, smaller
 from minphi.kernels.cpu.vector_code import (
@@ -20,7 +21,6 @@ from minphi.kernels.cpu.vector_code import (
     lowest_one,
     ranking_function,
 )
-from minphi.kernels.funcs.keys_code import key_dtype
 
 _SAMPLES = 16
 _SAMPLE_ROOM = _SAMPLES + 3

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from minphi.core.dtypes import DType
+from minphi.kernels.compile.keys_code import key_dtype
 from minphi.kernels.cpu.address_code import pointer_like
 from minphi.kernels.cpu.jit import jitted, smaller
 from minphi.kernels.cpu.kthvalue import HIGH, LOW, PIECE, SKIP, TALLY_WORDS, Phase
@@ -28,7 +29,6 @@ from minphi.kernels.cpu.kthvalue_code import (
     row_functions,
 )
 from minphi.kernels.cpu.quickselect_code import sample_position, scans
-from minphi.kernels.funcs.keys_code import key_dtype
 
 # A piece's tally: keys below the bracket, at its low end, strictly inside, and at its high end.
 BELOW, AT_LOW, INSIDE, AT_HIGH = range(TALLY_WORDS)

@@ -9,8 +9,8 @@ from numba import int64, void
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from minphi.kernels.compile.scalar_code import I32, I64
 from minphi.kernels.cpu.threads import WORKER, Slot
-from minphi.kernels.funcs.scalar_code import I32, I64
 
 KERNEL, WORDS, UNCLAIMED, UNFINISHED = map(int, Slot)
 # Some 100 µs of pauses: enough to bridge one op to the next, and no more.

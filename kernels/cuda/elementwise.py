@@ -11,8 +11,8 @@ from minphi.backends.cuda.launch import launcher
 from minphi.core.kernel import Launch
 from minphi.kernels.cuda.native import load_cubin
 from minphi.kernels.cuda.tiling import THREADS, Access, plan_tiling, plan_variant, swept_space
-from minphi.kernels.funcs.loops import Loop
-from minphi.kernels.funcs.spaces import count, divisor_words
+from minphi.kernels.plan.loops import Loop
+from minphi.kernels.plan.spaces import count, divisor_words
 
 BUILDER = "minphi.kernels.cuda.elementwise_code:build"
 
@@ -59,4 +59,4 @@ def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
             values += 0, 0
         (launcher_for(unaligned) if unaligned else aligned)(values)
 
-    return launch
+    return Launch(launch)

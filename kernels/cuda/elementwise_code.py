@@ -5,6 +5,7 @@ Numba widens all integer arithmetic to 64 bits; `narrow` brings an index back to
 
 from typing import Any
 
+from minphi.kernels.compile.scalar_code import arithmetic_dtype
 from minphi.kernels.cuda.pack_code import pack_functions
 from minphi.kernels.cuda.primitives_code import (
     ALL_LANES,
@@ -16,7 +17,6 @@ from minphi.kernels.cuda.primitives_code import (
 )
 from minphi.kernels.cuda.tiling import THREADS, Variant
 from minphi.kernels.cuda.toolchain import Source, cuda, device, from_dtype, types
-from minphi.kernels.funcs.scalar_code import arithmetic_dtype
 
 
 def build(variant: Variant) -> Source:

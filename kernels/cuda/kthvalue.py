@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, cast
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.kernels.cuda.native import load_cubin
 from minphi.kernels.cuda.selection import Variant, plan_selection
-from minphi.kernels.funcs.rows import Rows, plan_gradient, plan_rows
-from minphi.kernels.funcs.sizes import ceil_div
-from minphi.kernels.funcs.spaces import divisor_words
+from minphi.kernels.plan.rows import Rows, plan_gradient, plan_rows
+from minphi.kernels.plan.sizes import ceil_div
+from minphi.kernels.plan.spaces import divisor_words
 
 if TYPE_CHECKING:
     from minphi.backends.cuda.backend import CudaBackend
@@ -30,7 +30,7 @@ class _Kthvalue(PlannedKernel):
 
         rows = plan_rows(signature.attributes["axis"], signature.inputs["x"], *signature.outputs)
         if rows.total == 0:
-            return lambda *_: None
+            return Launch(lambda *_: None)
         backend = cast("CudaBackend", signature.backend)
         k = signature.attributes["k"]
         choice = plan_selection(rows, k, backend.multiprocessors)
@@ -50,7 +50,7 @@ class _Kthvalue(PlannedKernel):
             for stage in range(choice.launches):
                 run((x, out, indices, records.pointer, counters.pointer, stage))
 
-        return launch_once if choice.launches == 1 else launch_steps
+        return Launch(launch_once if choice.launches == 1 else launch_steps)
 
 
 class _KthvalueGrad(PlannedKernel):
@@ -59,7 +59,7 @@ class _KthvalueGrad(PlannedKernel):
 
         fill, rows = plan_gradient(signature)
         if rows.total == 0:
-            return lambda *_: None
+            return Launch(lambda *_: None)
         backend, variant = (
             cast("CudaBackend", signature.backend),
             (signature.dtype.itemsize, len(rows.space)),
@@ -71,10 +71,10 @@ class _KthvalueGrad(PlannedKernel):
         scatter = launcher(backend, cubin, grid, SCATTER_THREADS, "QQQ", _constants(rows))
 
         def launch(x: None, indices: int, out_grad: int, x_grad: int) -> None:
-            fill(0, x_grad)
+            fill.run(0, x_grad)
             scatter((x_grad, indices, out_grad))
 
-        return launch
+        return Launch(launch)
 
 
 kthvalue, kthvalue_grad = _Kthvalue(), _KthvalueGrad()

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Hashable
 from functools import cache, partial
 
-from minphi.kernels.funcs.cache import cached_code
+from minphi.kernels.compile.cache import cached_code
 
 Capability = tuple[int, int]
 

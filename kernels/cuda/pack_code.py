@@ -4,6 +4,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from minphi.kernels.compile import scalar_code as scalar
+from minphi.kernels.compile.scalar_code import Value
 from minphi.kernels.cuda.primitives_code import (
     Converter,
     flat_offset,
@@ -14,8 +16,6 @@ from minphi.kernels.cuda.primitives_code import (
 )
 from minphi.kernels.cuda.tiling import Access, Variant
 from minphi.kernels.cuda.toolchain import cgutils, formulas, from_dtype, intrinsic, types
-from minphi.kernels.funcs import scalar_code as scalar
-from minphi.kernels.funcs.scalar_code import Value
 
 
 class _Packs:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from minphi.core.dtypes import DType
+from minphi.kernels.compile.keys_code import key_dtype, order_key
+from minphi.kernels.compile.scalar_code import Value, make_tuple
 from minphi.kernels.cuda.kthvalue import SCATTER_THREADS
 from minphi.kernels.cuda.primitives_code import (
     flat_offset,
@@ -14,8 +16,6 @@ from minphi.kernels.cuda.primitives_code import (
 )
 from minphi.kernels.cuda.selection import Variant
 from minphi.kernels.cuda.toolchain import Source, cuda, device, from_dtype, intrinsic, types
-from minphi.kernels.funcs.keys_code import key_dtype, order_key
-from minphi.kernels.funcs.scalar_code import Value, make_tuple
 
 GROUP = 4  # items that a short tile skips together
 _TENSORS = 3

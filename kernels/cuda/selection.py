@@ -10,8 +10,8 @@ from enum import Enum
 from typing import NamedTuple
 
 from minphi.core.dtypes import DType
-from minphi.kernels.funcs.rows import Rows
-from minphi.kernels.funcs.sizes import ceil_div, ceil_power_of_two
+from minphi.kernels.plan.rows import Rows
+from minphi.kernels.plan.sizes import ceil_div, ceil_power_of_two
 
 BISECT_THREADS = 128
 LONGEST_BISECTED = 1024

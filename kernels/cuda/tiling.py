@@ -13,9 +13,9 @@ from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
-from minphi.kernels.funcs.loops import Body, Loop
-from minphi.kernels.funcs.sizes import ceil_div, ceil_power_of_two
-from minphi.kernels.funcs.spaces import Space, count
+from minphi.kernels.plan.loops import Body, Loop
+from minphi.kernels.plan.sizes import ceil_div, ceil_power_of_two
+from minphi.kernels.plan.spaces import Space, count
 
 THREADS = 256
 PACK_BYTES = 16

@@ -14,8 +14,8 @@ from numba.cuda.np.numpy_support import from_dtype
 
 from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
+from minphi.kernels.compile.formula_code import FormulaCompiler
 from minphi.kernels.cuda.native import Capability
-from minphi.kernels.funcs.formula_code import FormulaCompiler
 
 __all__ = ["Source", "cgutils", "cuda", "device", "formulas", "from_dtype", "intrinsic", "types"]
 

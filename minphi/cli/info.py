@@ -11,8 +11,8 @@ from minphi.core.errors import DeviceError
 from minphi.core.factory import KernelFactory
 from minphi.core.listing import list_kernels
 from minphi.dispatch.fallback import current_policy
+from minphi.kernels.compile.cache import cache_directory
 from minphi.kernels.cpu.threads import thread_count
-from minphi.kernels.funcs.cache import cache_directory
 
 
 def run(options: Namespace) -> int:

@@ -9,7 +9,8 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
 from minphi.core.backend import Backend
 from minphi.core.dtypes import DType
@@ -17,10 +18,21 @@ from minphi.core.keys import KernelKey
 from minphi.core.meta import TensorMeta
 from minphi.core.opdef import OpDef
 
-# Takes a number or a tensor for each input, then a tensor for each output. An absent input and an
-# unwanted output are None. A planned kernel gets each tensor as an address, and None for a
-# `no_need_buffer` input. Its launch may have `fixed`: from those, to a quicker function of nothing.
-Launch: TypeAlias = Callable[..., None]
+
+@dataclass(slots=True)
+class Launch:
+    """A kernel, ready to run for one signature.
+
+    `run` takes an address or a number for each input, then an address for each output. An absent
+    or `no_need_buffer` input, and an unwanted output, are None.
+    """
+
+    run: Callable[..., None]
+    # From `run`'s arguments to a function of nothing, for a kernel that can pack them in advance.
+    prepack: Callable[..., Callable[[], None]] | None = None
+
+    def fixed(self, *addresses: object) -> Callable[[], None]:
+        return self.prepack(*addresses) if self.prepack else partial(self.run, *addresses)
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,10 @@ class PlannedKernel(ABC):
 
     @abstractmethod
     def plan(self, signature: Signature) -> Launch: ...
+
+    def fingerprint(self) -> str:
+        """Equal for two users' kernels that compute the same, in any process."""
+        return ""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Lets a planned kernel, which takes addresses, be called with buffers."""
 
 from collections.abc import Callable, Collection
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from minphi.backends.cpu import DATA_FIELDS
@@ -13,11 +13,11 @@ def planned_launch(
     kernel: PlannedKernel, signature: Signature, unread: Collection[str] = ()
 ) -> Launch:
     """A function of buffers. Its `at` takes addresses instead, and its `fixed` binds buffers."""
-    at = kernel.plan(signature)
+    at = (planned := kernel.plan(signature)).run
     metas = [None if name in unread else meta for name, meta in signature.inputs.items()]
     over_buffers = _reader(tuple(map(_expression, [*metas, *signature.outputs])))
     launch: Any = over_buffers(at)
-    launch.at, launch.fixed = at, over_buffers(getattr(at, "fixed", partial(partial, at)))
+    launch.at, launch.fixed = at, over_buffers(planned.fixed)
     return launch  # type: ignore[no-any-return]
 
 

@@ -15,8 +15,8 @@ from minphi.eager.apply import apply
 from minphi.eager.by_name import call
 from minphi.eager.tensor import Array
 from minphi.extension.portable import OpFunction
+from minphi.kernels.compile.captures import undecorated
 from minphi.kernels.elementwise import ENGINES, UserFormulaKernel
-from minphi.kernels.funcs.captures import undecorated
 
 Formula = Callable[..., Any]
 _latest: dict[str, Any] = {}

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from minphi.kernels.funcs.loops import Loop
-from minphi.kernels.funcs.spaces import Dim
+from minphi.kernels.plan.loops import Loop
+from minphi.kernels.plan.spaces import Dim
 
 _LINE_BYTES = 64
 _CACHED_BYTES = 1 << 20  # a smaller input stays in cache in any order

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from minphi.core.dtypes import FLOAT64, FLOATS, INT64, DType, compute_dtype
 from minphi.core.kernel import Signature
 from minphi.core.meta import Shape, TensorMeta
-from minphi.kernels.funcs.spaces import Dim, Space, merge
+from minphi.kernels.plan.spaces import Dim, Space, merge
 
 
 class Operand(NamedTuple):

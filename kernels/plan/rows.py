@@ -6,7 +6,7 @@ from minphi.core.dtypes import INT64
 from minphi.core.kernel import Launch, Signature
 from minphi.core.meta import TensorMeta, number_meta
 from minphi.kernels.formulas import cast
-from minphi.kernels.funcs.spaces import Dim, Space, count, merge
+from minphi.kernels.plan.spaces import Dim, Space, count, merge
 
 
 class Rows(NamedTuple):

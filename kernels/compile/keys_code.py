@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from minphi.core.dtypes import FLOATS, DType
-from minphi.kernels.funcs.scalar_code import Value
+from minphi.kernels.compile.scalar_code import Value
 
 
 def key_dtype(dtype: DType) -> DType:

@@ -19,7 +19,7 @@ from types import CodeType
 
 import numpy as np
 
-from minphi.kernels.funcs.captures import is_helper, with_captures
+from minphi.kernels.compile.captures import is_helper, with_captures
 
 _DIGEST_BYTES = 32
 _TOOLCHAIN = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
@@ -41,7 +41,7 @@ def cache_directory() -> Path:
 
 
 def cached_code(key: object, compile_code: Callable[[], bytes]) -> bytes:
-    name = hashlib.sha256((_environment() + _describe(key)).encode()).hexdigest()
+    name = hashlib.sha256((_environment() + fingerprint(key)).encode()).hexdigest()
     path = cache_directory() / name
     with compile_lock:
         code = _read(path)
@@ -91,17 +91,17 @@ def _environment() -> str:
     return digest.hexdigest()
 
 
-def _describe(value: object) -> str:
+def fingerprint(value: object) -> str:
     """Text that is the same in every process exactly when the value is."""
     if isinstance(value, tuple):
-        return f"{getattr(value, '_fields', '')}({','.join(map(_describe, value))})"
+        return f"{getattr(value, '_fields', '')}({','.join(map(fingerprint, value))})"
     if isinstance(value, CodeType):
         names = value.co_names, value.co_varnames, value.co_argcount, value.co_exceptiontable
-        return _describe((value.co_code, value.co_consts, *names))
+        return fingerprint((value.co_code, value.co_consts, *names))
     if is_helper(value):
         captured: list[tuple[str, object]] = []
         with_captures(value, lambda item, name: captured.append((name, item)))
-        return _describe((value.__code__, *captured))
+        return fingerprint((value.__code__, *captured))
     if isinstance(value, np.ndarray):
         return repr((value.dtype, value.shape, hashlib.sha256(value.tobytes()).hexdigest()))
     if callable(value):

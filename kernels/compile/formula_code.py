@@ -16,14 +16,14 @@ import numpy as np
 from numba import types
 
 from minphi.core.dtypes import FLOATS, DType
-from minphi.kernels.funcs.captures import (
+from minphi.kernels.compile.captures import (
     FormulaError,
     Unusable,
     is_helper,
     map_tuple,
     with_captures,
 )
-from minphi.kernels.funcs.scalar_code import Value
+from minphi.kernels.compile.scalar_code import Value
 
 _DTYPE = "minphi_dtype"  # the attribute that marks a function for the rewrite
 _REAL = (types.Float, types.Integer, types.Boolean)

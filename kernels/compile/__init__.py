@@ -1,0 +1,1 @@
+"""From Python to machine code: the disk cache, and both toolchains."""

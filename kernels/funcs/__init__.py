@@ -1,1 +1,0 @@
-"""What the CPU and GPU kernels share."""

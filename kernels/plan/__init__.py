@@ -1,0 +1,1 @@
+"""Loops, rows and strips: how a call's strides are walked. Plain Python."""
