@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from .emit import keywords_of
 from .spec import OpSpec
 
 _HEADER = """<!-- Generated from ops.yaml by `python -m codegen`. Do not edit. -->
@@ -12,13 +13,12 @@ _HEADER = """<!-- Generated from ops.yaml by `python -m codegen`. Do not edit. -
 
 
 def emit_reference(ops: Sequence[OpSpec]) -> str:
-    return _HEADER + "".join(map(_section, ops))
+    return _HEADER + "".join(_section(op, keywords_of(op, ops)) for op in ops)
 
 
-def _section(op: OpSpec) -> str:
+def _section(op: OpSpec, keywords: list[str]) -> str:
     parameters = [a.name + (f"={a.default!r}" if a.has_default else "") for a in op.arguments]
-    if op.forward and len(op.outputs) > 1:
-        parameters += ["*", "wanted=None"]
+    parameters += ["*"] * bool(keywords) + [f"{keyword}=None" for keyword in keywords]
     backends: dict[tuple[str, ...], list[str]] = {}
     for row in op.registrations:
         backends.setdefault(row.dtypes, []).append(row.backend)
@@ -28,6 +28,6 @@ def _section(op: OpSpec) -> str:
     if op.backward:
         facts.append("Gradient: " + ", ".join(f"[{name}](#{name})" for name in op.backward))
     heading = "###" if op.forward else "##"
-    signature = f"`{op.name}({', '.join(parameters)}) -> {', '.join(op.outputs)}`"
+    signature = f"`{op.name}({', '.join(parameters)}) -> {', '.join(op.result_fields or op.outputs)}`"
     doc = op.doc.replace("*", r"\*")
     return f"\n{heading} {op.name}\n\n{signature}\n\n{doc}\n\n" + "".join(f"- {f}\n" for f in facts)

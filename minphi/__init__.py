@@ -7,10 +7,12 @@ from minphi.codegen.errors import SpecError
 from minphi.core.backend import Backend, Memory
 from minphi.core.devices import declare_backend, register_backend, release_memory, synchronize
 from minphi.core.errors import DeviceError, FallbackWarning, KernelNotFoundError
-from minphi.core.factory import BUILT_IN, KernelFactory, kernels_of
+from minphi.core.factory import KernelFactory
+from minphi.core.kernel import kernels_of
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.listing import list_kernels
 from minphi.dispatch.fallback import fallback
+from minphi.dispatch.libraries import ANY_PRODUCER, ANYTHING_ELSE, declare_libraries
 from minphi.eager.by_name import call
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Tensor, to_tensor
@@ -60,4 +62,16 @@ __all__ += api.__all__
 
 declare_backend("CPU", "minphi.backends.cpu:CpuBackend")
 declare_backend("GPU", "minphi.backends.cuda.install:open_gpu")
-KernelFactory.define(dict.fromkeys(op_table.OPS, BUILT_IN), kernels_of(op_table.KERNELS))
+declare_libraries(
+    {
+        ("numpy", "ndarray"): "minphi.dispatch.host_arrays:BUFFERS",
+        ("minphi", "Tensor"): "minphi.eager.tensor:TENSORS",
+        ("minphi", "Traced"): "minphi.eager.traced:TRACED",
+        ("torch", "Tensor"): "minphi.interop.torch.library:TORCH",
+        ("cupy", "ndarray"): "minphi.interop.cupy:CUPY",
+        ("dask", "Array"): "minphi.interop.dask.library:DASK",
+        ANY_PRODUCER: "minphi.interop.producers:PRODUCERS",
+        ANYTHING_ELSE: "minphi.dispatch.host_arrays:BUFFERS",
+    }
+)
+KernelFactory.define(op_table.OPS, kernels_of(op_table.KERNELS), whole_files=False)

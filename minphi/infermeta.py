@@ -1,27 +1,28 @@
 """Shape rules: each validates a call and states its outputs, from metadata alone."""
 
+import dis
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from minphi.core.dtypes import FLOATS, INT64, DType, as_dtype
-from minphi.core.factory import KernelFactory
 from minphi.core.meta import Shape, TensorMeta, as_size
-from minphi.core.opdef import OpDef
+from minphi.core.op import Op, Traits
 
 Output: TypeAlias = tuple[Shape, DType] | None
 Outputs: TypeAlias = list[Output]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class InferContext:
     """The first argument of a rule."""
 
     op: str
     dtype: DType  # the kernel's
     tensors: dict[str, TensorMeta]
-    definition: OpDef
+    definition: Op
 
     def gradient_of(self, x: TensorMeta | None) -> Output:
         """A gradient has its input's shape and dtype; a number or an integer has no float dtype."""
@@ -29,15 +30,17 @@ class InferContext:
 
     def broadcast(self, names: Iterable[str]) -> Shape:
         shapes = {name: self.tensors[name].shape for name in names}
-        result = []
-        for axis in range(-max(map(len, shapes.values())), 0):
-            sizes = [s[axis] for s in shapes.values() if len(s) >= -axis and s[axis] != 1]
-            if any(size != sizes[0] for size in sizes):
-                given = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
-                raise ValueError(
-                    f"{self.op}: cannot broadcast {given}; make the sizes on axis {axis} equal or 1"
-                )
-            result.append(sizes[0] if sizes else 1)
+        result = [1] * max(map(len, shapes.values()))
+        for shape in shapes.values():
+            for axis, size in enumerate(shape, -len(shape)):
+                if result[axis] == 1:
+                    result[axis] = size
+                elif size != 1 and size != result[axis]:
+                    given = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+                    raise ValueError(
+                        f"{self.op}: cannot broadcast {given}; "
+                        f"make the sizes on axis {axis} equal or 1"
+                    )
         return tuple(result)
 
     def axis(self, axis: int, shape: Shape) -> int:
@@ -49,14 +52,14 @@ class InferContext:
         return int(axis) % rank
 
 
-def infer_outputs(op: OpDef, dtype: DType, arguments: dict[str, Any]) -> Outputs:
+def infer_outputs(op: Op, dtype: DType, arguments: dict[str, Any]) -> Outputs:
     """`arguments` holds a TensorMeta or None for each input, and each attribute's value."""
-    if op.forward:
-        _check_against_forward(op, dtype, arguments)
+    if op.forward_op:
+        _check_against_forward(op, op.forward_op, dtype, arguments)
     return _apply_rule(op, op.name, dtype, arguments)
 
 
-def _rule_of(op: OpDef) -> Callable[..., Any]:
+def _rule_of(op: Op) -> Callable[..., Any]:
     try:
         rule: Callable[..., Any] = RULES.get(op.infer_meta) or pkgutil.resolve_name(op.infer_meta)
     except (ImportError, AttributeError) as error:
@@ -67,28 +70,47 @@ def _rule_of(op: OpDef) -> Callable[..., Any]:
     return rule
 
 
-def is_elementwise(op: OpDef) -> bool:
+def traits(op: Op) -> Traits:
+    if (found := op.traits) is None:
+        rule, forward = _rule_of(op), op.forward_op
+        read, promoted = _arguments_read(rule, op.infer_meta_params), set(op.dtype_from)
+        if rule is _elementwise:
+            promoted = {*op.dtype_from, *op.infer_meta_params} & {*op.inputs}
+        elif forward and is_elementwise(op):
+            sources = traits(forward).promoted | {*forward.outputs}
+            promoted = {name for name in op.inputs if op.source_of(name)[0] in sources}
+        if forward:  # whose rule checks this op's arguments too
+            read |= {n for n in op.arguments if op.source_of(n)[0] in traits(forward).read}
+        op.traits = found = Traits(rule, is_elementwise(op), frozenset(promoted), frozenset(read))
+    return found
+
+
+def is_elementwise(op: Op) -> bool:
     """Whether the op broadcasts and promotes its tensors, or is the gradient of one that does."""
-    if op.forward and RULES.get(op.infer_meta) in (_gradients, _unchanged):
-        op = KernelFactory.op(op.forward)
+    if op.forward_op and RULES.get(op.infer_meta) in (_gradients, _unchanged):
+        op = op.forward_op
     return RULES.get(op.infer_meta) is _elementwise
 
 
-def promoted_inputs(op: OpDef) -> set[str]:
-    """The tensors from which the kernel's dtype is promoted, and which are cast to it."""
-    if not is_elementwise(op):
-        return set(op.dtype_from)
-    if RULES[op.infer_meta] is _elementwise:
-        return {*op.dtype_from, *op.infer_meta_params} & {*op.inputs}
-    forward = KernelFactory.op(op.forward or "")
-    sources = promoted_inputs(forward) | {*forward.outputs}
-    return {name for name in op.inputs if op.source_of(name, forward)[0] in sources}
+def _arguments_read(rule: Callable[..., Any], params: tuple[str, ...]) -> set[str]:
+    """All of `params`, but for those whose parameter the rule's code never mentions."""
+    if not inspect.isfunction(rule) or {"locals", "vars", "eval"} & {*rule.__code__.co_names}:
+        return set(params)
+    code, mentioned = rule.__code__, {*rule.__code__.co_cellvars}
+    for step in dis.get_instructions(code):
+        if step.opcode in dis.haslocal:
+            mentioned.update(step.argval if isinstance(step.argval, tuple) else [step.argval])
+    rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:1]  # as in *rest
+    parameters = (code.co_varnames[: code.co_argcount] + rest * (len(params) + 1))[1:]
+    return {name for name, own in zip(params, parameters, strict=False) if own in mentioned}
 
 
-def _apply_rule(op: OpDef, caller: str, dtype: DType, arguments: dict[str, Any]) -> Outputs:
+def _apply_rule(op: Op, caller: str, dtype: DType, arguments: dict[str, Any]) -> Outputs:
     tensors = {name: arguments[name] for name in op.inputs if arguments.get(name)}
-    context = InferContext(caller, dtype, tensors, op)
-    given = _rule_of(op)(context, *(arguments[name] for name in op.infer_meta_params))
+    context, rule = InferContext(caller, dtype, tensors, op), traits(op).rule
+    given = rule(context, *[arguments[name] for name in op.infer_meta_params])
+    if getattr(rule, "__module__", None) == __name__ and len(given) == len(op.outputs):
+        return list(given)
     try:
         is_one = len(op.outputs) == 1 and len(given) == 2
         outputs = [output and _checked(*output) for output in ([given] if is_one else given)]
@@ -102,17 +124,16 @@ def _apply_rule(op: OpDef, caller: str, dtype: DType, arguments: dict[str, Any])
     )
 
 
-def _checked(shape: Iterable[int], dtype: Any) -> Output:
+def _checked(shape: Iterable[int], dtype: object) -> Output:
     sizes = tuple(map(as_size, shape))
     if any(size < 0 for size in sizes):
         raise ValueError(sizes)
     return sizes, as_dtype(dtype, "")
 
 
-def _check_against_forward(op: OpDef, dtype: DType, arguments: dict[str, Any]) -> None:
+def _check_against_forward(op: Op, forward: Op, dtype: DType, arguments: dict[str, Any]) -> None:
     """An output of the forward op, and its gradient, must have the shape that it would have had."""
-    forward = KernelFactory.op(op.forward or "")
-    sources = {name: op.source_of(name, forward) for name in op.arguments}
+    sources = {name: op.source_of(name) for name in op.arguments}
     given = {source: arguments[name] for name, (source, is_grad) in sources.items() if not is_grad}
     shapes = {name: given[name].shape for name in forward.outputs if given.get(name)}
     needed = set(forward.infer_meta_params)
@@ -130,18 +151,18 @@ def _check_against_forward(op: OpDef, dtype: DType, arguments: dict[str, Any]) -
             )
 
 
-def _elementwise(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
+def _elementwise(context: InferContext, x: TensorMeta, *_: object) -> Outputs:
     op = context.definition
-    shape = context.broadcast(name for name in op.infer_meta_params if name in context.tensors)
+    shape = context.broadcast([name for name in op.infer_meta_params if name in context.tensors])
     return [(shape, context.dtype)] * len(op.outputs)
 
 
-def _broadcast(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
+def _broadcast(context: InferContext, x: TensorMeta, *_: object) -> Outputs:
     """A rule apart, because it promotes only the tensors in `data_type`, and so not a mask."""
     return _elementwise(context, x)
 
 
-def _unchanged(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
+def _unchanged(context: InferContext, x: TensorMeta, *_: object) -> Outputs:
     op = context.definition
     is_promoted = x.is_number or op.infer_meta_params[0] in op.dtype_from
     like_x = x.shape, context.dtype if is_promoted else x.dtype
@@ -168,13 +189,13 @@ def _kthvalue(context: InferContext, x: TensorMeta, k: int, axis: int, keepdim: 
     return [(shape, context.dtype), (shape, INT64)]
 
 
-def _kthvalue_grad(context: InferContext, x: TensorMeta, indices: TensorMeta, *_: Any) -> Outputs:
+def _kthvalue_grad(context: InferContext, x: TensorMeta, indices: TensorMeta, *_: object) -> Outputs:
     if indices.dtype != INT64:
         raise TypeError(f"{context.op}: indices has dtype {indices.dtype}; cast it to int64")
     return [(x.shape, context.dtype)]
 
 
-def _reduce(context: InferContext, x: TensorMeta, axis: Any, keepdim: bool) -> Outputs:
+def _reduce(context: InferContext, x: TensorMeta, axis: int | Shape | None, keepdim: bool) -> Outputs:
     chosen = (axis,) if isinstance(axis, int) else axis or range(len(x.shape))
     axes = [context.axis(one, x.shape) for one in chosen]
     if len(set(axes)) < len(axes):
@@ -182,7 +203,7 @@ def _reduce(context: InferContext, x: TensorMeta, axis: Any, keepdim: bool) -> O
     return [(_without_axes(x.shape, axes, keepdim), context.dtype)]
 
 
-def _sum(context: InferContext, x: TensorMeta, axis: Any, keepdim: bool) -> Outputs:
+def _sum(context: InferContext, x: TensorMeta, axis: int | Shape | None, keepdim: bool) -> Outputs:
     dtype = context.dtype if context.dtype in FLOATS else INT64
     return _reduce(replace(context, dtype=dtype), x, axis, keepdim)
 
@@ -191,7 +212,7 @@ def _cast(context: InferContext, x: TensorMeta, dtype: DType) -> Outputs:
     return [(x.shape, dtype)]
 
 
-def _cast_grad(context: InferContext, x: TensorMeta, *_: Any) -> Outputs:
+def _cast_grad(context: InferContext, x: TensorMeta, *_: object) -> Outputs:
     return [(x.shape, x.dtype)]
 
 

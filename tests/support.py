@@ -9,7 +9,7 @@ import numpy as np
 import minphi as mp
 from minphi.core.backend import Memory
 from minphi.core.dtypes import DTYPES
-from minphi.eager.arrays import host_meta
+from minphi.dispatch.host_arrays import host_meta
 
 ROOT = Path(__file__).parents[1]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]

@@ -3,15 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from minphi.core.attributes import Attributes
 from minphi.core.dtypes import FLOATS
 from minphi.core.meta import HOST, TensorMeta, dense_meta
-from minphi.eager.apply import apply
-from minphi.eager.backward import Backward
-from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import Arguments, Trace, Traced, convert, meta_of
-from minphi.eager.writes import Region, Watch, region_of
+from minphi.core.op import Array
+from minphi.core.regions import Region
+from minphi.dispatch.arguments import Call
+from minphi.dispatch.gradient import GradientRecipe
+from minphi.dispatch.libraries import describe, region_of, watch
+from minphi.eager import by_name
+from minphi.eager.tensor import Tensor, convert
+from minphi.eager.traced import Traced
+from minphi.eager.tracing import Trace, apply_checked
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +25,9 @@ class Node:
 
     meta: TensorMeta  # of its gradient
 
-    def fit(self, gradient: Any) -> Any:
+    def fit(self, gradient: Array) -> Array:
         """`gradient` in this value's dtype and on its device. A number fills it."""
-        given = meta_of(gradient)
+        given = describe(gradient)
         if (given.dtype, given.device) == (self.meta.dtype, self.meta.device):
             return gradient
         return convert(gradient, self.meta)
@@ -32,28 +37,28 @@ class Record(NamedTuple):
     inputs: Sequence[Node | None]
     outputs: Sequence[Node | None]
     # From a gradient or None for each output, to one for each input.
-    backward: Callable[[list[Any]], Sequence[Any]]
+    backward: Callable[[list[Array]], Sequence[Array]]
 
 
 class Variable(Traced):
     __slots__ = ("_node", "_value", "_watch")
     _why_hidden = "which would lose its gradient; use minphi ops, or compute it outside"
 
-    def __init__(self, tape: "Tape", value: Any, is_argument: bool = False) -> None:
-        self._trace, self._value, self._meta = tape, value, meta_of(value)
+    def __init__(self, tape: "Tape", value: Array, is_argument: bool = False) -> None:
+        self._trace, self._value, self._meta = tape, value, describe(value)
         self._node = Node(_dense(self._meta))
         # Only an argument can be reached, and overwritten, under another name.
-        self._watch = Watch(value) if is_argument else None
+        self._watch = watch(value) if is_argument else None
 
     def _region(self) -> Region:
         return region_of(self._value)
 
-    def _item(self, kind: str) -> Any:
+    def _item(self, kind: str) -> Array:
         if kind == "float":
             self._refuse("float()")
         return (bool if kind == "bool" else int)(self._value)
 
-    def _compare(self, test: Callable[[Any, Any], Any], other: Any) -> Any:
+    def _compare(self, test: Callable[[Array, Array], Array], other: Array) -> Array:
         return test(self._value, other._value if isinstance(other, Variable) else other)
 
     def __repr__(self) -> str:
@@ -65,7 +70,7 @@ class Tape(Trace):
         super().__init__(name)
         self._records: list[Record] = []
 
-    def node_of(self, operand: Any) -> Node | None:
+    def node_of(self, operand: Array) -> Node | None:
         if not (isinstance(operand, Variable) and operand._trace is self):
             return None
         if operand._watch and (writer := operand._watch.overwritten_by):
@@ -75,50 +80,49 @@ class Tape(Trace):
             )
         return operand._node
 
-    def value_of(self, operand: Any) -> Any:
+    def value_of(self, operand: Array) -> Array:
         return operand._value if self.node_of(operand) else operand
 
-    def apply(self, call: Arguments) -> Any:
-        (op, operands, attributes, wanted, inplace), target = call, call.target
-        nodes, values = list(map(self.node_of, operands)), tuple(map(self.value_of, operands))
-        backward = Backward(op, [name for name, node in zip(op.inputs, nodes, strict=True) if node])
-        known = dict(zip(op.arguments, values + attributes, strict=True))
-        if inplace:
-            if not self.node_of(target):
+    def apply(self, call: Call) -> Array:
+        op, targets = call.op, call.targets
+        nodes = list(map(self.node_of, call.inputs))
+        inner = call._replace(operands=tuple(map(self.value_of, call.operands)))
+        recipe = GradientRecipe(op, list(map(bool, nodes)))
+        for target in targets:
+            array = call.operands[target.position]
+            has_gradient = any(nodes) and describe(array).dtype in FLOATS
+            if has_gradient and not self.node_of(array):
                 raise TypeError(
-                    f"{op.name}_: writing a traced value into {op.inplace}, which is not traced, "
-                    f"would lose its gradient; use {op.name}"
+                    f"{target.caller}: writing a traced value into {target.name}, which is not "
+                    f"traced, would lose its gradient; {target.alternative}"
                 )
-            # The op's own backward may need what it is about to overwrite.
-            for name in backward.reads & {*op.inputs}:
-                if known[name] is not None and region_of(known[name]).overlaps(region_of(target)):
-                    known[name] = convert(known[name], _dense(meta_of(known[name])))
-
-        result = apply(op.name, values, attributes, wanted, inplace)
-        results = result if len(op.outputs) > 1 else (result,)
-        run = _saving(backward, known | dict(zip(op.outputs, results, strict=True)))
+        traced = [target for target in targets if self.node_of(call.operands[target.position])]
+        inputs = recipe.apart_from_targets(inner, _shares_memory, _copy)
+        results = op.outputs_of(apply_checked(*inner))
         outputs = list(map(self._traced, results))
-        self._records.append(Record(nodes, list(map(self.node_of, outputs)), run))
-        if isinstance(target, Variable):
-            target._node, target._watch = outputs[0]._node, target._watch and Watch(target)
-            return target
-        return tuple(outputs) if len(outputs) > 1 else outputs[0]
+        if any(nodes):
+            backward = _saving(recipe, [*inputs, *results], call.attributes)
+            self._records.append(Record(nodes, list(map(self.node_of, outputs)), backward))
+        for target in traced:
+            array = call.operands[target.position]
+            array._node, array._watch = outputs[target.output]._node, array._watch and watch(array)
+        return call.with_targets(op.result(outputs))
 
-    def convert(self, operand: Any, target: TensorMeta) -> Any:
+    def convert(self, operand: Array, target: TensorMeta) -> Array:
         node, result = self.node_of(operand), self._traced(convert(self.value_of(operand), target))
         is_fill = operand._meta.shape != target.shape
         backward = partial(_gradient_of_conversion, is_fill)
         self._records.append(Record([node], [self.node_of(result)], backward))
         return result
 
-    def gradients(self, seeds: Sequence[tuple[Node, Any]]) -> dict[Node, Any]:
+    def gradients(self, seeds: Sequence[tuple[Node, Array]]) -> dict[Node, Array]:
         """The arguments' gradients. An argument that no seed depends on has none."""
-        totals: dict[Node, Any] = {}
+        totals: dict[Node, Array] = {}
 
-        def accumulate(node: Node, gradient: Any) -> None:
+        def accumulate(node: Node, gradient: Array) -> None:
             gradient = node.fit(gradient)
             totals[node] = (
-                apply("add", (totals[node], gradient), ()) if node in totals else gradient
+                by_name.call("add", totals[node], gradient) if node in totals else gradient
             )
 
         for seed in seeds:
@@ -131,33 +135,39 @@ class Tape(Trace):
                         accumulate(node, gradient)
         return totals
 
-    def _traced(self, value: Any) -> Any:
+    def _traced(self, value: Array) -> Array:
         """Integers have no gradient, so they leave the trace."""
         return (
-            Variable(self, value) if value is not None and meta_of(value).dtype in FLOATS else value
+            Variable(self, value) if value is not None and describe(value).dtype in FLOATS else value
         )
 
 
-def _saving(backward: Backward, known: dict[str, Any]) -> Callable[[list[Any]], list[Any]]:
+def _saving(
+    recipe: GradientRecipe, values: list[Array], attributes: Attributes
+) -> Callable[[list[Array]], list[Array]]:
     """A record's function, which keeps only those of the call's tensors that it reads."""
-    watches = {}
-    for name in backward.op.inputs + backward.op.outputs:
-        if known[name] is None or (meta := meta_of(known[name])).is_number:
-            continue
-        if name in backward.reads:
-            watches[name] = Watch(known[name])
-        else:
-            known[name] = Tensor(_dense(meta), None)
+    for at, value in enumerate(values):
+        if at not in recipe.reads and value is not None and not describe(value).is_number:
+            values[at] = Tensor(_dense(describe(value)), None)
 
-    def zeros_like(name: str) -> Any:
-        return convert(0, _dense(meta_of(known[name])))
+    def zeros_like(at: int) -> Array:
+        return convert(0, _dense(describe(values[at])))
 
-    return partial(backward.run, apply, known.__getitem__, zeros_like, watches)
+    watches = recipe.watches(values, recipe.reads)
+    return partial(recipe.run, apply_checked, values, attributes, watches, zeros_like)
+
+
+def _shares_memory(value: Array, target: Array) -> bool:
+    return region_of(value).overlaps(region_of(target))
+
+
+def _copy(value: Array) -> Array:
+    return convert(value, _dense(describe(value)))
 
 
 def _dense(meta: TensorMeta) -> TensorMeta:
     return dense_meta(meta.shape, meta.dtype, meta.device or HOST, meta.layout)
 
 
-def _gradient_of_conversion(is_fill: bool, given: list[Any]) -> list[Any]:
-    return [apply("sum", (given[0],), (None, False))] if is_fill else given
+def _gradient_of_conversion(is_fill: bool, given: list[Array]) -> list[Array]:
+    return [by_name.call("sum", given[0])] if is_fill else given

@@ -2,24 +2,30 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from minphi.autodiff.tape import Node, Tape, Variable
 from minphi.core.dtypes import FLOATS
-from minphi.eager.arrays import is_addressable
-from minphi.eager.foreign import adapter_of, is_foreign, records_ops
-from minphi.eager.operands import describe, is_operand, plain_operand
-from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import Traced, check_function, convert, meta_of, with_kind_of
-from minphi.eager.trees import leaves, leaves_like, nesting_of, rebuilt, tree_map
-from minphi.eager.visit import Visit
+from minphi.core.op import Array
+from minphi.core.trees import leaves, leaves_like, nesting_of, rebuilt, tree_map
+from minphi.dispatch.host_arrays import is_addressable
+from minphi.dispatch.libraries import (
+    describe,
+    is_foreign,
+    is_operand,
+    library_of,
+    plain_operand,
+    records_ops,
+)
+from minphi.eager.tensor import Tensor, convert
+from minphi.eager.traced import Traced, check_function, with_kind_of
+from minphi.interop.foreign import FunctionScope
 
-Function = Callable[..., Any]
+Function = Callable[..., Array]
 
 
-def vjp(f: Function, *args: Any) -> tuple[Any, Function]:
+def vjp(f: Function, *args: Array) -> tuple[Array, Function]:
     """`f(*args)`, and a function from that result's gradient to one gradient for each argument.
 
     An argument that is not of a float dtype gets None.
@@ -45,7 +51,7 @@ def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Fun
         raise TypeError(f"{name}: argnums={argnums!r} is not valid; pass one position or several")
 
     @functools.wraps(f)
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def differentiated(*args: Array, **kwargs: Array) -> tuple[Array, Array]:
         if not all(-len(args) <= number < len(args) for number in numbers):
             raise ValueError(
                 f"{name}: argnums={argnums} is out of range for {len(args)} positional arguments; "
@@ -61,7 +67,7 @@ def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Fun
                         "gradient; pass floats, or change argnums"
                     )
 
-        def of_chosen(*traced: Any) -> Any:
+        def of_chosen(*traced: Array) -> Array:
             replaced = dict(enumerate(args)) | dict(zip(chosen, traced, strict=True))
             return f(*replaced.values(), **kwargs)
 
@@ -79,40 +85,40 @@ def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Fun
     return differentiated
 
 
-def _vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Function]:
+def _vjp(name: str, f: Function, args: tuple[Array, ...]) -> tuple[Array, Function]:
     check_function(name, f)
     if not any(map(is_foreign, leaves(args))):
         return _plain_vjp(name, f, args)
-    with _visiting(name, args) as visit:
-        out, plain_pullback = _plain_vjp(name, f, rebuilt(args, visit.operands))
-        out = tree_map(visit.handed_back, out)
-    visit.forget_arrays()
-    nesting, adapters = nesting_of(args), list(map(adapter_of, leaves(args)))
+    with _scope(name, args) as scope:
+        out, plain_pullback = _plain_vjp(name, f, rebuilt(args, scope.operands))
+        out = tree_map(scope.handed_back, out)
+    scope.forget_arrays()
+    nesting, libraries = nesting_of(args), list(map(library_of, leaves(args)))
 
-    def pullback(*out_grad: Any) -> tuple[Any, ...]:
-        with _visiting(name, out_grad, visit) as again:
+    def pullback(*out_grad: Array) -> tuple[Array, ...]:
+        with _scope(name, out_grad, scope) as again:
             gradients = leaves(plain_pullback(*rebuilt(out_grad, again.operands)))
-            kinds = list(map(again.as_kind, gradients, adapters))
-        results: tuple[Any, ...] = rebuilt(nesting, kinds)
+            kinds = list(map(again.as_kind, gradients, libraries))
+        results: tuple[Array, ...] = rebuilt(nesting, kinds)
         return results
 
     return out, pullback
 
 
-def _visiting(name: str, tree: Any, earlier: Visit | None = None) -> Visit:
+def _scope(name: str, tree: Array, earlier: FunctionScope | None = None) -> FunctionScope:
     given = leaves(tree)
     for array in filter(records_ops, given):
         raise TypeError(
             f"{name}: got a {type(array).__name__} whose own library follows its ops; use that "
             "library's gradients or the backward ops, or pass its .detach() or .compute()"
         )
-    return Visit(given, [f"{name}: an argument"] * len(given)).of_function(earlier)
+    return FunctionScope(given, [f"{name}: an argument"] * len(given), earlier)
 
 
-def _plain_vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Function]:
+def _plain_vjp(name: str, f: Function, args: tuple[Array, ...]) -> tuple[Array, Function]:
     tape = Tape(name)
 
-    def traced(leaf: Any) -> Any:
+    def traced(leaf: Array) -> Array:
         if not _is_float(leaf, name):
             return leaf
         value = plain_operand(leaf, name)
@@ -133,7 +139,7 @@ def _plain_vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Func
     nesting, out_nesting = nesting_of(args), nesting_of(result)
     floats = [_is_float(leaf, name) for leaf in leaves(result)]
 
-    def pullback(*out_grad: Any) -> tuple[Any, ...]:
+    def pullback(*out_grad: Array) -> tuple[Array, ...]:
         given = leaves_like(out_nesting, out_grad[0] if len(out_grad) == 1 else out_grad)
         if given is None and len(out_grad) == sum(floats) == 1:  # as for (values, indices)
             given = [out_grad[0] if is_float else None for is_float in floats]
@@ -146,13 +152,13 @@ def _plain_vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Func
         seeds = [(node, _seed(name, node, g)) for node, g in pairs if node and g is not None]
         totals = tape.gradients(seeds)
 
-        def finished(node: Node, kind: Any) -> Any:
+        def finished(node: Node, kind: Array) -> Array:
             gradient = totals.get(node, 0)
             if node not in totals or any(gradient is seed for _, seed in seeds):
                 gradient = convert(gradient, node.meta)  # zeros, or a copy of the caller's array
             return with_kind_of(gradient, kind)
 
-        gradients: tuple[Any, ...] = rebuilt(
+        gradients: tuple[Array, ...] = rebuilt(
             nesting, (n and finished(n, kind) for n, kind in starts)
         )
         return gradients
@@ -160,9 +166,9 @@ def _plain_vjp(name: str, f: Function, args: tuple[Any, ...]) -> tuple[Any, Func
     return out, pullback
 
 
-def _seed(name: str, node: Node, out_grad: Any) -> Any:
+def _seed(name: str, node: Node, out_grad: Array) -> Array:
     seed = plain_operand(out_grad, f"{name}: out_grad")
-    meta = meta_of(seed)
+    meta = describe(seed)
     if not meta.is_number and meta.shape != node.meta.shape:
         raise ValueError(
             f"{name}: out_grad has shape {meta.shape}; give it the result's, {node.meta.shape}"
@@ -170,18 +176,18 @@ def _seed(name: str, node: Node, out_grad: Any) -> Any:
     return seed
 
 
-def _kind(value: Any) -> Any:
+def _kind(value: Array) -> Array:
     """Stands for `value` in `with_kind_of`, without keeping its memory alive."""
     if isinstance(value, Traced):
         return value
     return Tensor(value._meta, None) if isinstance(value, Tensor) else None
 
 
-def _is_float(leaf: Any, name: str) -> bool:
+def _is_float(leaf: Array, name: str) -> bool:
     return is_operand(leaf) and describe(leaf, name).dtype in FLOATS
 
 
-def _described(leaf: Any) -> str:
+def _described(leaf: Array) -> str:
     if is_operand(leaf) and not isinstance(leaf, int | float):
         return str(describe(leaf, ""))
     return f"a {type(leaf).__name__}"

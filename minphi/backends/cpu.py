@@ -24,7 +24,7 @@ DATA_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
 
 
 def address_of(array: NDArray[Any]) -> int:
-    """`array.ctypes.data`, ten times sooner."""
+    """`array.ctypes.data`, which itself would take as long as a small op."""
     address: int = DATA_FIELDS[id(array) >> 3]
     return address
 
@@ -48,7 +48,7 @@ def array_over(memory: Memory, meta: TensorMeta) -> NDArray[Any]:
     return np.asarray(_Exporter(memory, meta)).view(meta.dtype)
 
 
-@cache
+@cache  # one for each of the pool's size classes
 def _window_type(size: int) -> Any:
     return ctypes.c_char * size
 
@@ -71,11 +71,12 @@ class CpuBackend(Backend):
 
     def allocator(self, meta: TensorMeta) -> Callable[[], NDArray[Any]]:
         nbytes = meta.nbytes
-        shape, dtype, strides = meta.shape, meta.dtype, meta.byte_strides() if nbytes else None
+        shape, dtype = meta.shape, meta.dtype
+        if nbytes < _POOLED_BYTES and meta.strides == dense_strides(shape):
+            return partial(np.empty, shape, dtype)
+        strides = meta.byte_strides() if nbytes else None
         if nbytes < _POOLED_BYTES:
-            if meta.strides == dense_strides(shape):
-                return partial[Any](np.empty, shape, dtype)
-            return partial[Any](np.ndarray, shape, dtype, None, 0, strides)
+            return partial(np.ndarray, shape, dtype, None, 0, strides)
         take, size = self.pool.take, self.pool.size_class(nbytes)
         window_at = _window_type(min(size, sys.maxsize)).from_address
 

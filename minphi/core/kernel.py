@@ -7,16 +7,18 @@ thinking once for each signature and returns a function of the addresses alone.
 import inspect
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 from minphi.core.backend import Backend
 from minphi.core.dtypes import DType
 from minphi.core.keys import KernelKey
 from minphi.core.meta import TensorMeta
-from minphi.core.opdef import OpDef
+
+# As codegen emits it: op, backend, layout, dtypes, import path.
+KernelRow: TypeAlias = tuple[str, str, str, Iterable[str], str]
 
 
 @dataclass(slots=True)
@@ -75,17 +77,19 @@ class Kernel:
     op: str
     key: KernelKey
     source: str  # an import path, or the file and line of `function`
-    function: PlannedKernel | Callable[..., Any] | None = field(default=None, repr=False)
+    function: PlannedKernel | Callable[..., object] | None = field(default=None, repr=False)
     capturable: bool = False  # of a plain kernel; a planned one always is
-    # From an earlier definition of its op or another process, so a new kernel replaces it unasked.
-    inherited: bool = False
+    # It outlived a reload or came from another process, so a new kernel replaces it unasked.
+    replaceable: bool = False
 
-    def load(self) -> PlannedKernel | Callable[..., Any]:
+    def load(self) -> PlannedKernel | Callable[..., object]:
         """The kernel's code, imported on first use."""
-        if self.function is not None:
-            return self.function
+        return self._imported if self.function is None else self.function
+
+    @cached_property
+    def _imported(self) -> PlannedKernel | Callable[..., object]:
         try:
-            code: PlannedKernel | Callable[..., Any] = pkgutil.resolve_name(self.source)
+            code: PlannedKernel | Callable[..., object] = pkgutil.resolve_name(self.source)
         except (ImportError, AttributeError) as error:
             raise ImportError(
                 f"{self.op}: cannot import the kernel {self.source!r} for {self.key}: {error}; "
@@ -93,11 +97,11 @@ class Kernel:
             ) from error
         return code
 
-    @property
+    @cached_property
     def is_planned(self) -> bool:
         return isinstance(self.load(), PlannedKernel)
 
-    @property
+    @cached_property
     def is_elementwise(self) -> bool:
         code = self.load()
         return isinstance(code, PlannedKernel) and code.elementwise
@@ -113,21 +117,28 @@ def source_line(function: Any) -> str:
     return f"{code.co_filename}:{code.co_firstlineno} ({code.co_name})" if code else repr(function)
 
 
-def check_plain_kernel(op: OpDef, function: Any) -> None:
-    names = ("ctx", *op.kernel_arguments, *op.outputs)
-    remedy = f"give it the parameters ({', '.join(names)})"
-    if not callable(function):
-        raise TypeError(f"{op.name}: {function!r} is not a function; write one and {remedy}")
-    if hasattr(function, "forall"):
-        raise TypeError(
-            f"{op.name}: {source_line(function)} is a cuda.jit kernel, which has no grid; register "
-            f"a function ({', '.join(names)}) that launches it as kernel[grid, block, ctx.stream]"
-        )
-    signature = inspect.signature(getattr(function, "py_func", function))  # behind Numba's jit
-    try:
-        given = signature.bind(*names).arguments
-    except TypeError:
-        given = None
-    # Parameters may have any names, but one of the spec's in another's place is surely a slip.
-    if given is None or any(name in names and name != meant for name, meant in given.items()):
-        raise TypeError(f"{op.name}: {source_line(function)} takes {signature}; {remedy}")
+def kernels_of(rows: Iterable[KernelRow]) -> list[Kernel]:
+    return [
+        Kernel(name, KernelKey(backend, layout, dtype), path)
+        for name, backend, layout, dtypes, path in rows
+        for dtype in dtypes
+    ]
+
+
+def newest(kernels: Iterable[Kernel]) -> dict[tuple[str, str, str], Kernel]:
+    return {kernel.key.slot: kernel for kernel in kernels}
+
+
+def stacked(
+    older: tuple[Kernel, ...], added: tuple[Kernel, ...], override: bool
+) -> tuple[Kernel, ...]:
+    slots = newest(added)
+    older = tuple(k for k in older if not (k.replaceable and k.key.slot in slots))
+    taken = newest(older)
+    for kernel in added:
+        if (holder := taken.get(kernel.key.slot)) and not override:
+            raise ValueError(
+                f"{kernel.op}: cannot register {kernel.source} for {kernel.key}, because "
+                f"{holder.source} holds {holder.key}; pass override=True to replace it"
+            )
+    return older + added

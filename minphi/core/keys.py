@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
 from minphi.core.dtypes import as_dtype, name_of
 from minphi.core.errors import suggest
@@ -40,10 +39,15 @@ class KernelKey:
     layout: Layout
     dtype: str
 
-    def __init__(self, backend: object, layout: object, dtype: Any) -> None:
+    def __init__(self, backend: object, layout: object, dtype: object) -> None:
         object.__setattr__(self, "backend", as_backend_name(backend))
         object.__setattr__(self, "layout", as_layout(layout, "KernelKey"))
         object.__setattr__(self, "dtype", as_dtype(dtype, "KernelKey").name)
+
+    @property
+    def slot(self) -> tuple[str, str, str]:
+        """ALL_LAYOUT and STRIDED are two forms of one generic kernel, so they share a slot."""
+        return self.backend, "" if self.layout in GENERIC_LAYOUTS else self.layout, self.dtype
 
     def __str__(self) -> str:
         return f"({self.backend}, {self.layout}, {self.dtype})"

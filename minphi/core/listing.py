@@ -1,7 +1,5 @@
 """The registry as a flat list."""
 
-from typing import Any
-
 from minphi.core.devices import backend_names, import_plugin, known_backend
 from minphi.core.dtypes import as_dtype
 from minphi.core.factory import KernelFactory
@@ -10,7 +8,7 @@ from minphi.core.keys import as_layout
 
 
 def list_kernels(
-    op: str | None = None, backend: object = None, layout: object = None, dtype: Any = None
+    op: str | None = None, backend: object = None, layout: object = None, dtype: object = None
 ) -> list[KernelRecord]:
     """The registered kernels that match every given filter.
 

@@ -2,9 +2,10 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-from minphi.core.dtypes import DType
+from minphi.core.dtypes import FLOAT64, INT64, DType
 from minphi.core.keys import Layout
 
 Shape: TypeAlias = tuple[int, ...]
@@ -49,31 +50,52 @@ class TensorMeta(NamedTuple):
 
     def is_stored_as(self, layout: Layout) -> bool:
         """Strides of length-1 axes do not count. Below or above rank 4, NHWC means C order."""
-        wanted = dense_strides(self.shape, layout)
-        return self.size == 0 or all(
-            size == 1 or have == want
-            for size, have, want in zip(self.shape, self.strides, wanted, strict=True)
-        )
+        shape, strides, step = self.shape, self.strides, 1
+        for axis in _inner_first(len(shape), layout):
+            if shape[axis] != 1 and strides[axis] != step:
+                return 0 in shape
+            step *= shape[axis]
+        return True
 
     def byte_span(self) -> tuple[int, int]:
         """The lowest byte and one past the highest, relative to the first element's address."""
-        if self.size == 0:
-            return 0, 0
-        reach = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0) + 1
+        low, high = 0, 1
+        for size, step in zip(self.shape, self.strides, strict=True):
+            if size == 0:
+                return 0, 0
+            if step < 0:
+                low += (size - 1) * step
+            else:
+                high += (size - 1) * step
         return low * self.dtype.itemsize, high * self.dtype.itemsize
 
     def byte_strides(self) -> Shape:
-        return tuple(stride * self.dtype.itemsize for stride in self.strides)
+        return tuple([stride * self.dtype.itemsize for stride in self.strides])
 
 
-def dense_strides(shape: Shape, layout: Layout = Layout.NCHW) -> Shape:
-    channels_last = layout == Layout.NHWC and len(shape) == 4
+def _inner_first(rank: int, layout: Layout) -> Iterable[int]:
+    return (1, 3, 2, 0) if rank == 4 and layout == Layout.NHWC else range(rank - 1, -1, -1)
+
+
+def _packed(shape: Shape, inner_first: Iterable[int]) -> Shape:
     strides, step = [0] * len(shape), 1
-    for axis in (1, 3, 2, 0) if channels_last else reversed(range(len(shape))):
+    for axis in inner_first:
         strides[axis] = step
         step *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def dense_strides(shape: Shape, layout: Layout = Layout.NCHW) -> Shape:
+    return _packed(shape, _inner_first(len(shape), layout))
+
+
+def strides_like(shape: Shape, model: TensorMeta) -> Shape:
+    """Dense, with the axes in the order of `model`'s. Those that it does not step along stay put."""
+    shared = range(-1, -min(len(shape), len(model.shape)) - 1, -1)
+    moving = [axis for axis in shared if model.shape[axis] != 1 and model.strides[axis] != 0]
+    by_stride = iter(sorted(moving, key=lambda axis: abs(model.strides[axis])))
+    axes = range(-1, -len(shape) - 1, -1)
+    return _packed(shape, [next(by_stride) if axis in moving else axis for axis in axes])
 
 
 def dense_meta(shape: Shape, dtype: DType, device: str, layout: Layout = Layout.NCHW) -> TensorMeta:
@@ -84,6 +106,9 @@ def number_meta(dtype: DType) -> TensorMeta:
     return TensorMeta((), (), dtype, BY_VALUE)
 
 
+NUMBERS: dict[type, TensorMeta] = {float: number_meta(FLOAT64), int: number_meta(INT64)}
+
+
 def gpu_device(index: int) -> str:
     return f"gpu:{index}" if index else "gpu"
 
@@ -92,6 +117,7 @@ def device_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
-def as_size(value: Any) -> Any:
+def as_size(value: Any) -> int:
     """An integer. One that `torch.compile` is tracing stays symbolic, and so serves any shape."""
-    return value if type(value).__name__ == "SymInt" else operator.index(value)
+    size: int = value if type(value).__name__ == "SymInt" else operator.index(value)
+    return size

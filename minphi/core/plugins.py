@@ -60,7 +60,7 @@ class Plugin(LazyBackend):
 
 
 def _every_kernel() -> set[Kernel]:
-    return {kernel for name in KernelFactory for kernel in KernelFactory.history(name)}
+    return {kernel for op in KernelFactory.ops() for kernel in op.kernels}
 
 
 def installed_plugins() -> list[Plugin]:

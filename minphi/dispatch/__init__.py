@@ -1,1 +1,1 @@
-"""From metadata to a running kernel: `prepare` decides, and `bind` makes it callable."""
+"""From a call to a running kernel: `prepare` decides, `bind` makes it callable, `call` caches."""

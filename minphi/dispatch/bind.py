@@ -1,159 +1,160 @@
-"""Turns a plan into a function of buffers."""
+"""The bound call: a plan, and the launch that carries it out on any library's arrays."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 
-import numpy as np
-
-from minphi.core.backend import Backend, Buffer
+from minphi.core.attributes import Attributes
+from minphi.core.backend import Buffer
 from minphi.core.devices import get_backend
-from minphi.core.dtypes import as_dtype
-from minphi.core.kernel import Launch, PlannedKernel, Signature, check_plain_kernel
-from minphi.core.meta import TensorMeta, dense_meta
-from minphi.dispatch.addresses import planned_launch
-from minphi.dispatch.prepare import Metas, Plan
+from minphi.core.kernel import Launch, PlannedKernel, Signature
+from minphi.core.meta import TensorMeta
+from minphi.core.op import Array, Run
+from minphi.dispatch.host_arrays import BUFFERS
+from minphi.dispatch.libraries import ArrayLibrary, evaluate
+from minphi.dispatch.plain import bind_plain
+from minphi.dispatch.prepare import Plan
 from minphi.dispatch.transforms import converter, copier
 
-# One buffer or number for each input -> the output's buffer, or a list if there are several.
-Run = Callable[[Sequence[Buffer]], Any]
 
+class BoundCall:
+    """A planned kernel with nothing to convert is launched by addresses; the rest take buffers."""
 
-class KernelContext:
-    """The first argument of a plain kernel."""
+    def __init__(self, plan: Plan) -> None:
+        self.plan, code = plan, plan.kernel.load()
+        self._launch: Launch | Run
+        if not any(plan.outputs):
+            self._launch = lambda buffers, attributes: None
+        elif not plan.is_direct:
+            self._launch = _with_conversions(plan)
+        elif isinstance(code, PlannedKernel):
+            self._launch = code.plan(_signature(plan))
+        else:
+            self._launch = bind_plain(code, plan)
 
-    def __init__(self, op: str, backend: Backend) -> None:
-        self._op, self._backend = op, backend
+    def on(
+        self, libraries: Sequence[ArrayLibrary], home: ArrayLibrary, targets: Mapping[int, int]
+    ) -> Run:
+        """A function of operands from `libraries`, whose results `home` allocates.
 
-    @property
-    def stream(self) -> Any:
-        """On the GPU, the stream for `kernel[grid, block, ctx.stream]`. None on the CPU."""
-        return self._backend.kernel_stream()
+        `targets` gives, for some outputs, the position of the operand to write instead.
+        """
+        plan, launch = self.plan, self._launch
+        by_address = isinstance(launch, Launch)
+        helpers: list[object] = []
 
-    def scratch(self, shape: int | Sequence[int], dtype: Any) -> Any:
-        """Uninitialised temporary memory on the kernel's device."""
-        sizes = tuple(int(size) for size in np.atleast_1d(shape))
-        if any(size < 0 for size in sizes):
-            raise ValueError(f"{self._op}: scratch shape {shape} is negative; use sizes from 0")
-        meta = dense_meta(sizes, as_dtype(dtype, self._op), self._backend.device)
-        return self._backend.expose(self._backend.allocator(meta)(), meta)
+        def helper(function: object) -> str:
+            helpers.append(function)
+            return f"f{len(helpers) - 1}"
 
+        def argument(variable: str, meta: TensorMeta | None, library: ArrayLibrary) -> str:
+            if meta is None:
+                return "None"
+            if by_address:
+                return library.address(meta).format(variable)
+            return f"{helper(library.buffer_reader(meta))}({variable})"
 
-def bind(plan: Plan) -> Run:
-    backend, launch = get_backend(plan.device), bind_into(plan)
-    allocators = [backend.allocator(meta) if meta else _nothing for meta in plan.outputs]
-    first = allocators[0]
-
-    def run_single(buffers: Sequence[Buffer]) -> Buffer:
-        output = first()
-        launch(*buffers, output)
-        return output
-
-    def run_several(buffers: Sequence[Buffer]) -> list[Buffer]:
-        outputs = [allocate() for allocate in allocators]
-        launch(*buffers, *outputs)
-        return outputs
-
-    return run_single if len(allocators) == 1 else run_several
-
-
-def bind_into(plan: Plan) -> Launch:
-    """The whole plan, as a function of the inputs and of results that the caller allocated."""
-    launch, count = bind_kernel(plan, plan.kernel_outputs), len(plan.inputs)
-    if plan.outputs == plan.kernel_outputs:
-        return launch
-    backend = get_backend(plan.kernel_device)
-    pairs = enumerate(zip(plan.kernel_outputs, plan.outputs, strict=True), count)
-    detours = {
-        position: (backend.allocator(written), copier(written, result))
-        for position, (written, result) in pairs
-        if written and result and written != result
-    }
-
-    def launch_and_restore(*buffers: Buffer) -> None:
-        written = [detours[i][0]() if i in detours else b for i, b in enumerate(buffers)]
-        launch(*written)
-        for position, (_, copy) in detours.items():
-            copy(written[position], buffers[position])
-
-    return launch_and_restore
-
-
-def bind_kernel(plan: Plan, outputs: Metas) -> Launch:
-    """The kernel behind its input transforms, writing into buffers described by `outputs`."""
-    op, backend, code = plan.op, get_backend(plan.kernel_device), plan.kernel.load()
-    if not any(outputs):
-        return _nothing
-    if isinstance(code, PlannedKernel):
-        inputs = dict(zip(op.inputs, plan.kernel_inputs, strict=True))
-        attributes = dict(zip(op.arguments[len(inputs) :], plan.attributes, strict=True))
-        launch = planned_launch(
-            code, Signature(backend, plan.dtype, inputs, attributes, outputs), plan.unread
+        arguments, allocations, results = [], [], []
+        for i, (name, meta) in enumerate(zip(plan.op.inputs, plan.inputs, strict=True)):
+            arguments.append(argument(f"x{i}", None if name in plan.unread else meta, libraries[i]))
+        for i, meta in enumerate(plan.outputs):
+            result, library = f"y{i}" if meta else "None", home
+            if i in targets:
+                result, library = f"x{targets[i]}", libraries[targets[i]]
+            elif meta:
+                allocations.append((result, helper(home.allocator(meta)), i))
+            arguments.append(argument(result, meta, library))
+            results.append(result)
+        source = len(libraries), len(helpers), by_address, tuple(allocations), tuple(arguments)
+        run: Run = _template(*source, tuple(results))(
+            launch.run if isinstance(launch, Launch) else launch, plan, home, *helpers
         )
-    else:
-        launch = _plain_launch(code, plan, backend, outputs)
-    if plan.inputs == plan.kernel_inputs:
-        return launch
-    hand_over, count = _transform(plan.inputs, plan.kernel_inputs), len(plan.inputs)
-    return lambda *buffers: launch(*hand_over(buffers[:count]), *buffers[count:])
+        return run
+
+    def on_buffers(self) -> Run:
+        """A function of a buffer for each input, then each output, as a program holds them."""
+        count, outputs = len(self.plan.inputs), range(len(self.plan.outputs))
+        if not isinstance(self._launch, Launch):
+            return self._launch
+        return self.on([BUFFERS] * (count + len(outputs)), BUFFERS, {i: count + i for i in outputs})
+
+    def fixed(self, buffers: Sequence[Buffer]) -> Callable[[], Array]:
+        """`on_buffers`, for buffers that never move and that the caller keeps alive."""
+        plan, launch = self.plan, self._launch
+        if not isinstance(launch, Launch):
+            return partial(launch, buffers, plan.attributes)
+        pairs = zip(buffers, plan.inputs + plan.outputs, strict=True)
+        return launch.fixed(
+            *[None if b is None or m is None else BUFFERS.address_reader(m)(b) for b, m in pairs]
+        )
 
 
-def _plain_launch(code: Callable[..., Any], plan: Plan, backend: Backend, outputs: Metas) -> Launch:
+@lru_cache(maxsize=1024)
+def _template(
+    operands: int,
+    helpers: int,
+    by_address: bool,
+    allocations: tuple[tuple[str, str, int], ...],
+    arguments: tuple[str, ...],
+    results: tuple[str, ...],
+) -> Callable[..., Run]:
+    """Written out as source, because loops over the operands would add a third to a small call."""
+    lines = ["".join(f"x{i}, " for i in range(operands)) + "= operands"]
+    for result, allocate, output in allocations:
+        lines += [
+            f"try: {result} = {allocate}()",
+            "except RuntimeError as error:",
+            f"    raise home.allocation_error(plan.outputs[{output}], error) from None",
+        ]
+    listed = ", ".join(arguments)
+    lines.append(f"launch({listed})" if by_address else f"launch(({listed}), attributes)")
+    several = f"tuple.__new__(plan.op.result_type, ({', '.join(results)}))"
+    lines.append(f"return {several if len(results) > 1 else results[0]}")
+    return evaluate(
+        f"def function(launch, plan, home, {', '.join(f'f{i}' for i in range(helpers))}):\n"
+        "    def run(operands, attributes):\n"
+        + "".join(f"        {line}\n" for line in lines)
+        + "    return run"
+    )
+
+
+def _signature(plan: Plan) -> Signature:
+    """A float attribute is left out, since another call of this signature may give another."""
     op = plan.op
-    check_plain_kernel(op, code)  # one from a spec has only now been imported
-    is_jitted = hasattr(code, "py_func")  # Numba could not take the context
-    context = None if is_jitted else KernelContext(op.name, backend)
-    metas, count = plan.kernel_inputs + outputs, len(plan.inputs)
-    passed = [op.arguments.index(name) for name in op.kernel_arguments]
-    metas = tuple(meta if i in passed or i >= count else None for i, meta in enumerate(metas))
-
-    def exposed(buffer: Buffer, meta: TensorMeta) -> Any:
-        """A gradient keeps no data for a `no_need_buffer` input, but the kernel wants a tensor."""
-        return backend.expose(backend.allocator(meta)() if buffer is None else buffer, meta)
-
-    def launch(*buffers: Buffer) -> None:
-        pairs = zip(buffers, metas, strict=True)
-        tensors = [meta and exposed(buffer, meta) for buffer, meta in pairs]
-        arguments = (*tensors[:count], *plan.attributes)
-        try:
-            with backend.activated():
-                returned = code(context, *[arguments[i] for i in passed], *tensors[count:])
-        except Exception as error:
-            error.add_note(
-                f"{op.name}: raised by the kernel {plan.kernel.source} for {plan.kernel.key}"
-            )
-            raise
-        if returned is not None and _was_not_stored(returned, tensors[count]):
-            raise TypeError(
-                f"{op.name}: {plan.kernel.source} returned its result; "
-                f"store it instead, as in {op.outputs[0]}[...] = result"
-            )
-
-    return launch
+    pairs = zip(op.attributes, plan.attributes, strict=True)
+    attributes = {attribute.name: value for attribute, value in pairs if not attribute.is_float}
+    inputs = dict(zip(op.inputs, plan.inputs, strict=True))
+    return Signature(get_backend(plan.kernel_device), plan.dtype, inputs, attributes, plan.outputs)
 
 
-def _was_not_stored(returned: Any, out: Any) -> bool:
-    """The commonest slip in a first kernel, which would leave its output uninitialised."""
-    if not (isinstance(returned, np.ndarray | np.generic) and isinstance(out, np.ndarray)):
-        return False
-    if returned.shape != out.shape or np.may_share_memory(returned, out):
-        return False
-    return returned.astype(out.dtype).tobytes() != out.tobytes()
+def bare(plan: Plan) -> Plan:
+    """The plan of the kernel alone, without the conversions around it."""
+    return replace(plan, inputs=plan.kernel_inputs, outputs=plan.kernel_outputs, is_buffered=False)
 
 
-def _transform(sources: Metas, targets: Metas) -> Callable[[Sequence[Buffer]], list[Buffer]]:
-    def step(source: TensorMeta | None, target: TensorMeta | None) -> Callable[[Buffer], Buffer]:
-        return converter(source, target) if source and target and source != target else _same
-
-    steps = list(map(step, sources, targets))
-    return lambda buffers: [
-        None if buffer is None else step(buffer)
-        for step, buffer in zip(steps, buffers, strict=True)
+def _with_conversions(plan: Plan) -> Run:
+    kernel, count = BoundCall(bare(plan)).on_buffers(), len(plan.inputs)
+    before = [
+        (i, converter(given, handed))
+        for i, (given, handed) in enumerate(zip(plan.inputs, plan.kernel_inputs, strict=True))
+        if given and handed and given != handed
+    ]
+    after = [
+        (i, BUFFERS.allocator(written), copier(written, result))
+        for i, (written, result) in enumerate(
+            zip(plan.kernel_outputs, plan.outputs, strict=True), count
+        )
+        if written and result and (written != result or plan.is_buffered)
     ]
 
+    def run(buffers: Sequence[Buffer], attributes: Attributes) -> None:
+        handed = list(buffers)
+        for i, convert in before:
+            handed[i] = None if buffers[i] is None else convert(buffers[i])
+        for i, allocate, _ in after:
+            handed[i] = allocate()
+        kernel(handed, attributes)
+        for i, _, copy in after:
+            copy(handed[i], buffers[i])
 
-def _same(buffer: Buffer) -> Buffer:
-    return buffer
-
-
-def _nothing(*_: Buffer) -> None:
-    return None
+    return run

@@ -11,7 +11,7 @@ from types import FrameType
 from minphi.core.backend import Backend
 from minphi.core.errors import FallbackWarning
 from minphi.core.keys import KernelKey
-from minphi.dispatch.selection import Selection
+from minphi.core.selection import Selection
 
 _POLICIES = ("allow", "warn", "error")
 _policy: ContextVar[str | None] = ContextVar("minphi_fallback", default=None)

@@ -1,94 +1,155 @@
-"""Runs a plan so that its result lands in one of its inputs."""
+"""The rules for writing a result into the caller's array: in place, or by `out=`."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from minphi.core.backend import Buffer
-from minphi.core.devices import get_backend
-from minphi.core.kernel import Launch
-from minphi.core.meta import Shape, TensorMeta
-from minphi.core.opdef import OpDef
-from minphi.dispatch.bind import Run, bind, bind_kernel
-from minphi.dispatch.prepare import Plan
-from minphi.dispatch.transforms import copier
+from minphi.backends.cpu import array_over
+from minphi.core.attributes import Attributes
+from minphi.core.backend import Memory
+from minphi.core.meta import Shape
+from minphi.core.op import Array, Run
+from minphi.core.regions import Region, address_space
+from minphi.dispatch.arguments import Call, Target
+from minphi.dispatch.bind import BoundCall
+from minphi.dispatch.libraries import ArrayLibrary, describe, library_of, region_of
+from minphi.dispatch.prepare import Metas, Plan
+from minphi.dispatch.transforms import same_bytes
+from minphi.infermeta import traits
 
 
-def check_inplace(plan: Plan) -> int:
-    """The target's position among the inputs."""
-    position = plan.op.inputs.index(plan.op.inplace)
-    target, result = plan.inputs[position], plan.outputs[0]
-    assert target and result
-    check_target_shape(plan.op, target, result.shape)
-    return position
+def check_targets(call: Call) -> None:
+    """What can be told from the arrays alone."""
+    for target in call.targets:
+        array = call.operands[target.position]
+        # In bytes, since a packed record's field has no strides in elements.
+        if isinstance(array, np.ndarray):
+            _check_no_self_overlap(target, array.shape, array.strides, array.itemsize)
+        library_of(array).check_target(array, target)
 
 
-def check_target_shape(op: OpDef, target: TensorMeta, result: Shape) -> None:
-    if target.shape != result:
-        raise ValueError(
-            f"{op.name}_: the result has shape {result} but {op.inplace} has {target.shape}; "
-            f"use {op.name} instead"
-        )
-    if overlaps_itself(target.shape, target.strides, 1):
-        raise self_overlap_error(op.name, op.inplace, target.shape)
+def check_fit(call: Call, metas: Metas, results: Metas) -> None:
+    """That each target, among the operands' `metas`, can hold its result."""
+    for target in call.targets:
+        given, result = metas[target.position], results[target.output]
+        assert given
+        if result is None:
+            raise target.error(ValueError, "is for a result that is not computed", "pass None")
+        if given.shape != result.shape:
+            raise ValueError(
+                f"{target.caller}: the result has shape {result.shape} but {target.name} has "
+                f"{given.shape}; {target.alternative}"
+                + (" instead" if call.options.inplace else ", or pass an array of that shape")
+            )
+        if given.dtype != result.dtype and not call.options.inplace:
+            problem = f"is {given.dtype} but the result is {result.dtype}"
+            raise target.error(TypeError, problem, f"pass a {result.dtype} array")
+        _check_no_self_overlap(target, given.shape, given.strides, 1)
 
 
-def writes_directly(plan: Plan) -> bool:
-    """Whether the kernel can write into the target, with no temporary between."""
-    target = plan.inputs[plan.op.inputs.index(plan.op.inplace)]
-    assert target
-    return plan.kernel.is_elementwise and target.device == plan.kernel_device == plan.device
+def check_apart(targets: Sequence[Target], arrays: Sequence[Array]) -> None:
+    regions = list(map(_exact_region, arrays))
+    for (first, a), (second, b) in itertools.combinations(zip(targets, regions, strict=True), 2):
+        if a.overlaps(b):
+            raise shared_target_error(first, second)
 
 
-def bind_inplace(plan: Plan) -> Run:
-    position = check_inplace(plan)
-    target, result = plan.inputs[position], plan.outputs[0]
-    assert target and result
+def shared_target_error(first: Target, second: Target) -> Exception:
+    return second.error(ValueError, f"shares memory with {first.name}", "pass another array")
 
-    @cache
-    def detour() -> tuple[Run, Launch]:
-        return bind(plan), copier(result, target)
 
-    def through_temporary(buffers: Sequence[Buffer]) -> None:
-        run, copy = detour()
-        copy(run(buffers), buffers[position])
+def maps_elements(plan: Plan) -> bool:
+    """Whether each element of the inputs is read just before its place in the output is written."""
+    return plan.kernel.is_elementwise and traits(plan.op).is_elementwise and not plan.op.forward
 
-    if not writes_directly(plan):
-        return through_temporary
 
-    launch = bind_kernel(plan, (target,))
-    overlaps = overlap_test(plan, position, get_backend(target.device).address)
+def writes_directly(plan: Plan, targets: Sequence[Target], metas: Metas) -> bool:
+    """Whether the kernel can write into the targets, with no temporary between.
 
-    def run(buffers: Sequence[Buffer]) -> None:
-        if overlaps(buffers):
-            through_temporary(buffers)
+    A user's kernel does not, so that one which raises leaves them as they were.
+    """
+    for target in targets:
+        given, written = metas[target.position], plan.kernel_outputs[target.output]
+        assert given and written
+        fits = maps_elements(plan) or (plan.kernel.is_planned and same_bytes(given, written))
+        if not (fits and given.device == plan.kernel_device == plan.device):
+            return False
+    return True
+
+
+def bind_writing(
+    call: Call, plan: Plan, metas: Metas, libraries: Sequence[ArrayLibrary], home: ArrayLibrary
+) -> Run:
+    check_fit(call, metas, plan.outputs)
+    targets = call.targets
+    places = {target.output: target.position for target in targets}
+
+    def bound(is_buffered: bool) -> Run:
+        outputs, written = list(plan.outputs), list(plan.kernel_outputs)
+        for output, position in places.items():
+            outputs[output] = metas[position]
+            written[output] = written[output] if is_buffered else metas[position]
+        into = replace(plan, outputs=tuple(outputs), kernel_outputs=tuple(written))
+        into.is_buffered = is_buffered
+        return BoundCall(into).on(libraries, home, places)
+
+    direct = bound(False) if writes_directly(plan, targets, metas) else None
+    buffered = None if direct else bound(True)
+    written = [
+        (target, libraries[target.position], address_space(meta.device).watches)
+        for target in targets
+        if (meta := metas[target.position])
+    ]
+    overlaps = _overlap_test(plan, targets, metas, libraries)
+
+    def run(operands: Sequence[Array], attributes: Attributes) -> Array:
+        nonlocal buffered
+        for target, library, _ in written:
+            library.check_target(operands[target.position], target)
+        if len(written) > 1:
+            check_apart(targets, [operands[target.position] for target in targets])
+        if direct and not overlaps(operands):
+            result = direct(operands, attributes)
         else:
-            launch(*buffers, buffers[position])
+            buffered = buffered or bound(True)
+            result = buffered(operands, attributes)
+        for target, library, watches in written:
+            library.note_written(array := operands[target.position])
+            if watches:
+                library.region(array).note_write(target.caller)
+        return result
 
     return run
 
 
-def overlap_test(
-    plan: Plan, position: int, address: Callable[[Any], int]
-) -> Callable[[Sequence[Any]], bool]:
-    """Whether writing the operand at `position` could change another before it is read."""
-    target = plan.inputs[position]
-    assert target
-    low, high = target.byte_span()
-    # An operand with the target's own address and strides is read just before it is overwritten.
-    others = [
-        (index, *meta.byte_span(), meta == target)
-        for index, meta in enumerate(plan.inputs)
-        if index != position and meta and meta.device == target.device
-    ]
+def _exact_region(array: Array) -> Region:
+    """On a device too, a NumPy array that is never read tells apart views that interleave."""
+    region = region_of(array)
+    if isinstance(region.buffer, Memory):
+        return region._replace(buffer=array_over(region.buffer, describe(array)))
+    return region
 
-    def overlaps(operands: Sequence[Any]) -> bool:
-        for index, other_low, other_high, alike in others:
-            gap = address(operands[index]) - address(operands[position])
-            if gap + other_low < high and low < gap + other_high and not (alike and gap == 0):
+
+def _overlap_test(
+    plan: Plan, targets: Sequence[Target], metas: Metas, libraries: Sequence[ArrayLibrary]
+) -> Callable[[Sequence[Array]], bool]:
+    """Whether writing a target could change an input before it is read."""
+    pairs = []
+    for at, (i, name) in itertools.product([t.position for t in targets], enumerate(plan.op.inputs)):
+        target, other = metas[at], metas[i]
+        if i != at and target and other and other.device == target.device and name not in plan.unread:
+            (low, high), (other_low, other_high) = target.byte_span(), other.byte_span()
+            readers = libraries[i].address_reader(other), libraries[at].address_reader(target)
+            may_coincide = other == target and maps_elements(plan)
+            pairs.append((i, at, *readers, low - other_high, high - other_low, may_coincide))
+
+    def overlaps(operands: Sequence[Array]) -> bool:
+        for i, at, address, target_address, least, most, may_coincide in pairs:
+            gap = address(operands[i]) - target_address(operands[at])
+            if least < gap < most and not (may_coincide and gap == 0):
                 return True
         return False
 
@@ -111,7 +172,9 @@ def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
     return bool((np.diff(np.sort(offsets, axis=None)) < itemsize).any())
 
 
-def self_overlap_error(op: str, name: str | None, shape: Shape) -> ValueError:
-    return ValueError(
-        f"{op}_: elements of {name}, of shape {shape}, share memory; copy it, or use {op}"
-    )
+def _check_no_self_overlap(target: Target, shape: Shape, strides: Shape, itemsize: int) -> None:
+    if overlaps_itself(shape, strides, itemsize):
+        raise ValueError(
+            f"{target.caller}: elements of {target.name}, of shape {shape}, share memory; "
+            f"copy it, or {target.alternative}"
+        )

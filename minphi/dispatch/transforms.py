@@ -1,19 +1,19 @@
 """Casts, layout copies and transfers between devices."""
 
-import typing
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minphi.core.backend import Buffer
+from minphi.core.backend import Backend, Buffer
 from minphi.core.devices import backend_name, get_backend
 from minphi.core.dtypes import FLOATS
-from minphi.core.factory import KernelFactory, remember
-from minphi.core.kernel import Launch, PlannedKernel, Signature
+from minphi.core.kernel import Signature
 from minphi.core.meta import HOST, TensorMeta, dense_meta, number_meta
-from minphi.dispatch.addresses import planned_launch
+
+Copy: TypeAlias = Callable[[Buffer, Buffer], None]
 
 
 def converter(source: TensorMeta, target: TensorMeta) -> Callable[[Buffer], Buffer]:
@@ -30,13 +30,20 @@ def converter(source: TensorMeta, target: TensorMeta) -> Callable[[Buffer], Buff
     return convert
 
 
-def cached_converter(source: TensorMeta, target: TensorMeta) -> Callable[[Buffer], Buffer]:
-    cache = KernelFactory.cache
-    found: Callable[[Buffer], Buffer] | None = cache.get((source, target))
-    return found or remember(cache, (source, target), converter(source, target))
+def converted(buffer: Buffer, source: TensorMeta, target: TensorMeta) -> Buffer:
+    backends = [get_backend(meta.device or HOST) for meta in (source, target)]
+    return _cached_converter(source, target, *backends)(buffer)
 
 
-def copier(source: TensorMeta, target: TensorMeta) -> Launch:
+@lru_cache(maxsize=1024)
+def _cached_converter(
+    source: TensorMeta, target: TensorMeta, *_: Backend
+) -> Callable[[Buffer], Buffer]:
+    """The backends are in the key, because a device's name may pass to another."""
+    return converter(source, target)
+
+
+def copier(source: TensorMeta, target: TensorMeta) -> Copy:
     """A function of (source buffer, target buffer). They have one shape, and do not overlap.
 
     A number as the source fills the target.
@@ -46,11 +53,8 @@ def copier(source: TensorMeta, target: TensorMeta) -> Launch:
     if source.is_number:
         return _filler(source, target)
     if source.device == target.device:
-        if cast := _device_cast(source):
-            backend = get_backend(source.device)
-            return planned_launch(
-                cast, Signature(backend, source.dtype, {"x": source}, {}, (target,))
-            )
+        if _can_cast(source):
+            return _cast(source, target)
     elif same_bytes(source, target) and _is_dense(source):
         if source.device == HOST:
             return lambda array, memory: _upload(array, memory, target)
@@ -67,7 +71,7 @@ def copier(source: TensorMeta, target: TensorMeta) -> Launch:
     return _through(source, target._replace(device=HOST), target)
 
 
-def _filler(source: TensorMeta, target: TensorMeta) -> Launch:
+def _filler(source: TensorMeta, target: TensorMeta) -> Copy:
     if target.device == HOST:
         is_float = target.dtype in FLOATS
 
@@ -76,41 +80,44 @@ def _filler(source: TensorMeta, target: TensorMeta) -> Launch:
                 array[...] = float(number) if is_float else number
 
         return fill
-    if cast := _device_cast(target):  # which a CUDA graph can hold, unlike an upload
-        number = number_meta(target.dtype)
-        return planned_launch(
-            cast, Signature(get_backend(target.device), target.dtype, {"x": number}, {}, (target,))
-        )
+    if _can_cast(target):  # which a CUDA graph can hold, unlike an upload
+        return _cast(number_meta(target.dtype), target)
     return _through(source, dense_meta(target.shape, target.dtype, HOST), target)
 
 
-def _device_cast(source: TensorMeta) -> PlannedKernel | None:
-    """The device's own strided cast, even if a user has overridden it, since theirs may need it."""
-    wanted = backend_name(source.device), source.dtype.name
-    for kernel in KernelFactory.history("cast"):
-        if (kernel.key.backend, kernel.key.dtype) == wanted and kernel.is_elementwise:
-            return typing.cast(PlannedKernel, kernel.load())
-    return None
+def _can_cast(meta: TensorMeta) -> bool:
+    return backend_name(meta.device) in ("CPU", "GPU")
 
 
-def _through(source: TensorMeta, middle: TensorMeta, target: TensorMeta) -> Launch:
+def _cast(source: TensorMeta, target: TensorMeta) -> Copy:
+    """By the built-in kernel, even if a user has overridden it, since theirs may need it."""
+    from minphi.kernels.formulas import cast  # late, so that importing minphi loads no kernel
+
+    backend = get_backend(target.device)
+    run, address = cast.plan(Signature(backend, source.dtype, {"x": source}, {}, (target,))).run, backend.address
+    if source.is_number:
+        return lambda number, result: run(number, address(result))
+    return lambda buffer, result: run(address(buffer), address(result))
+
+
+def _through(source: TensorMeta, middle: TensorMeta, target: TensorMeta) -> Copy:
     first, second = converter(source, middle), copier(middle, target)
     return lambda buffer, result: second(first(buffer), result)
 
 
-def _compacting_copier(source: TensorMeta, target: TensorMeta) -> Launch:
+def _compacting_copier(source: TensorMeta, target: TensorMeta) -> Copy:
     """From a device view with gaps."""
     dense = dense_meta(source.shape, source.dtype, source.device)
-    if _device_cast(source):
+    if _can_cast(source):
         return _through(source, dense, target)
     finish = copier(source._replace(device=HOST), target)
     return lambda memory, result: finish(_mirror(memory, source)[1], result)
 
 
-def _scattering_copier(source: TensorMeta, target: TensorMeta) -> Launch:
+def _scattering_copier(source: TensorMeta, target: TensorMeta) -> Copy:
     """From the host into a device view with gaps, whose bytes must survive."""
     dense = dense_meta(target.shape, target.dtype, target.device)
-    if _device_cast(dense):
+    if _can_cast(dense):
         return _through(source, dense, target)
     backend, fill = get_backend(target.device), copier(source, target._replace(device=HOST))
 

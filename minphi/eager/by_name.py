@@ -1,23 +1,21 @@
-"""Calling an op by its name, with the arguments of its function."""
+"""Calling an op with the arguments of its function, by its name or by the op itself."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from minphi.codegen.keywords import keywords
+from minphi.core.attributes import REQUIRED
 from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory
-from minphi.core.opdef import REQUIRED, OpDef
+from minphi.core.op import Array, Op
 from minphi.eager.apply import apply
-from minphi.eager.tensor import Array
-from minphi.eager.tracing import Arguments
 
 
-def call(name: str, /, *args: Any, **kwargs: Any) -> Array:
+def call(name: str, /, *args: Array, **kwargs: Array) -> Array:
     """Calls an op by name, with the arguments of its function."""
-    op, operands, attributes, wanted, inplace = bind_arguments(name, args, kwargs)
-    return apply(op.name, operands, attributes, wanted, inplace)
+    return apply(*bind_arguments(*op_named(name), args, kwargs))
 
 
-def op_named(name: str) -> tuple[OpDef, bool]:
+def op_named(name: str) -> tuple[Op, bool]:
     """The op, and whether the name is that of its in-place form."""
     if not isinstance(name, str):
         raise TypeError(f"{name!r} is not an op's name; pass a string such as 'lerp'")
@@ -26,9 +24,16 @@ def op_named(name: str) -> tuple[OpDef, bool]:
     return op, inplace
 
 
-def bind_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
-    (op, inplace), kwargs = op_named(name), dict(kwargs)
-    wanted = kwargs.pop("wanted", None) if op.forward and len(op.outputs) > 1 else None
+def bind_arguments(
+    op: Op, inplace: bool, args: Sequence[Array], kwargs: dict[str, Array]
+) -> tuple[Op, tuple[Array, ...], tuple[Array, ...], Array, object, object, bool]:
+    """The arguments of `apply`."""
+    name, kwargs, forward = op.name + "_" * inplace, dict(kwargs), op.forward_op
+    forward_rule = None if forward is None else forward.infer_meta
+    taken = [] if inplace else keywords(op.arguments, op.outputs, op.infer_meta, forward_rule)
+    out, order, wanted = (
+        kwargs.pop(key, None) if key in taken else None for key in ("out", "order", "wanted")
+    )
     usage = f"call {name}({', '.join(op.arguments)})"
     given = dict(zip(op.arguments, args, strict=False))
     if len(args) > len(op.arguments) or given.keys() & kwargs.keys():
@@ -40,4 +45,4 @@ def bind_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Ar
     if missing := [argument for argument in op.arguments if argument not in given]:
         raise TypeError(f"{name}: {missing[0]} is missing; {usage}")
     values, count = tuple(given[argument] for argument in op.arguments), len(op.inputs)
-    return Arguments(op, values[:count], values[count:], wanted, inplace)
+    return op, values[:count], values[count:], out, order, wanted, inplace

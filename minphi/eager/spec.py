@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from minphi.core.devices import as_device
 from minphi.core.dtypes import DType, as_dtype
@@ -21,7 +20,7 @@ class TensorSpec:
     layout: Layout
 
     def __init__(
-        self, shape: int | Iterable[int], dtype: Any, device: object = HOST, layout: object = "NCHW"
+        self, shape: int | Iterable[int], dtype: object, device: object = HOST, layout: object = "NCHW"
     ) -> None:
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))

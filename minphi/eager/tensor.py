@@ -3,26 +3,41 @@
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from minphi.backends import dlpack
 from minphi.backends.cpu import array_over
-from minphi.core.backend import Buffer
+from minphi.backends.cuda.install import gpu_backend
+from minphi.core.backend import Buffer, is_writeable
 from minphi.core.devices import as_device, backend_name, get_backend
 from minphi.core.dtypes import DType, as_dtype
 from minphi.core.errors import DeviceError
+from minphi.core.factory import KernelFactory
 from minphi.core.keys import Layout
 from minphi.core.meta import HOST, Shape, TensorMeta, dense_meta, device_index
-from minphi.dispatch.transforms import cached_converter, converter
-from minphi.eager import dlpack
-from minphi.eager.arrays import exact_integers, host_array, host_meta
+from minphi.core.op import Array
+from minphi.core.regions import region_at
+from minphi.dispatch.arguments import Target
+from minphi.dispatch.host_arrays import BUFFERS, exact_integers, host_array, host_meta
+from minphi.dispatch.libraries import (
+    ArrayLibrary,
+    ExternalArray,
+    Imported,
+    describe,
+    is_foreign,
+    plain_operand,
+)
+from minphi.dispatch.transforms import converted
+from minphi.eager.apply import apply
+from minphi.eager.tracing import catching_trace, trace_for
 
-# An op returns its caller's kind of array, which no annotation can follow.
-Array: TypeAlias = Any
+if TYPE_CHECKING:
+    from minphi.backends.cuda.backend import CudaBackend
 
-_UFUNC_OPS: dict[Any, str] = {
+_UFUNC_OPS: dict[object, str] = {
     np.add: "add",
     np.subtract: "subtract",
     np.multiply: "multiply",
@@ -35,13 +50,13 @@ _PICKLE_FORMAT = 1
 def _operator(op: str, reflected: bool = False, inplace: bool = False) -> Callable[..., "Tensor"]:
     def method(self: "Tensor", other: "Operand") -> "Tensor":
         operands = (other, self) if reflected else (self, other)
-        result: Tensor = Tensor._apply(op, operands, (), None, inplace)
+        result: Tensor = apply(KernelFactory.op(op), operands, (), None, None, None, inplace)
         return result
 
     return method
 
 
-def _comparison(test: Callable[[Any, Any], Any]) -> Any:
+def _comparison(test: Callable[[Array, Array], Array]) -> Any:
     return lambda self, other: self._compare(test, other)
 
 
@@ -49,12 +64,8 @@ class Tensor:
     """An array on a device. Make one with `to_tensor`."""
 
     __module__ = "minphi"  # pickles name the class, so it must not move with this file
-    __slots__ = ("__weakref__", "_buffer", "_lender", "_meta")
-    _lender: Any  # set only on a view of another library's array
-    _apply: ClassVar[Callable[..., Any]]  # set by eager.apply, which imports this module
-    _convert: ClassVar[Callable[..., Any]]  # these two likewise, by eager.tracing
-    _note_read: ClassVar[Callable[..., None]]
-    _view: ClassVar[Callable[..., Any]]  # by eager.operands
+    __slots__ = ("__weakref__", "_buffer", "_external", "_meta")
+    _external: ExternalArray  # set only on a view of another library's array
 
     def __init__(self, meta: TensorMeta, buffer: Buffer) -> None:
         self._meta = meta
@@ -78,11 +89,12 @@ class Tensor:
 
     def numpy(self) -> NDArray[Any]:
         """The data as a NumPy array: shared on the CPU, copied from any other device."""
-        Tensor._note_read(self)
+        if catching_trace() and (trace := trace_for(())):
+            trace.note_read(region_at(self._meta, self._buffer))
         array: NDArray[Any] = self._buffer
         if self.device != HOST:  # not by `to`, which a trace would only record
             meta = dense_meta(self.shape, self.dtype, HOST, self.layout)
-            array = cached_converter(self._meta, meta)(self._buffer)
+            array = converted(self._buffer, self._meta, meta)
         return array.view()  # so that reshaping it in place leaves ours alone
 
     def to(self, device: object) -> "Tensor":
@@ -92,7 +104,7 @@ class Tensor:
     def _as(self, device: str, dtype: DType, copy: bool = False) -> "Tensor":
         if (device, dtype) == (self._meta.device, self.dtype) and not copy:
             return self
-        result: Tensor = Tensor._convert(self, dense_meta(self.shape, dtype, device, self.layout))
+        result: Tensor = convert(self, dense_meta(self.shape, dtype, device, self.layout))
         return result
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
@@ -107,10 +119,10 @@ class Tensor:
         return self * -1
 
     def __abs__(self) -> "Tensor":
-        result: Tensor = Tensor._apply("abs", (self,), ())
+        result: Tensor = apply(KernelFactory.op("abs"), (self,))
         return result
 
-    def _compare(self, test: Callable[[Any, Any], Any], other: Any) -> Any:
+    def _compare(self, test: Callable[[Array, Array], Array], other: Array) -> Array:
         """Compares values on the host, and gives a NumPy array."""
         return test(self.numpy(), other)
 
@@ -147,7 +159,7 @@ class Tensor:
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """`array + tensor` is our op. The rest, `array += tensor` too, is NumPy's on the host."""
         if ufunc in _UFUNC_OPS and method == "__call__" and not options:
-            return Tensor._apply(_UFUNC_OPS[ufunc], inputs, ())
+            return apply(KernelFactory.op(_UFUNC_OPS[ufunc]), inputs)
         written = inputs[:1] if method == "at" else options.get("out", ())
         if any(isinstance(value, Tensor) for value in (*written, options.get("where"))):
             return NotImplemented
@@ -162,9 +174,9 @@ class Tensor:
         interface = backend.expose(self._buffer, self._meta).__cuda_array_interface__
         return {**interface, "stream": backend.current_stream() or dlpack.LEGACY_STREAM}
 
-    def _share(self) -> Any:
+    def _share(self) -> "CudaBackend":
         """From now on, another stream may be using the memory when we let go of it."""
-        backend: Any = get_backend(self.device)
+        backend = gpu_backend(self.device)
         self._buffer = backend.shared(self._buffer, self._meta.span)
         return backend
 
@@ -193,7 +205,7 @@ class Tensor:
             if stream is not None:
                 raise ValueError(f"__dlpack__: stream={stream} means nothing on the CPU; pass None")
             return dlpack.capsule(tensor._buffer, device, max_version)
-        backend: Any = get_backend(self.device)
+        backend = gpu_backend(self.device)
         if not backend.is_current(stream or 0):
             tensor._share()
             if stream != -1:
@@ -219,7 +231,66 @@ class Tensor:
         array = host_array(state["bits"], "pickle").view(dtype)
         self._meta = dense_meta(array.shape, dtype, device, Layout(state["layout"]))
         stored = host_meta(array, "pickle")
-        self._buffer = array if stored == self._meta else converter(stored, self._meta)(array)
+        self._buffer = array if stored == self._meta else converted(array, stored, self._meta)
+
+
+class _Tensors(ArrayLibrary):
+    array_type = Tensor
+    keys = {Tensor: operator.attrgetter("_meta")}  # noqa: RUF012
+
+    def describe(self, array: Tensor, where: str) -> TensorMeta:
+        return array._meta
+
+    def address(self, meta: TensorMeta) -> str:
+        return BUFFERS.address(meta).format("{}._buffer")
+
+    def allocator(self, meta: TensorMeta) -> Callable[[], Tensor]:
+        allocate, new = BUFFERS.allocator(meta), object.__new__
+
+        def allocate_tensor() -> Tensor:
+            tensor = new(Tensor)  # which saves each op the call of __init__
+            tensor._meta, tensor._buffer = meta, allocate()
+            return tensor
+
+        return allocate_tensor
+
+    def buffer_reader(self, meta: TensorMeta) -> Callable[[Tensor], Buffer]:
+        return operator.attrgetter("_buffer")
+
+    def imported(self, array: Tensor, where: str) -> Imported:
+        return Imported(array if type(array) is Tensor else Tensor(array._meta, array._buffer))
+
+    def check_target(self, array: Tensor, target: Target) -> None:
+        if not is_writeable(array._buffer):
+            raise target.error(ValueError, "is read-only", "copy it")
+
+    def note_written(self, array: Tensor) -> None:
+        if external := getattr(array, "_external", None):
+            external.note_written()
+
+    def version(self, array: Tensor) -> Callable[[], int]:
+        external = external_of(array)
+        return external.library.version(external.array) if external else super().version(array)
+
+
+TENSORS = _Tensors()
+
+
+def external_of(operand: object) -> ExternalArray | None:
+    return getattr(operand, "_external", None)
+
+
+def buffer_of(operand: Array) -> Buffer:
+    """Of an untraced Tensor. A NumPy array or a number is its own."""
+    return operand._buffer if isinstance(operand, Tensor) else operand
+
+
+def convert(operand: Array, target: TensorMeta) -> Array:
+    """A new Tensor, or number, as `target` describes. A number fills every element."""
+    if trace := trace_for([operand]):
+        return trace.convert(operand, target)
+    result = converted(buffer_of(operand), describe(operand), target)
+    return result if target.is_number else Tensor(target, result)
 
 
 class SupportsDLPack(Protocol):
@@ -234,7 +305,7 @@ class SupportsCudaArrayInterface(Protocol):
 Operand: TypeAlias = Tensor | ArrayLike | SupportsDLPack | SupportsCudaArrayInterface
 
 
-def to_tensor(data: Operand, device: object = None, dtype: Any = None) -> Tensor:
+def to_tensor(data: Operand, device: object = None, dtype: object = None) -> Tensor:
     """A Tensor of `data`, sharing its memory unless `device` or `dtype` calls for a copy.
 
     `device` is "cpu", "gpu", "gpu:1", a plug-in's name, or "auto": the GPU if it is usable.
@@ -242,7 +313,8 @@ def to_tensor(data: Operand, device: object = None, dtype: Any = None) -> Tensor
     dtype = None if dtype is None else as_dtype(dtype, "to_tensor")
     if dtype is not None and isinstance(data, list | tuple | int):
         data = exact_integers(data, dtype, "to_tensor")
-    data = Tensor._view(data, "to_tensor: data")
+    if is_foreign(data):
+        data = plain_operand(data, "to_tensor: data")
     if not isinstance(data, Tensor):
         array = host_array(data, "to_tensor: data").view()
         data = Tensor(host_meta(array, "to_tensor"), array)

@@ -1,43 +1,26 @@
 """The one hook by which gradients and static programs see the ops that a function calls."""
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from minphi.core.dtypes import FLOAT64, INT64
-from minphi.core.meta import HOST, TensorMeta, number_meta
-from minphi.core.opdef import OpDef
-from minphi.dispatch.transforms import cached_converter
-from minphi.eager.arrays import host_meta
-from minphi.eager.tensor import Tensor
-from minphi.eager.trees import leaves
+from minphi.core.attributes import Attributes
+from minphi.core.meta import TensorMeta
+from minphi.core.op import Array, Op
+from minphi.core.regions import Region, clock
+from minphi.core.trees import leaves
+from minphi.dispatch.arguments import DEFAULT, Call, Options
+from minphi.dispatch.call import dispatch
+from minphi.dispatch.host_arrays import is_addressable
+from minphi.dispatch.inplace import check_targets
+from minphi.dispatch.libraries import plain_operand
 
-NUMBERS = {float: number_meta(FLOAT64), int: number_meta(INT64)}
-# Traces that take every op of their thread, traced operands or not. Eager calls test only this.
-CATCHING: list["Trace"] = []
 _catching: ContextVar["Trace | None"] = ContextVar("minphi_trace", default=None)
-_RESULT_TYPES = (Tensor, np.ndarray, np.generic, int, float, str, list, type(None))
-clock = itertools.count()  # orders traces, and whatever is made during them
-
-
-class Arguments(NamedTuple):
-    """One call of an op."""
-
-    op: OpDef
-    operands: tuple[Any, ...]
-    attributes: tuple[Any, ...]
-    wanted: Any
-    inplace: bool
-
-    @property
-    def target(self) -> Any:
-        """The operand that an in-place call writes."""
-        return self.operands[self.op.inputs.index(self.op.inplace)] if self.inplace else None
+# The trace that takes every op of this thread or task, traced operands or not.
+catching_trace = _catching.get
 
 
 class Trace(ABC):
@@ -47,18 +30,19 @@ class Trace(ABC):
         self.name, self.level, self.is_open = name, next(clock), True
 
     @abstractmethod
-    def apply(self, call: Arguments) -> Any: ...
+    def apply(self, call: Call) -> Array: ...
 
     @abstractmethod
-    def convert(self, operand: Any, target: TensorMeta) -> Any: ...
+    def convert(self, operand: Array, target: TensorMeta) -> Array: ...
 
-    def note_read(self, tensor: Tensor) -> None:  # noqa: B027
+    def note_read(self, region: Region) -> None:  # noqa: B027
         """Told, while it catches every op, that Python is reading an untraced tensor's values."""
 
-    def check_results(self, results: Any) -> None:
+    def check_results(self, results: object) -> None:
         """A traced tensor inside an unknown kind of object would go unseen."""
         for leaf in leaves(results):
-            if not isinstance(leaf, _RESULT_TYPES) and not hasattr(leaf, "__dlpack__"):
+            is_plain = isinstance(leaf, np.generic | int | float | str | list | None)
+            if not is_plain and not hasattr(leaf, "__dlpack__"):
                 raise TypeError(
                     f"{self.name}: the function returned a {type(leaf).__name__}; "
                     "return arrays, alone or in tuples, lists and dicts"
@@ -67,126 +51,53 @@ class Trace(ABC):
     @contextmanager
     def catching_every_op(self) -> Iterator[None]:
         token = _catching.set(self)
-        CATCHING.append(self)
         try:
             yield
         finally:
-            CATCHING.remove(self)
             _catching.reset(token)
 
 
-def _keeping_numbers(name: str) -> Callable[..., Tensor]:
-    """Arithmetic among Python numbers gives a number, which yields in promotion."""
+class Tracer:
+    """A value that belongs to a trace."""
 
-    def method(self: "Traced", other: Any) -> Any:
-        is_number = type(other) in NUMBERS or (isinstance(other, Traced) and other._meta.is_number)
-        if self._meta.is_number:  # which cannot be changed in place
-            result = getattr(Tensor, name.replace("__i", "__"))(self, other)
-            return convert(result, NUMBERS[float]) if is_number else result
-        return getattr(Tensor, name)(self, other)
-
-    return method
-
-
-class Traced(Tensor):
-    """What a traced function gets in an array's place."""
-
-    __slots__ = ("_trace",)
+    __slots__ = ()
     _trace: Trace
-    _why_hidden: str
-
-    def _refuse(self, what: str) -> NoReturn:
-        raise TypeError(
-            f"{self._trace.name}: {what} needs the values of a traced {self._meta} tensor, "
-            f"{self._why_hidden}"
-        )
-
-    def numpy(self) -> NoReturn:
-        self._refuse("NumPy, or a comparison,")
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        self._refuse("NumPy")
-
-    def __dlpack__(self, **_: Any) -> NoReturn:
-        self._refuse("DLPack")
-
-    @property
-    def __cuda_array_interface__(self) -> NoReturn:
-        if self.device == HOST:
-            raise AttributeError("a Tensor on cpu has no __cuda_array_interface__")
-        self._refuse("the CUDA array interface")
-
-    def _item(self, kind: str) -> Any:
-        self._refuse("a branch" if kind == "bool" else f"{kind}()")
-
-    def __abs__(self) -> Any:
-        result = super().__abs__()
-        return convert(result, NUMBERS[float]) if self._meta.is_number else result
-
-    def _with_kind_of(self, model: Any) -> Any:
-        """This value, to be returned as the kind of array that `model` is."""
-        return self
-
-    def __repr__(self) -> str:
-        return f"Traced({self._meta}, device={self.device!r})"
 
 
-for _verb in ("add", "sub", "mul", "truediv", "pow"):
-    for _name in (f"__{_verb}__", f"__r{_verb}__", f"__i{_verb}__"):
-        if hasattr(Tensor, _name):
-            setattr(Traced, _name, _keeping_numbers(_name))
-
-
-def trace_for(operands: Iterable[Any]) -> Trace | None:
-    traces = [operand._trace for operand in operands if isinstance(operand, Traced)]
+def trace_for(operands: Iterable[object]) -> Trace | None:
+    traces = [operand._trace for operand in operands if isinstance(operand, Tracer)]
     for trace in traces:
         if not trace.is_open:
             raise TypeError(
                 f"{trace.name}: a traced tensor was kept after its function returned; "
                 "return it from the function instead"
             )
-    if (catcher := _catching.get()) and catcher.is_open:
+    if (catcher := catching_trace()) and catcher.is_open:
         traces.append(catcher)
     return max(traces, key=lambda trace: trace.level, default=None)
 
 
-def meta_of(operand: Any, where: str = "") -> TensorMeta:
-    """Of a Tensor, a NumPy array or a number."""
-    if isinstance(operand, Tensor):
-        return operand._meta
-    return NUMBERS.get(type(operand)) or host_meta(operand, where)
+def apply_checked(
+    op: Op, operands: tuple[Array, ...], attributes: Attributes = (), options: Options = DEFAULT
+) -> Array:
+    """A traced operand finds its trace through `dispatch`, as any library's array does."""
+    if catching_trace() and trace_for(()):
+        return apply_traced(Call(op, operands, attributes, options))
+    return dispatch(op, operands, attributes, options)
 
 
-def buffer_of(operand: Any) -> Any:
-    """Of an untraced Tensor. A NumPy array or a number is its own."""
-    return operand._buffer if isinstance(operand, Tensor) else operand
-
-
-def check_function(name: str, f: Any) -> None:
-    if not callable(f):
-        raise TypeError(f"{name}: got {f!r:.60}; pass a function first")
-
-
-def convert(operand: Any, target: TensorMeta) -> Any:
-    """A new Tensor, or number, as `target` describes. A number fills every element."""
-    if trace := trace_for([operand]):
-        return trace.convert(operand, target)
-    result = cached_converter(meta_of(operand), target)(buffer_of(operand))
-    return result if target.is_number else Tensor(target, result)
-
-
-def with_kind_of(result: Any, model: Any) -> Any:
-    """A host result as a Tensor if `model` is one, and otherwise as a NumPy array."""
-    if isinstance(result, Traced):
-        return result._with_kind_of(model)
-    if isinstance(model, Tensor):
-        return Tensor(meta_of(result), result) if isinstance(result, np.ndarray) else result
-    return buffer_of(result)
-
-
-def _note_read(tensor: Tensor) -> None:
-    if CATCHING and (trace := trace_for(())):
-        trace.note_read(tensor)
-
-
-Tensor._convert, Tensor._note_read = convert, _note_read
+def apply_traced(call: Call) -> Array:
+    trace, written = trace_for(call.operands), [target.position for target in call.targets]
+    assert trace
+    call.op.check_callable()
+    check_targets(call)
+    for position, (operand, where) in enumerate(zip(call.operands, call.labels, strict=True)):
+        is_live = catching_trace() or position in written
+        if is_live and isinstance(operand, np.ndarray) and not is_addressable(operand):
+            raise TypeError(
+                f"{where} is byte-swapped or a packed record's field, which "
+                f"{trace.name} could only copy; pass an ordinary array"
+            )
+    call = call._replace(operands=tuple(map(plain_operand, call.operands, call.labels)))
+    check_targets(call)
+    return trace.apply(call)

@@ -1,22 +1,35 @@
-"""All that a module written by `minphi codegen` imports. These names must keep their meaning."""
+"""All that a module written by the first `minphi codegen` imports. The names keep their meaning."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 
-from minphi.core.factory import KernelFactory, KernelRow, Origin, kernels_of
-from minphi.core.opdef import Attribute, OpDef
-from minphi.eager.apply import apply
-from minphi.eager.tensor import Array, Operand
-from minphi.extension.rules import check_rule
+from minphi.core.attributes import Attribute, Attributes
+from minphi.core.factory import KernelFactory
+from minphi.core.kernel import KernelRow
+from minphi.extension import format_2
+from minphi.extension.format_2 import Array, OpDef, Operand
 
 __all__ = ["Array", "Attribute", "OpDef", "Operand", "apply", "define"]
 
 
+class _ByName(dict[str, OpDef]):
+    def apply(
+        self,
+        name: str,
+        operands: tuple[Array, ...],
+        attributes: Attributes,
+        wanted: Sequence[bool] | None = None,
+        inplace: bool = False,
+    ) -> Array:
+        op = self[name] if name in self else KernelFactory.op(name)
+        return format_2.apply(op, operands, attributes, None, None, wanted, inplace)
+
+
+apply = _ByName().apply
+
+
 def define(ops: Iterable[OpDef], rows: Iterable[KernelRow], module: str, file: str) -> None:
-    origin = Origin(file, module=module)
-    origins = dict.fromkeys(ops, origin)
-    for op in origins:
-        try:
-            check_rule(op)
-        except ValueError as error:
-            raise ValueError(f"{file}: {op.name}: {error}") from None
-    KernelFactory.define(origins, kernels_of(rows), replacing=[origin])
+    """The module's functions give `_apply` only a name, so it gets one that knows its own ops."""
+    own = _ByName({op.name: op for op in format_2.define(list(ops), rows, module, file)})
+    if (namespace := sys._getframe(1).f_globals).get("_MINPHI_FORMAT") == 1:
+        namespace["_apply"] = own.apply

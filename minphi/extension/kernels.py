@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from enum import Enum
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from minphi.core.devices import known_backend
 from minphi.core.dtypes import HALVES, as_dtype
 from minphi.core.factory import KernelFactory
-from minphi.core.kernel import Kernel, check_plain_kernel, source_line
+from minphi.core.kernel import Kernel, source_line
 from minphi.core.keys import KernelKey, as_layout
+from minphi.dispatch.plain import check_plain_kernel
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def register_kernel(
@@ -18,7 +19,7 @@ def register_kernel(
     backend: object = "CPU",
     layout: object = "ALL_LAYOUT",
     *,
-    dtypes: Any,
+    dtypes: object,
     override: bool = False,
     capturable: bool = False,
 ) -> Callable[[Function], Function]:
@@ -26,7 +27,7 @@ def register_kernel(
 
     `capturable` declares a GPU kernel safe inside a CUDA graph.
     """
-    definition, name = KernelFactory.op(op), known_backend(backend, op)
+    name = known_backend(backend, KernelFactory.op(op).name)
     several = isinstance(dtypes, Iterable) and not isinstance(dtypes, str | Enum)
     keys = dict.fromkeys(
         KernelKey(name, as_layout(layout, op), as_dtype(dtype, op))
@@ -36,6 +37,7 @@ def register_kernel(
         raise ValueError(f"{op}: dtypes={dtypes!r} is empty; name at least one")
 
     def register(function: Function) -> Function:
+        definition = KernelFactory.op(op)
         check_plain_kernel(definition, function)
         halves = [key.dtype for key in keys if as_dtype(key.dtype, op) in HALVES]
         if halves and hasattr(function, "py_func"):
@@ -44,13 +46,13 @@ def register_kernel(
                 f"calls {source_line(function)} on minphi.half.view(tensor)"
             )
         kernels = [Kernel(op, key, source_line(function), function, capturable) for key in keys]
-        KernelFactory.add(op, kernels, override)
+        KernelFactory.add(definition, kernels, override)
         return function
 
     return register
 
 
-def unregister_kernel(function: Callable[..., Any]) -> None:
+def unregister_kernel(function: Callable[..., object]) -> None:
     """Removes a kernel from every key it holds, and restores whatever it overrode."""
     if not callable(function) or not KernelFactory.remove(lambda k: k.function == function):
         raise ValueError(

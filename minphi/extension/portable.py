@@ -11,37 +11,39 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, update_wrapper
 from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
-from minphi.core.factory import KernelFactory, Origin
-from minphi.eager.by_name import call, op_named
-from minphi.eager.foreign import is_compiling
-from minphi.eager.shipping import pack, unpack, was_unpacked
+from minphi.core.factory import KernelFactory
+from minphi.core.op import Array, Op, Origin
+from minphi.eager.apply import apply
+from minphi.eager.by_name import bind_arguments, op_named
+from minphi.extension.shipping import pack, unpack
 
-_newest: dict[str, "OpFunction"] = {}
 
-
-class OpFunction(partial[Any]):
+class OpFunction(partial[Array]):
     """Pickle can only name a plain function, and another process may not know the name."""
 
     __name__: str
+    op: Op | None  # None for one that an op's own kernel held when it was pickled
 
     @classmethod
-    def of(cls, function: Callable[..., Any], like: Callable[..., Any] | None = None) -> Self:
+    def of(
+        cls, op: Op, function: Callable[..., Array], like: Callable[..., object] | None = None
+    ) -> Self:
         """`like` lends its signature and docstring."""
         update_wrapper(self := cls(function), like or function)
-        _newest[self.__name__] = self
+        self.op, op.functions = op, op.functions | {self.__name__: self}
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        op = op_named(self.__name__)[0].name
-        origin = KernelFactory.origin(op)
-        is_importable = origin.module not in ("__main__", "__mp_main__") and getattr(
-            sys.modules.get(origin.module or ""), "__spec__", None
+    def __reduce__(self) -> tuple[object, ...]:
+        op = self.op or op_named(self.__name__)[0]
+        op.check_callable()
+        is_importable = op.origin.module not in ("__main__", "__mp_main__") and getattr(
+            sys.modules.get(op.origin.module or ""), "__spec__", None
         )
-        return restore_op, (self.__name__, op, tuple(origin), bool(is_importable), pack(op))
+        return restore_op, (self.__name__, op.name, tuple(op.origin), bool(is_importable), pack(op))
 
-    def __deepcopy__(self, _: Any) -> Self:
+    def __deepcopy__(self, _: object) -> Self:
         return self
 
     def __repr__(self) -> str:
@@ -51,38 +53,40 @@ class OpFunction(partial[Any]):
 class OpModule(ModuleType):
     """What `load_ops` returns."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return restore_module, (self.__name__, {name: getattr(self, name) for name in self.__all__})
 
-    def __deepcopy__(self, _: Any) -> Self:
+    def __deepcopy__(self, _: object) -> Self:
         return self
 
 
 def restore_op(
-    function: str, op: str, where: tuple[Any, ...], is_importable: bool, packed: bytes
-) -> OpFunction:
+    function: str, op: str, where: tuple[str, int, str | None], is_importable: bool, packed: bytes
+) -> Callable[..., Array]:
     """A main process keeps its own definition, as it would a function's. A worker follows."""
     origin = Origin(*where)
     if is_importable and origin.module:
         with suppress(ImportError):
             importlib.import_module(origin.module)
-    if op not in KernelFactory or was_unpacked(op) or multiprocessing.parent_process():
-        unpack(op, packed)
-    elif not _is_same_source(origin, holder := KernelFactory.origin(op)):
+    holder = KernelFactory.op(op) if op in KernelFactory else None
+    if not packed:  # its op is being unpacked around it, and will then hold the name
+        holder = None
+    elif holder is None or holder.packed or multiprocessing.parent_process():
+        holder = unpack(op, packed)
+    elif not _is_same_source(origin, holder.origin):
         raise ValueError(
             f"{op}: the pickled op is from {origin}, but here the name is taken by one from "
-            f"{holder}; load it before that is defined, or rename one"
+            f"{holder.origin}; load it before that is defined, or rename one"
         )
-    elif function in _newest:
-        return _newest[function]
+    if holder and function in holder.functions:
+        return holder.functions[function]
 
-    def call_as_pickled(*args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and was_unpacked(op):  # perhaps from another pickle since
-            unpack(op, packed)
-        return call(function, *args, **kwargs)
+    def call(*args: Array, **kwargs: Array) -> Array:
+        own = KernelFactory.op(op) if holder is None else holder
+        return apply(*bind_arguments(own, function != op, args, kwargs))
 
-    restored = OpFunction(call_as_pickled)
-    restored.__name__ = function
+    restored = OpFunction(call)
+    restored.__name__, restored.op = function, holder
     return restored
 
 

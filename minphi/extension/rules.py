@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from minphi.core.errors import suggest
-from minphi.core.factory import KernelFactory, origin_of
-from minphi.core.opdef import OpDef
+from minphi.core.factory import KernelFactory
+from minphi.core.op import Op, origin_of
 from minphi.infermeta import RULES
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def register_infer_meta(name: str) -> Callable[[Function], Function]:
@@ -34,7 +34,7 @@ def register_infer_meta(name: str) -> Callable[[Function], Function]:
     return register
 
 
-def check_rule(op: OpDef) -> None:
+def check_rule(op: Op) -> None:
     """A rule that is given by its import path is left for the first call."""
     name, params = op.infer_meta, op.infer_meta_params
     if ":" in name:
@@ -56,7 +56,7 @@ def check_rule(op: OpDef) -> None:
         _check_built_in_rule(op)
 
 
-def _check_built_in_rule(op: OpDef) -> None:
+def _check_built_in_rule(op: Op) -> None:
     name, params, count = op.infer_meta, op.infer_meta_params, len(op.outputs)
     if name.startswith("General"):
         pairs = zip(params, op.outputs, strict=False)

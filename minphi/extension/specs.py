@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from minphi.codegen.errors import SpecError
 from minphi.core.devices import known_backend
 from minphi.core.dtypes import as_dtype
-from minphi.core.factory import KernelFactory, Origin, check_distinct, kernels_of
+from minphi.core.factory import KernelFactory
+from minphi.core.kernel import Kernel, kernels_of
 from minphi.core.keys import as_layout
-from minphi.core.opdef import OpDef
+from minphi.core.op import Op, Origin
 from minphi.extension.portable import OpFunction, restore_module
 from minphi.extension.rules import check_rule
 
@@ -26,17 +27,20 @@ def load_ops(path: SpecPath, *more_paths: SpecPath) -> ModuleType:
 
     Several files are read as one spec. Loading a file again replaces its ops.
     """
+    from minphi.codegen.emit import variable_of
+
     specs, module = _checked([path, *more_paths])
-    origins = {
-        op: Origin(os.path.realpath(spec.file), spec.lines[""])
-        for op, spec in zip(module._OPS, specs, strict=True)
-    }
+    for op, spec in zip(module._OPS, specs, strict=True):
+        op.origin = Origin(os.path.realpath(spec.file), spec.lines[""])
     try:
-        KernelFactory.define(origins, kernels_of(module._KERNELS), replacing=origins.values())
+        ops = KernelFactory.define(module._OPS, kernels_of(module._KERNELS), whole_files=True)
     except ValueError as error:
         raise SpecError(str(error)) from None
-    functions = {name: OpFunction.of(getattr(module, name)) for name in module.__all__}
-    return restore_module(Path(path).stem, functions)
+    functions = {}
+    for op, spec in zip(ops, specs, strict=True):
+        setattr(module, variable_of(spec), op)
+        functions |= {name: OpFunction.of(op, getattr(module, name)) for name in spec.functions}
+    return restore_module(Path(path).stem, dict(sorted(functions.items())))
 
 
 def generate_module(paths: Sequence[SpecPath]) -> str:
@@ -65,7 +69,7 @@ def _checked(paths: Sequence[SpecPath]) -> tuple[Sequence["OpSpec"], ModuleType]
     return specs, module
 
 
-def _check_names(spec: "OpSpec", op: OpDef) -> None:
+def _check_names(spec: "OpSpec", op: Op) -> None:
     """Rules, backends, layouts and dtypes, of which the parser knows nothing."""
     where: str | int = "infer_meta"
     try:
@@ -83,6 +87,15 @@ def _check_names(spec: "OpSpec", op: OpDef) -> None:
             )
             dtypes = [as_dtype(dtype, "register").name for dtype in row.dtypes]
             rows.append((op.name, backend, layout.value, dtypes, row.impl))
-            check_distinct(kernels_of(rows))
+            _check_distinct(kernels_of(rows))
     except (ValueError, TypeError) as error:
         raise spec.error(where, str(error)) from None
+
+
+def _check_distinct(kernels: Sequence[Kernel]) -> None:
+    holders: dict[object, Kernel] = {}
+    for kernel in kernels:
+        if (holder := holders.setdefault(kernel.key.slot, kernel)) is not kernel:
+            raise ValueError(
+                f"{holder.source} and {kernel.source} both serve {kernel.key}; keep one"
+            )

@@ -1,16 +1,14 @@
 """Which calls a backend serves itself, which fall back, and which fail."""
 
-from typing import Any
-
 from minphi.core.devices import backend_names, import_plugin, known_backend
 from minphi.core.dtypes import DTYPES, as_dtype
 from minphi.core.factory import KernelFactory
 from minphi.core.keys import KernelKey, Layout
-from minphi.dispatch.selection import select
+from minphi.core.selection import select
 
 
 def coverage(
-    op: str | None = None, backend: object = None, dtype: Any = None
+    op: str | None = None, backend: object = None, dtype: object = None
 ) -> dict[str, dict[str, dict[str, str]]]:
     """Backend -> op -> dtype -> "native", "fallback" or "missing"."""
     backends = backend_names() if backend is None else [known_backend(backend, "coverage")]
@@ -24,5 +22,5 @@ def coverage(
 
 
 def _status(op: str, backend: str, dtype: str) -> str:
-    selection = select(op, KernelKey(backend, Layout.NCHW, dtype), has_rank_four=True)
+    selection = select(op, KernelFactory[op], KernelKey(backend, Layout.NCHW, dtype), has_rank_four=True)
     return "fallback" if selection.is_fallback else "native" if selection.kernel else "missing"

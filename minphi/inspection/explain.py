@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from minphi.core.factory import KernelFactory
+from minphi.core.backend import Memory
 from minphi.core.kernel import Kernel, KernelRecord
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.meta import TensorMeta
+from minphi.core.op import Array
 from minphi.core.text import table
+from minphi.dispatch.arguments import Call, checked_call
 from minphi.dispatch.fallback import current_policy
-from minphi.dispatch.inplace import check_inplace, writes_directly
-from minphi.dispatch.prepare import Call, Plan, check_call, plan_call
-from minphi.eager.by_name import bind_arguments
-from minphi.eager.operands import check_target, metas_of
+from minphi.dispatch.inplace import check_fit, check_targets, writes_directly
+from minphi.dispatch.libraries import metas_of
+from minphi.dispatch.prepare import CheckedCall, Metas, Plan, check_call, plan_call
+from minphi.eager.by_name import bind_arguments, op_named
 from minphi.eager.spec import TensorSpec
+from minphi.eager.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -28,28 +30,28 @@ class Explanation:
         return self.text
 
 
-def explain(name: str, /, *args: Any, **attrs: Any) -> Explanation:
+def explain(name: str, /, *args: Array, **attrs: Array) -> Explanation:
     """Takes the arguments of `call`, where a TensorSpec may stand for an array. Runs nothing."""
-    op, operands, attributes, wanted, inplace = arguments = bind_arguments(name, args, attrs)
-    wanted = None if wanted is None else op.check_wanted(wanted)
-    if inplace and not isinstance(arguments.target, TensorSpec):
-        check_target(op, arguments.target)
-    call = check_call(op, metas_of(op, operands), op.check_attributes(attributes))
+    given = checked_call(*bind_arguments(*op_named(name), args, attrs))
+    operands = [Tensor(o._meta, Memory(0)) if isinstance(o, TensorSpec) else o for o in given.operands]
+    check_targets(given := given._replace(operands=tuple(operands)))
+    op, metas = given.op, metas_of(given)
+    call = check_call(op, metas, given.attributes)
     selection = call.selection
     is_refused = selection.is_fallback and current_policy() == "error"
-    plan = plan_call(call, wanted) if selection.kernel and not is_refused else None
-    if plan and inplace:
-        check_inplace(plan)
+    plan = plan_call(call, given.options) if selection.kernel and not is_refused else None
+    if plan:
+        check_fit(given, metas, plan.outputs)
 
     values = [_tensor(meta) for meta in call.inputs] + list(map(repr, call.attributes))
-    sections: dict[str, list[Any]] = {
+    sections: dict[str, list[tuple[str, ...]]] = {
         "arguments": list(zip(op.arguments, values, strict=True)),
         "candidates": list(_candidates(call, is_refused)) or [("none",)],
     }
     if plan:
-        sections["steps"] = list(_steps(plan, inplace))
-        outputs = [call.tensors[op.inplace or ""]] if inplace else plan.outputs
-        results = [_tensor(meta) for meta in outputs]
+        sections["steps"] = list(_steps(plan, given, metas))
+        written = {target.output: metas[target.position] for target in given.targets}
+        results = [_tensor(written.get(i, meta)) for i, meta in enumerate(plan.outputs)]
     else:
         results = [f"{r[1]}{list(r[0])}" if r else "None" for r in call.results]
     sections["outputs"] = list(zip(op.outputs, results, strict=True))
@@ -62,7 +64,7 @@ def explain(name: str, /, *args: Any, **attrs: Any) -> Explanation:
     )
 
 
-def _verdict(call: Call, plan: Plan | None) -> str:
+def _verdict(call: CheckedCall, plan: Plan | None) -> str:
     if plan is None:
         key = call.selection.key
         refusal = ", and fallback is off" * call.selection.is_fallback
@@ -75,12 +77,12 @@ def _tensor(meta: TensorMeta | None) -> str:
     return f"{meta} {meta.layout} on {meta.device}" if meta and not meta.is_number else str(meta)
 
 
-def _candidates(call: Call, is_refused: bool) -> Iterator[tuple[str, str, str]]:
+def _candidates(call: CheckedCall, is_refused: bool) -> Iterator[tuple[str, str, str]]:
     """A row for each kernel of the call's dtype. Those for other dtypes share rows."""
-    name, dtype = call.op.name, call.selection.key.dtype
-    current, others = KernelFactory[name].values(), dict[tuple[str, str, str], list[str]]()
+    dtype = call.selection.key.dtype
+    current, others = call.op.kernel_table.values(), dict[tuple[str, str, str], list[str]]()
     rows = []
-    for kernel in KernelFactory.history(name):
+    for kernel in call.op.kernels:
         key = kernel.key
         if key.dtype == dtype:
             why = _why(kernel, call, is_refused) if kernel in current else "lost: overridden"
@@ -92,7 +94,7 @@ def _candidates(call: Call, is_refused: bool) -> Iterator[tuple[str, str, str]]:
         yield f"({backend}, {layout}, *)", f"lost: only for {' '.join(dtypes)}", source
 
 
-def _why(kernel: Kernel, call: Call, is_refused: bool) -> str:
+def _why(kernel: Kernel, call: CheckedCall, is_refused: bool) -> str:
     key, wanted, chosen = kernel.key, call.selection.key, call.selection.kernel
     if kernel is chosen:
         if is_refused:
@@ -112,7 +114,7 @@ def _why(kernel: Kernel, call: Call, is_refused: bool) -> str:
     return f"lost: {chosen.key.layout} comes first for a {wanted.layout} call"
 
 
-def _steps(plan: Plan, inplace: bool) -> Iterator[tuple[str, str]]:
+def _steps(plan: Plan, call: Call, metas: Metas) -> Iterator[tuple[str, str]]:
     op = plan.op
     steps = [
         (step.name, f"{step}, {step.nbytes:,} bytes" if step.nbytes else str(step))
@@ -125,5 +127,5 @@ def _steps(plan: Plan, inplace: bool) -> Iterator[tuple[str, str]]:
             yield name, f"cast {meta.dtype} -> {plan.dtype} inside the kernel, with no copy"
     yield "kernel", f"run on {plan.kernel_device}"
     yield from (step for step in steps if step[0] in op.outputs)
-    if inplace and not writes_directly(plan):
-        yield op.outputs[0], f"copy into {op.inplace}"
+    if not writes_directly(plan, call.targets, metas):
+        yield from ((op.outputs[t.output], f"copy into {t.name}") for t in call.targets)

@@ -1,6 +1,6 @@
 """What ran, for how long, and what fallback cost.
 
-While a profile is open, calls are bound afresh with a timer around them. So none pays otherwise.
+While a profile is open, calls are bound apart, with a timer around them. So none pays otherwise.
 """
 
 import json
@@ -10,17 +10,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from minphi.core.backend import Backend
 from minphi.core.devices import get_backend
-from minphi.core.factory import KernelFactory
 from minphi.core.files import write_text
 from minphi.core.keys import KernelKey
 from minphi.core.text import table
 from minphi.dispatch.fallback import users_frame
-from minphi.eager.instruments import OBSERVERS, Activity
+from minphi.dispatch.instruments import Activity, profiler
 
+T = TypeVar("T")
 _MOST_PENDING = 4096  # calls whose GPU events are alive
 _open: list["Profile"] = []
 _lock = threading.RLock()
@@ -44,22 +44,22 @@ class Profile:
     def __init__(self) -> None:
         self._created = time.perf_counter()
         self._events: list[Event] = []
-        self._pending: deque[tuple[Event, Backend, Any, Any]] = deque()
+        self._pending: deque[tuple[Event, Backend, object, object]] = deque()
         # For each device: one of its marks, and the host's time at that mark.
-        self._origins: dict[Backend, tuple[Any, float]] = {}
+        self._origins: dict[Backend, tuple[object, float]] = {}
 
     def __enter__(self) -> Self:
         with _lock:
             if self in _open:
                 raise RuntimeError("profile: this one is already open; make another to nest them")
             _open.append(self)
-            _update_observers()
+            profiler.observer = _timed
         return self
 
     def __exit__(self, *_: object) -> None:
         with _lock:
             _open.remove(self)
-            _update_observers()
+            profiler.observer = _timed if _open else None
 
     @property
     def events(self) -> list[Event]:
@@ -128,7 +128,7 @@ class Profile:
             backend.synchronize()
             self._origins[backend] = backend.mark(), time.perf_counter() - self._created
 
-    def _add(self, event: Event, backend: Backend, start: Any, stop: Any) -> None:
+    def _add(self, event: Event, backend: Backend, start: object, stop: object) -> None:
         self._pending.append((event, backend, start, stop))
         if len(self._pending) > _MOST_PENDING:
             self._settle(keep=_MOST_PENDING // 2)
@@ -148,25 +148,20 @@ def profile() -> Profile:
     return Profile()
 
 
-def _update_observers() -> None:
-    OBSERVERS[:] = [other for other in OBSERVERS if other is not _timed] + [_timed] * bool(_open)
-    KernelFactory.invalidate()
-
-
-def _timed(run: Callable[..., Any], activity: Activity) -> Callable[..., Any]:
+def _timed(run: Callable[..., T], activity: Activity) -> Callable[..., T]:
     backend = get_backend(activity.device)
 
-    def timed(*buffers: Any) -> Any:
+    def timed(*arguments: object) -> T:
         profiles = tuple(_open)
         if backend.is_capturing():  # nothing runs now, and an event would become part of the graph
-            return run(*buffers)
+            return run(*arguments)
         for one in profiles:
             one._meet(backend)
         frame = users_frame()[0]
         caller = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         event = Event(*activity, caller, threading.get_native_id(), 0.0, 0.0)
         start = backend.mark()
-        result = run(*buffers)
+        result = run(*arguments)
         stop = backend.mark()
         for one in profiles:
             one._add(event, backend, start, stop)

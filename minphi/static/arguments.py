@@ -2,19 +2,19 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from minphi.core.backend import Buffer, is_writeable
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST, TensorMeta
+from minphi.core.op import Array
+from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.inplace import overlaps_itself
+from minphi.dispatch.libraries import describe, is_operand, plain_operand
 from minphi.dispatch.transforms import copier, same_bytes
-from minphi.eager.arrays import is_addressable
-from minphi.eager.operands import describe, is_operand, plain_operand
-from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import buffer_of, meta_of
+from minphi.eager.tensor import Tensor, buffer_of
 from minphi.static.replay import buffer_in
 from minphi.static.steps import Value
 
@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
 
     name: str
     value: Value | None
-    example: Any = None
+    example: Array = None
     is_written: bool = False
 
 
@@ -32,14 +32,14 @@ def described(meta: TensorMeta) -> str:
     return "a Python float" if meta.is_number else f"{meta} on {meta.device}"
 
 
-def reader(program: str, parameter: Parameter) -> Callable[[Any, list[Callable[[], None]]], Buffer]:
+def reader(program: str, parameter: Parameter) -> Callable[[Array, list[Callable[[], None]]], Buffer]:
     """From an argument to its buffer. What must be done after the run is added to the list."""
     assert parameter.value
     meta = parameter.value.meta
     as_array = (meta.shape, meta.byte_strides(), meta.dtype) if meta.device == HOST else None
     is_read_only = not parameter.is_written
 
-    def read(argument: Any, afterwards: list[Callable[[], None]]) -> Buffer:
+    def read(argument: Array, afterwards: list[Callable[[], None]]) -> Buffer:
         kind = type(argument)
         if (
             kind is Tensor
@@ -58,7 +58,7 @@ def reader(program: str, parameter: Parameter) -> Callable[[Any, list[Callable[[
     return read
 
 
-def check_fixed(program: str, parameters: Sequence[Parameter], arguments: Sequence[Any]) -> None:
+def check_fixed(program: str, parameters: Sequence[Parameter], arguments: Sequence[Array]) -> None:
     for parameter, argument in zip(parameters, arguments, strict=True):
         if parameter.value is None and not _is_same(argument, parameter.example):
             raise ValueError(
@@ -67,7 +67,7 @@ def check_fixed(program: str, parameters: Sequence[Parameter], arguments: Sequen
             )
 
 
-def check_fit(program: str, parameter: Parameter, argument: Any) -> None:
+def check_fit(program: str, parameter: Parameter, argument: Array) -> None:
     if parameter.value is None or (parameter.value.meta.is_number and _is_real(argument)):
         return
     where, built = f"{program}: {parameter.name}", parameter.value.meta
@@ -80,11 +80,11 @@ def check_fit(program: str, parameter: Parameter, argument: Any) -> None:
         raise error(f"{where} is {described(meta)}, {remedy}")
 
 
-def _is_real(value: Any) -> bool:
+def _is_real(value: Array) -> bool:
     return type(value) is float or (type(value) is int and abs(value) <= sys.float_info.max)
 
 
-def _is_same(argument: Any, example: Any) -> bool:
+def _is_same(argument: Array, example: Array) -> bool:
     try:
         return argument is example or (
             type(argument) is type(example) and bool(argument == example)
@@ -99,11 +99,11 @@ def relocated(buffer: Buffer, source: TensorMeta, target: TensorMeta) -> Buffer:
     return copy
 
 
-def _adapted(where: str, parameter: Parameter, argument: Any, afterwards: list[Any]) -> Buffer:
+def _adapted(where: str, parameter: Parameter, argument: Array, afterwards: list[Callable[[], None]]) -> Buffer:
     assert parameter.value
     built = parameter.value.meta
     operand = plain_operand(argument, where)
-    meta, buffer = meta_of(operand, where), buffer_of(operand)
+    meta, buffer = describe(operand, where), buffer_of(operand)
     if parameter.is_written and not _is_writable(argument, meta, buffer):
         raise ValueError(f"{where} is updated in place, but cannot be written to; pass a copy")
     if same_bytes(meta, built):
@@ -114,7 +114,7 @@ def _adapted(where: str, parameter: Parameter, argument: Any, afterwards: list[A
     return copy
 
 
-def _is_writable(argument: Any, meta: TensorMeta, buffer: Buffer) -> bool:
+def _is_writable(argument: Array, meta: TensorMeta, buffer: Buffer) -> bool:
     if not isinstance(argument, Tensor) and not (
         isinstance(argument, np.ndarray) and is_addressable(argument)
     ):

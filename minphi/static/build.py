@@ -2,27 +2,26 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from minphi.core.meta import dense_meta
+from minphi.core.op import Array
+from minphi.core.trees import leaves, nesting_of, rebuilt
 from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.inplace import overlaps_itself
-from minphi.eager.foreign import is_foreign
-from minphi.eager.operands import describe, is_operand, plain_operand
+from minphi.dispatch.libraries import describe, is_foreign, is_operand, plain_operand
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import check_function
-from minphi.eager.trees import leaves, nesting_of, rebuilt
+from minphi.eager.traced import check_function
 from minphi.static import passes
 from minphi.static.arguments import Parameter
-from minphi.static.program import Program, Result, values_of
+from minphi.static.program import Program, Returned, values_of
 from minphi.static.recorder import Kind, Recorder, Symbol, kind_of
 from minphi.static.steps import Role, Value
 
 
-def build(f: Callable[..., Any], *examples: Any, reuse_outputs: bool = False) -> Program:
+def build(f: Callable[..., Array], *examples: Array, reuse_outputs: bool = False) -> Program:
     """Traces `f` once, on arrays or TensorSpecs, and plans its kernels and memory. Nothing runs.
 
     With `reuse_outputs`, each call writes its results where the last one did.
@@ -33,7 +32,7 @@ def build(f: Callable[..., Any], *examples: Any, reuse_outputs: bool = False) ->
     nesting, results = _trace(recorder, f, examples, parameters)
     steps, copies = recorder.finish(values_of(results))
     results = [
-        Result(copies.get(r.value, r.value), r.kind) if isinstance(r, Result) else r
+        Returned(copies.get(r.value, r.value), r.kind) if isinstance(r, Returned) else r
         for r in results
     ]
     steps = passes.without_dead_steps(steps, values_of(results))
@@ -48,11 +47,11 @@ def build(f: Callable[..., Any], *examples: Any, reuse_outputs: bool = False) ->
         nesting,
         results,
         reuse_outputs,
-        recorder.lenders,
+        recorder.externals,
     )
 
 
-def _parameters(f: Callable[..., Any], examples: tuple[Any, ...]) -> Iterator[Parameter]:
+def _parameters(f: Callable[..., Array], examples: tuple[Array, ...]) -> Iterator[Parameter]:
     """Arrays and Python floats may change between calls. All else is fixed."""
     try:
         signature = inspect.signature(f).parameters.values()
@@ -78,19 +77,19 @@ def _parameters(f: Callable[..., Any], examples: tuple[Any, ...]) -> Iterator[Pa
 
 
 def _trace(
-    recorder: Recorder, f: Callable[..., Any], examples: Any, parameters: list[Parameter]
-) -> tuple[Any, list[Any]]:
-    """How the results are nested, and a `Result` or a constant for each."""
+    recorder: Recorder, f: Callable[..., Array], examples: Array, parameters: list[Parameter]
+) -> tuple[Array, list[Array]]:
+    """How the results are nested, and a `Returned` or a constant for each."""
     symbols = [
         Symbol(recorder, p.value, Kind(arguments=frozenset([i]))) if p.value else p.example
         for i, p in enumerate(parameters)
     ]
 
-    def result(leaf: Any) -> Any:
+    def result(leaf: Array) -> Array:
         if not isinstance(leaf, Tensor | np.ndarray) and not is_foreign(leaf):
             return leaf
         value = recorder.value_of(operand := plain_operand(leaf, "build"))
-        return Result(value, kind_of([operand])) if value else leaf
+        return Returned(value, kind_of([operand])) if value else leaf
 
     try:
         with recorder.catching_every_op():

@@ -7,15 +7,14 @@ the function made for itself is new at every call, so the program must restore i
 import gc
 import sys
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
 from minphi.backends.cpu import address_of, array_over
-from minphi.core.backend import Memory
+from minphi.core.backend import Buffer, Memory
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST, TensorMeta, dense_meta
-from minphi.eager.arrays import host_meta
+from minphi.dispatch.host_arrays import host_meta
 from minphi.static.steps import Role, Step, Value
 
 _SAMPLED = 4096  # elements of a constant that are compared, to notice a change
@@ -25,8 +24,8 @@ class Constants:
     def __init__(self) -> None:
         self._values: dict[tuple[TensorMeta, int], Value] = {}
         # Each host value's owning array, in a one-item list that is our only reference to it.
-        self._owners: dict[Value, list[Any]] = {}
-        self._boxes: dict[int, list[Any]] = {}
+        self._owners: dict[Value, list[Buffer]] = {}
+        self._boxes: dict[int, list[Buffer]] = {}
         self._samples: dict[Value, bytes] = {}
         self.written_as_arrays: set[Value] = set()  # not as Tensors, whose reads would be noticed
 
@@ -34,7 +33,7 @@ class Constants:
     def values(self) -> Collection[Value]:
         return self._values.values()
 
-    def value(self, meta: TensorMeta, buffer: Any) -> Value:
+    def value(self, meta: TensorMeta, buffer: Buffer) -> Value:
         if meta.is_number:
             return Value(meta, Role.CONSTANT, buffer)
         key = meta, get_backend(meta.device).address(buffer)
@@ -85,7 +84,7 @@ class Constants:
         copying = [Step((value,), (copy,)) for value, copy in copies.items()]
         return restoring + steps + copying, copies
 
-    def _host_value(self, meta: TensorMeta, array: Any) -> Value:
+    def _host_value(self, meta: TensorMeta, array: Buffer) -> Value:
         owner = array
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
@@ -97,11 +96,11 @@ class Constants:
         return value
 
 
-def _is_private(box: list[Any]) -> bool:
+def _is_private(box: list[Buffer]) -> bool:
     return bool(box[0].flags.owndata) and _is_unreferenced(box)
 
 
-def _is_unreferenced(box: list[Any]) -> bool:
+def _is_unreferenced(box: list[Buffer]) -> bool:
     """Whether nothing but `box` has kept the array since the function returned."""
     alone = [np.empty(0)]
     return sys.getrefcount(box[0]) == sys.getrefcount(alone[0])

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from minphi.infermeta import is_elementwise
+from minphi.dispatch.inplace import maps_elements
 from minphi.static.steps import Role, Step, Value
 
 
@@ -54,17 +54,9 @@ def _lives(steps: Sequence[Step], results: Collection[Value]) -> dict[Value, _Li
             dying = [
                 v for v in step.reads if last_use[v] == i and v in lives and v.meta == value.meta
             ]
-            if dying and _may_overwrite_an_input(step):
+            if dying and step.plan and len(step.outputs) == 1 and maps_elements(step.plan):
                 lives[value] = lives[dying[0]]
                 lives[value].last = last_use[value]
             else:
                 lives[value] = _Life(value.meta.device, value.meta.span, i, last_use[value])
     return lives
-
-
-def _may_overwrite_an_input(step: Step) -> bool:
-    """Each element is read just before its place is written. A gradient's sum would not be."""
-    plan = step.plan
-    if plan is None or plan.op.forward or len(step.outputs) > 1:
-        return False
-    return plan.kernel.is_elementwise and is_elementwise(plan.op)

@@ -7,32 +7,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST
+from minphi.core.op import Array
+from minphi.core.regions import region_at
+from minphi.core.trees import leaves_like, rebuilt, tree_map
 from minphi.dispatch.fallback import permit_fallback
-from minphi.eager.foreign import (
-    Lender,
-    is_compiling,
-    is_foreign,
-    lender_of,
-    records_ops,
-    tell_lender,
-)
-from minphi.eager.operands import plain_operand
-from minphi.eager.tensor import Tensor, to_tensor
-from minphi.eager.tracing import CATCHING, trace_for, with_kind_of
-from minphi.eager.trees import leaves_like, rebuilt, tree_map
-from minphi.eager.visit import Visit
-from minphi.eager.writes import WATCHES, note_write, region_at, region_of
+from minphi.dispatch.libraries import ExternalArray, is_foreign, records_ops, region_of
+from minphi.eager.apply import is_compiling
+from minphi.eager.tensor import Tensor, external_of, to_tensor
+from minphi.eager.traced import with_kind_of
+from minphi.eager.tracing import catching_trace, trace_for
+from minphi.interop.foreign import FunctionScope
 from minphi.static import passes
 from minphi.static.arguments import Parameter, check_fit, check_fixed, reader, relocated
 from minphi.static.listing import listing
 from minphi.static.memory import plan_memory
-from minphi.static.recorder import Kind, region_of_value
+from minphi.static.recorder import Kind
 from minphi.static.replay import Replay
 from minphi.static.steps import Role, Step, Value
 
@@ -40,7 +34,7 @@ _PLAIN = {Tensor, np.ndarray, float}
 
 
 @dataclass(frozen=True)
-class Result:
+class Returned:
     value: Value
     kind: Kind
 
@@ -50,16 +44,16 @@ class Program:
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        argument_nesting: tuple[Any, ...],
+        function: Callable[..., Array],
+        argument_nesting: tuple[Array, ...],
         parameters: list[Parameter],
         steps: list[Step],
-        result_nesting: Any,
-        results: list[Any],
+        result_nesting: Array,
+        results: list[Array],
         reuse_outputs: bool,
-        lenders: dict[Value, Lender],
+        externals: dict[Value, ExternalArray],
     ) -> None:
-        self._lenders = lenders
+        self._externals = externals
         self._function, self._name = function, getattr(function, "__name__", "program")
         self._argument_nesting, self._nest = argument_nesting, _nester(result_nesting)
         self._is_flat = _is_flat(argument_nesting)
@@ -82,7 +76,7 @@ class Program:
             (i, reader(self._name, p)) for i, p in enumerate(self._parameters) if p.value
         ]
         self._pickers = list(map(self._picker, results))
-        self._replays: dict[tuple[Any, ...], Replay] = {}
+        self._replays: dict[tuple[Array, ...], Replay] = {}
         self._lock = threading.RLock()
 
     @property
@@ -102,14 +96,14 @@ class Program:
             self._name, self._parameters, self.steps, results, self._slabs, self.peak_bytes
         )
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Array) -> Array:
         if "torch" in sys.modules and is_compiling():
             return self._function(*args)
         is_flat = self._is_flat and len(args) == len(self._parameters)
         given = args if is_flat else self._leaves(args)
         if len(self._readers) < len(given):
             check_fixed(self._name, self._parameters, given)
-        if CATCHING or self._lenders or not _PLAIN.issuperset(map(type, given)):
+        if catching_trace() or self._externals or not _PLAIN.issuperset(map(type, given)):
             if trace_for(given) or any(map(records_ops, [*given, *self._captured()])):
                 for parameter, argument in zip(self._parameters, given, strict=True):
                     check_fit(self._name, parameter, argument)
@@ -133,23 +127,23 @@ class Program:
                 finish()
         return self._nest([pick(given, outputs) for pick in self._pickers])
 
-    def _captured(self) -> list[Any]:
+    def _captured(self) -> list[Array]:
         """The other libraries' arrays that the function uses without being given them."""
-        for value, lender in self._lenders.items():
-            if lender.has_moved():
+        for value, external in self._externals.items():
+            if external.has_moved():
                 raise RuntimeError(
                     f"{self._name}: a {value.meta} array that it captured now has other memory; "
                     "build again, or pass the array as an argument"
                 )
-        return [lender.array for lender in self._lenders.values()]
+        return [external.array for external in self._externals.values()]
 
-    def _call_as_tensors(self, given: Sequence[Any]) -> Any:
+    def _call_as_tensors(self, given: Sequence[Array]) -> Array:
         names = [f"{self._name}: {parameter.name}" for parameter in self._parameters]
-        with Visit(given, names).of_function() as visit:
-            results = self(*rebuilt(self._argument_nesting, visit.operands))
-            return tree_map(visit.handed_back, results)
+        with FunctionScope(given, names) as scope:
+            results = self(*rebuilt(self._argument_nesting, scope.operands))
+            return tree_map(scope.handed_back, results)
 
-    def _leaves(self, args: tuple[Any, ...]) -> Sequence[Any]:
+    def _leaves(self, args: tuple[Array, ...]) -> Sequence[Array]:
         given = leaves_like(self._argument_nesting, args)
         if given is None:
             names = ", ".join(parameter.name for parameter in self._parameters)
@@ -159,15 +153,15 @@ class Program:
             )
         return given
 
-    def _load(self, streams: tuple[Any, ...]) -> Replay:
+    def _load(self, streams: tuple[Array, ...]) -> Replay:
         arguments = list(self._arguments)
         replay = Replay(self.steps, self._slabs, arguments, self._outputs, self._reuse_outputs)
         self._replays[streams] = replay
         return replay
 
     def _apart_from(
-        self, outputs: list[Any], given: Sequence[Any], buffers: list[Any]
-    ) -> list[Any]:
+        self, outputs: list[Array], given: Sequence[Array], buffers: list[Array]
+    ) -> list[Array]:
         """The last call's result may be this call's argument, which must outlast the run.
 
         Puts a copy in its place among `buffers`, and returns the arguments likewise.
@@ -182,16 +176,16 @@ class Program:
                     )
                 buffers[i] = relocated(buffers[i], value.meta, value.meta)
                 arguments[position] = with_kind_of(Tensor(value.meta, buffers[i]), given[position])
-        for region in regions if WATCHES else ():
-            note_write(region, self._name)
+        for region in regions:
+            region.note_write(self._name)
         return arguments
 
-    def _before_writing(self, given: Sequence[Any]) -> None:
+    def _before_writing(self, given: Sequence[Array]) -> None:
         """The plan takes each argument for a separate tensor."""
         regions = {
-            value: region_of(plain_operand(given[self._arguments[value]], self._name))
+            value: region_of(given[self._arguments[value]])
             if value.role is Role.ARGUMENT
-            else region_of_value(value)
+            else value.region
             for value in self._given
         }
         for target in self._written:
@@ -204,15 +198,14 @@ class Program:
                     )
         for target in self._written:
             position = self._arguments.get(target)
-            tell_lender(
-                self._lenders.get(target) if position is None else lender_of(given[position])
-            )
-            if WATCHES:
-                note_write(regions[target], self._name)
+            external = self._externals.get(target) if position is None else external_of(given[position])
+            if external:
+                external.note_written()
+            regions[target].note_write(self._name)
 
-    def _picker(self, result: Any) -> Callable[[Sequence[Any], list[Any]], Any]:
+    def _picker(self, result: Array) -> Callable[[Sequence[Array], list[Array]], Array]:
         """A function of the arguments and the output buffers."""
-        if not isinstance(result, Result):
+        if not isinstance(result, Returned):
             return lambda given, outputs: result
         value, (is_tensor, deciding) = result.value, result.kind
         if value in self._arguments:
@@ -224,7 +217,7 @@ class Program:
         if index is not None and meta.device != HOST and not meta.is_number:
             return lambda given, outputs: Tensor(meta, outputs[index])
 
-        def pick(given: Sequence[Any], outputs: list[Any]) -> Any:
+        def pick(given: Sequence[Array], outputs: list[Array]) -> Array:
             buffer = value.data if index is None else outputs[index]
             if meta.is_number or not (
                 is_tensor or any(isinstance(given[i], Tensor) for i in deciding)
@@ -235,15 +228,17 @@ class Program:
         return pick
 
 
-def _nester(nesting: Any) -> Callable[[list[Any]], Any]:
+def _nester(nesting: Array) -> Callable[[list[Array]], Array]:
     if nesting is None:
         return itemgetter(0)
-    return tuple if type(nesting) is tuple and _is_flat(nesting) else partial(rebuilt, nesting)
+    if isinstance(nesting, tuple) and _is_flat(nesting):
+        return getattr(nesting, "_make", tuple)
+    return partial(rebuilt, nesting)
 
 
-def _is_flat(nesting: tuple[Any, ...]) -> bool:
+def _is_flat(nesting: tuple[Array, ...]) -> bool:
     return all(part is None for part in nesting)
 
 
-def values_of(results: Sequence[Any]) -> list[Value]:
-    return list(dict.fromkeys(result.value for result in results if isinstance(result, Result)))
+def values_of(results: Sequence[Array]) -> list[Value]:
+    return list(dict.fromkeys(result.value for result in results if isinstance(result, Returned)))

@@ -1,20 +1,23 @@
 """Traces a function into steps. Each call is planned by the dispatcher, and nothing runs."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from minphi.core.dtypes import DType
 from minphi.core.meta import HOST, TensorMeta
-from minphi.dispatch.inplace import check_inplace, writes_directly
+from minphi.core.op import Array
+from minphi.core.regions import Region
+from minphi.dispatch.arguments import Call
+from minphi.dispatch.inplace import check_fit, maps_elements, shared_target_error, writes_directly
+from minphi.dispatch.instruments import range_checker
+from minphi.dispatch.libraries import ExternalArray, describe, metas_of
 from minphi.dispatch.prepare import Plan, prepare
-from minphi.eager.foreign import Lender, lender_of
-from minphi.eager.instruments import range_checker
-from minphi.eager.operands import metas_of
-from minphi.eager.tensor import Tensor
-from minphi.eager.tracing import Arguments, Trace, Traced, buffer_of, meta_of
-from minphi.eager.writes import Region, note_write, region_at
+from minphi.eager.tensor import Tensor, buffer_of, external_of
+from minphi.eager.traced import Traced
+from minphi.eager.tracing import Trace
 from minphi.static.constants import Constants
 from minphi.static.steps import Role, Step, Value
 
@@ -37,25 +40,19 @@ class Symbol(Traced):
         self._trace, self._value, self._meta, self._kind = recorder, value, value.meta, kind
 
     def _region(self) -> Region:
-        return region_of_value(self._value)
+        return self._value.region
 
     def _as(self, device: str, dtype: DType, copy: bool = False) -> Tensor:
         result = super()._as(device, dtype, copy)
         return Symbol(self._trace, self._value, Kind(True)) if result is self else result
 
-    def _with_kind_of(self, model: Any) -> "Symbol":
+    def _with_kind_of(self, model: Array) -> "Symbol":
         return Symbol(self._trace, self._value, kind_of([model]))
 
 
-def kind_of(operands: Iterable[Any]) -> Kind:
+def kind_of(operands: Iterable[Array]) -> Kind:
     kinds = [o._kind if isinstance(o, Symbol) else Kind(isinstance(o, Tensor)) for o in operands]
     return Kind(any(k.is_tensor for k in kinds), frozenset().union(*(k.arguments for k in kinds)))
-
-
-def region_of_value(value: Value) -> Region:
-    if value.role is Role.CONSTANT:
-        return region_at(value.meta, value.data)
-    return Region(value, 0, value.meta.size)
 
 
 class Recorder(Trace):
@@ -63,19 +60,19 @@ class Recorder(Trace):
         super().__init__("build")
         self.steps: list[Step] = []
         self.constants = Constants()
-        self.lenders: dict[Value, Lender] = {}  # of the constants that are other libraries' arrays
+        self.externals: dict[Value, ExternalArray] = {}  # constants of other libraries
         # Other forms of a value, each with the number of steps there were when it was made.
         self._forms: dict[Value, dict[TensorMeta, tuple[Value, int]]] = {}
         self._last_write: dict[Value, int] = {}
         self._read_by_python: list[Region] = []
 
-    def note_read(self, tensor: Tensor) -> None:
-        self._read_by_python.append(region_at(tensor._meta, tensor._buffer)._replace(buffer=None))
+    def note_read(self, region: Region) -> None:
+        self._read_by_python.append(region._replace(buffer=None))
 
     def finish(self, results: Collection[Value]) -> tuple[list[Step], dict[Value, Value]]:
         """The steps, and for some results a fresh copy to return instead."""
         for value in self._last_write:
-            if any(read.overlaps(region_of_value(value)) for read in self._read_by_python):
+            if any(read.overlaps(value.region) for read in self._read_by_python):
                 raise TypeError(
                     f"build: the function reads the values of a {value.meta} tensor that it "
                     f"updates in place, {Symbol._why_hidden}"
@@ -83,7 +80,7 @@ class Recorder(Trace):
         self.constants.check_unchanged()
         return self.constants.renew_private(self.steps, results)
 
-    def value_of(self, operand: Any) -> Value | None:
+    def value_of(self, operand: Array) -> Value | None:
         if isinstance(operand, Traced):
             if not isinstance(operand, Symbol) or operand._trace is not self:
                 raise TypeError(
@@ -92,28 +89,43 @@ class Recorder(Trace):
                 )
             return operand._value
         buffer = buffer_of(operand)
-        value = None if buffer is None else self.constants.value(meta_of(operand), buffer)
-        if value and (lender := lender_of(operand)):
-            self.lenders[value] = lender
+        value = None if buffer is None else self.constants.value(describe(operand), buffer)
+        if value and (external := external_of(operand)):
+            self.externals[value] = external
         return value
 
-    def apply(self, call: Arguments) -> Any:
-        (op, operands, attributes, wanted, inplace), target = call, call.target
-        plan = prepare(op, metas_of(op, operands), attributes, wanted)
-        range_checker(plan)(operands)
-        inputs = self._handed(plan, map(self.value_of, operands))
-        if inplace:
-            value = self.value_of(target)
-            assert value
-            self._overwrite(plan, inputs, value)
-            if isinstance(target, np.ndarray):
-                self.constants.written_as_arrays.add(value)
-            return target if isinstance(target, Symbol) else Symbol(self, value, kind_of([target]))
-        kind = kind_of(operands)
-        results = [value and Symbol(self, value, kind) for value in self._compute(plan, inputs)]
-        return tuple(results) if len(results) > 1 else results[0]
+    def apply(self, call: Call) -> Array:
+        metas = metas_of(call)
+        plan = prepare(call.op, metas, call.attributes, call.options)
+        check_fit(call, metas, plan.outputs)
+        range_checker(plan)(call.operands)
+        values = list(map(self.value_of, call.operands))
+        inputs = self._handed(plan, values[: len(plan.inputs)])
+        targets = {target: value for target in call.targets if (value := values[target.position])}
+        for (first, a), (second, b) in itertools.combinations(targets.items(), 2):
+            if a.region.overlaps(b.region):
+                raise shared_target_error(first, second)
 
-    def convert(self, operand: Any, target: TensorMeta) -> Symbol:
+        places = {target.output: value for target, value in targets.items()}
+        is_direct = writes_directly(plan, call.targets, metas) and not any(
+            value.region.overlaps(other.region)
+            for value, other in itertools.product(targets.values(), filter(None, inputs))
+            if other is not value or not maps_elements(plan)
+        )
+        results, kind = self._compute(plan, inputs, places if is_direct else {}), kind_of(call.inputs)
+        outputs: list[Array] = [value and Symbol(self, value, kind) for value in results]
+        for target, value in targets.items():
+            if not is_direct and (result := results[target.output]):
+                self._copy(self._nearest(result, HOST), value)
+            self._note_write(value, target.caller)
+            array = call.operands[target.position]
+            if isinstance(array, np.ndarray):
+                self.constants.written_as_arrays.add(value)
+            is_symbol = isinstance(array, Symbol)
+            outputs[target.output] = array if is_symbol else Symbol(self, value, kind_of([array]))
+        return call.op.result(outputs)
+
+    def convert(self, operand: Array, target: TensorMeta) -> Symbol:
         source = self.value_of(operand)
         assert source
         return Symbol(self, self._converted(source, target), Kind(not target.is_number))
@@ -125,28 +137,21 @@ class Recorder(Trace):
             for name, value, meta in rows
         )
 
-    def _compute(self, plan: Plan, inputs: tuple[Value | None, ...]) -> list[Value | None]:
-        written = tuple(meta and Value(meta) for meta in plan.kernel_outputs)
-        self.steps.append(Step(inputs, written, plan))
+    def _compute(
+        self, plan: Plan, inputs: tuple[Value | None, ...], places: dict[int, Value]
+    ) -> list[Value | None]:
+        written = [places.get(i) or (m and Value(m)) for i, m in enumerate(plan.kernel_outputs)]
+        self.steps.append(Step(inputs, tuple(written), plan))
         return [
-            self._converted(value, meta) if value and meta and value.meta != meta else value
-            for value, meta in zip(written, plan.outputs, strict=True)
+            self._converted(value, meta) if value and meta and i not in places and value.meta != meta else value
+            for i, (value, meta) in enumerate(zip(written, plan.outputs, strict=True))
         ]
 
-    def _overwrite(self, plan: Plan, inputs: tuple[Value | None, ...], target: Value) -> None:
-        check_inplace(plan)
-        region = region_of_value(target)
-        others = (region_of_value(value) for value in inputs if value and value is not target)
-        if writes_directly(plan) and not any(map(region.overlaps, others)):
-            self.steps.append(Step(inputs, (target,), plan))
-        else:
-            (result,) = self._compute(plan, inputs)
-            assert result
-            self._copy(self._nearest(result, HOST), target)
-        aliases = self.constants.values if target.role is Role.CONSTANT else []
-        for value in (target, *(v for v in aliases if region_of_value(v).overlaps(region))):
+    def _note_write(self, target: Value, writer: str) -> None:
+        region, aliases = target.region, self.constants.values if target.role is Role.CONSTANT else []
+        for value in (target, *(alias for alias in aliases if alias.region.overlaps(region))):
             self._last_write[value] = len(self.steps)
-        note_write(region, f"{plan.op.name}_", since=self.level)
+        region.note_write(writer, since=self.level)
 
     def _form(self, value: Value, meta: TensorMeta) -> Value:
         """`value` as `meta` describes, for reading only."""

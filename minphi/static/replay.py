@@ -2,23 +2,21 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter, itemgetter
-from typing import Any
 
 from minphi.backends.cpu import array_over
+from minphi.backends.cuda.install import gpu_backend
 from minphi.core.backend import Buffer, Memory
 from minphi.core.devices import get_backend
-from minphi.core.kernel import Launch
 from minphi.core.meta import HOST, TensorMeta
-from minphi.dispatch.bind import bind_kernel
+from minphi.dispatch.bind import BoundCall, bare
+from minphi.dispatch.instruments import Activity, Observer, profiler
 from minphi.dispatch.transforms import copier
-from minphi.eager.instruments import OBSERVERS, Activity
 from minphi.static.memory import Slab
 from minphi.static.passes import segments
 from minphi.static.steps import Role, Step, Value
 
-Action = Callable[[], None]
+Action = Callable[[], object]
 
 
 def buffer_in(memory: Memory, meta: TensorMeta) -> Buffer:
@@ -43,7 +41,7 @@ class Replay:
         values = [*arguments, *results, *(v for step in steps for v in step.reads + step.writes)]
         # Slots in this order: arguments, results, other values, and last one that is always None.
         self._index = {value: i for i, value in enumerate(dict.fromkeys([*values, None]))}
-        self._slots: list[Any] = [None] * len(self._index)
+        self._slots: list[Buffer] = [None] * len(self._index)
         memories = {
             s: get_backend(s.device).allocate(s.nbytes) for s in dict.fromkeys(slabs.values())
         }
@@ -74,13 +72,13 @@ class Replay:
         slots, count = self._slots, len(self._blank)
         slots[:count] = arguments + [allocate() for allocate in self._allocators]
         try:
-            for action in self._observed() if OBSERVERS else self._actions:
+            for action in self._observed(profiler.observer) if profiler.observer else self._actions:
                 action()
             return slots[self._results]
         finally:
             slots[:count] = self._blank
 
-    def _observed(self) -> list[Action]:
+    def _observed(self, observer: Observer) -> list[Action]:
         """Step by step, with no graph, so that each can be timed."""
         actions = []
         for step, action in self._steps.items():
@@ -88,9 +86,7 @@ class Replay:
                 (step.plan.kernel.key, 0) if step.plan else (None, step.writes[0].meta.nbytes)
             )
             device = step.plan.device if step.plan else step.device
-            for observe in OBSERVERS:
-                action = observe(action, Activity(step.op, key, device, step.fallback, nbytes))
-            actions.append(action)
+            actions.append(observer(action, Activity(step.op, key, device, step.fallback, nbytes)))
         return actions
 
     def _action(self, step: Step, moving: Collection[Value]) -> Action:
@@ -98,16 +94,20 @@ class Replay:
         places = [self._index[value] for value in operands]
         if step.writes[0].meta.is_number:
             return lambda: slots.__setitem__(places[1], slots[places[0]].item())
-        launch, fetch = _launch(step), itemgetter(*places)
-        if any(value in moving for value in operands):
-            return lambda: launch(*fetch(slots))
-        fixed: Action = getattr(launch, "fixed", partial(partial, launch))(*fetch(slots))
-        return fixed
+        if step.plan is None:
+            copy, (source, target) = copier(step.reads[0].meta, step.writes[0].meta), places
+            return lambda: copy(slots[source], slots[target])
+        outputs = tuple([value and value.meta for value in step.outputs])
+        plan, fetch = bare(replace(step.plan, kernel_outputs=outputs)), itemgetter(*places)
+        if not any(value in moving for value in operands):
+            return BoundCall(plan).fixed(fetch(slots))
+        run, attributes = BoundCall(plan).on_buffers(), plan.attributes
+        return lambda: run(fetch(slots), attributes)
 
     def _graph(self, device: str, steps: list[Step], moving: Collection[Value]) -> Action:
         from minphi.backends.cuda.graph import Graph
 
-        backend: Any = get_backend(device)
+        backend = gpu_backend(device)
         slots, actions = self._slots, [self._steps[step] for step in steps]
         graph = Graph(backend, [step.op for step in steps], actions)
         users: dict[Value, set[int]] = {}
@@ -120,7 +120,7 @@ class Replay:
             (self._index[value], repr if value.meta.is_number else attrgetter("pointer"), positions)
             for value, positions in users.items()
         ]
-        seen: dict[int, Any] = {}
+        seen: dict[int, object] = {}
         moved: set[int] = set()  # cleared only once the graph has caught up
 
         def replay() -> None:
@@ -143,10 +143,3 @@ def _allocator(value: Value) -> Callable[[], Buffer]:
         if value.meta.is_number
         else get_backend(value.meta.device).allocator(value.meta)
     )
-
-
-def _launch(step: Step) -> Launch:
-    if step.plan is None:
-        return copier(step.reads[0].meta, step.writes[0].meta)
-    plan = replace(step.plan, inputs=step.plan.kernel_inputs)
-    return bind_kernel(plan, tuple(value.meta if value else None for value in step.outputs))

@@ -1,12 +1,13 @@
 """A program's records: values, and the steps that read and write them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
 
+from minphi.core.backend import Buffer
 from minphi.core.devices import backend_name
 from minphi.core.kernel import KernelRecord
 from minphi.core.meta import HOST, TensorMeta
+from minphi.core.regions import AddressSpace, Region, region_at
 from minphi.dispatch.prepare import Plan
 
 
@@ -22,7 +23,14 @@ class Value:
 
     meta: TensorMeta
     role: Role = Role.COMPUTED
-    data: Any = None  # a constant's buffer or number
+    data: Buffer = None  # a constant's buffer or number
+    space: AddressSpace = field(default_factory=AddressSpace)  # while it has no memory
+
+    @property
+    def region(self) -> Region:
+        if self.role is Role.CONSTANT:
+            return region_at(self.meta, self.data)
+        return Region(self.space, 0, self.meta.size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minphi.core.dtypes import FLOAT32, FLOAT64, FLOATS, DType
-from minphi.core.opdef import REQUIRED, OpDef
+from minphi.core.attributes import REQUIRED, Op
 from minphi.infermeta import is_elementwise
 from minphi.testing.harness import Values, call_of
 
@@ -33,14 +33,14 @@ def random_array(shape: tuple[int, ...], seed: int) -> NDArray[Any]:
     return np.asarray(random.uniform(0.5, 2, shape) * random.choice([1, 1, 1, -1], shape))
 
 
-def made_up_attributes(op: OpDef) -> Values:
+def made_up_attributes(op: Op) -> Values:
     return {
         a.name: _ATTRIBUTES.get(a.type) if a.default is REQUIRED else a.default
         for a in op.attributes
     }
 
 
-def made_up_example(op: OpDef) -> Values:
+def made_up_example(op: Op) -> Values:
     values: Values = {name: random_array(SHAPE, seed) for seed, name in enumerate(op.inputs)}
     try:
         attributes = made_up_attributes(op)
@@ -53,7 +53,7 @@ def made_up_example(op: OpDef) -> Values:
     return values
 
 
-def shape_cases(op: OpDef, example: Values) -> dict[str, Values]:
+def shape_cases(op: Op, example: Values) -> dict[str, Values]:
     """The example, and each other shape of it that the op's rule accepts."""
     cases = {EXAMPLE: example}
     for label, changes in _reshaped(op, arrays_of(op, example)):
@@ -70,7 +70,7 @@ def shape_cases(op: OpDef, example: Values) -> dict[str, Values]:
     return cases
 
 
-def _reshaped(op: OpDef, arrays: Values) -> Iterator[tuple[str, Values]]:
+def _reshaped(op: Op, arrays: Values) -> Iterator[tuple[str, Values]]:
     full = max((array.shape for array in arrays.values()), key=np.prod)
     if is_elementwise(op):
         alike = [name for name in op.infer_meta_params if name in arrays]
@@ -145,11 +145,11 @@ ARRANGEMENTS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 }
 
 
-def arrays_of(op: OpDef, values: Values) -> Values:
+def arrays_of(op: Op, values: Values) -> Values:
     return {name: values[name] for name in op.inputs if isinstance(values[name], np.ndarray)}
 
 
-def with_dtype(op: OpDef, values: Values, dtype: DType) -> Values:
+def with_dtype(op: Op, values: Values, dtype: DType) -> Values:
     """The values for a kernel of `dtype`, C-contiguous. A tensor of indices keeps its own."""
     promoted, changes = call_of(op, values).promoted, dict[str, Any]()
     for name in op.inputs:

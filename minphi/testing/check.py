@@ -14,9 +14,9 @@ from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel, KernelRecord
 from minphi.core.keys import Layout
 from minphi.core.listing import list_kernels
-from minphi.core.opdef import OpDef
+from minphi.core.op import Op
+from minphi.dispatch.libraries import plain_operand
 from minphi.eager.by_name import bind_arguments, op_named
-from minphi.eager.operands import plain_operand
 from minphi.eager.tensor import Tensor
 from minphi.infermeta import is_elementwise
 from minphi.testing import cases, gradients
@@ -68,8 +68,8 @@ def check_op(
     return [k.record for k in checker.tried if checker.backend in (None, k.key.backend)]
 
 
-def _example(op: OpDef, args: tuple[Any, ...], attrs: dict[str, Any]) -> Values:
-    _, operands, attributes, *_ = bind_arguments(op.name, args, attrs)
+def _example(op: Op, args: tuple[Any, ...], attrs: dict[str, Any]) -> Values:
+    _, operands, attributes, *_ = bind_arguments(op, False, args, attrs)
     values = dict(zip(op.arguments, (*operands, *op.check_attributes(attributes)), strict=True))
     for name in op.inputs:
         value = plain_operand(values[name], f"{op.name}: {name}")
@@ -81,7 +81,7 @@ def _example(op: OpDef, args: tuple[Any, ...], attrs: dict[str, Any]) -> Values:
 
 
 def _called_like(
-    function: Callable[..., Any], op: OpDef, args: tuple[Any, ...], attrs: dict[str, Any]
+    function: Callable[..., Any], op: Op, args: tuple[Any, ...], attrs: dict[str, Any]
 ) -> Callable[[Values], Any]:
     """It gets the arguments that the example gives, or all of them if it insists."""
     positional = op.arguments[: len(args)] if args or attrs else op.inputs
@@ -103,12 +103,12 @@ class _Checker:
         self.tried: dict[Kernel, None] = {}
         self.faults: dict[Kernel, str] = {}  # the first of each
 
-    def kernels(self, op: OpDef, any_backend: bool = False) -> list[Kernel]:
+    def kernels(self, op: Op, any_backend: bool = False) -> list[Kernel]:
         records = list_kernels(op.name, None if any_backend else self.backend)
         usable = {name for name in {r.backend for r in records} if not unusable_reason(name)}
-        return [k for k in KernelFactory[op.name].values() if k.key.backend in usable]
+        return [k for k in op.kernel_table.values() if k.key.backend in usable]
 
-    def check(self, op: OpDef, example: Values | None, given: Reference | None) -> None:
+    def check(self, op: Op, example: Values | None, given: Reference | None) -> None:
         if not op.forward:
             shapes = cases.shape_cases(op, example or cases.made_up_example(op))
             self._check_kernels(op, shapes, given)
@@ -130,7 +130,7 @@ class _Checker:
 
     def _check_gradient(
         self,
-        op: OpDef,
+        op: Op,
         forward_cases: Cases,
         truth: Reference | None,
         given: Reference | None = None,
@@ -154,7 +154,7 @@ class _Checker:
                         return
         self._check_kernels(op, derived, given)
 
-    def _check_kernels(self, op: OpDef, shapes: Cases, given: Reference | None) -> None:
+    def _check_kernels(self, op: Op, shapes: Cases, given: Reference | None) -> None:
         for kernel in self.kernels(op):
             scales: dict[str, float] = {}
             for label, values, wanted in _trials(op, kernel, shapes):
@@ -201,7 +201,7 @@ def _try(
             compare(name, got, want, DTYPES[kernel.key.dtype], scales[name], reference.name)
 
 
-def _scale(op: OpDef, values: Values, want: NDArray[Any]) -> float:
+def _scale(op: Op, values: Values, want: NDArray[Any]) -> float:
     """The first result's size; or the inputs' if they may be summed, and cancel."""
     if want.size and np.isnan(want.astype(np.float64)).all() and not op.forward:
         raise Fault("cannot be checked: every result is NaN; give an example in the op's domain")
@@ -215,7 +215,7 @@ def _fits(kernel: Kernel, values: Values) -> bool:
 
 
 def _trials(
-    op: OpDef, kernel: Kernel, shapes: Cases
+    op: Op, kernel: Kernel, shapes: Cases
 ) -> Iterator[tuple[str, Values, tuple[bool, ...] | None]]:
     dtype = DTYPES[kernel.key.dtype]
     fitting = {n: cases.with_dtype(op, v, dtype) for n, v in shapes.items() if _fits(kernel, v)}

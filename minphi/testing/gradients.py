@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from minphi.core.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, FLOATS
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel
-from minphi.core.opdef import OpDef
+from minphi.core.op import Op
 from minphi.testing.cases import arrays_of, random_array, with_dtype
 from minphi.testing.harness import Fault, Values, call_of, run_kernel
 from minphi.testing.reference import TOLERANCES, Reference, mean_size
@@ -18,22 +18,22 @@ _STEPS = {FLOAT64: (1e-6, 1e-5), FLOAT32: (1e-3, 3e-3), FLOAT16: (3e-2, 5e-2), B
 _MOST_ELEMENTS = 24  # of one input, chosen at random
 
 
-def forward_values(backward: OpDef, values: Values) -> Values | None:
+def forward_values(backward: Op, values: Values) -> Values | None:
     """The forward call behind a backward one, if the backward op takes all of its arguments."""
     forward = KernelFactory.op(backward.forward or "")
-    known = {backward.source_of(name, forward): value for name, value in values.items()}
+    known = {backward.source_of(name): value for name, value in values.items()}
     if all((name, False) in known for name in forward.arguments):
         return {name: known[name, False] for name in forward.arguments}
     return None
 
 
-def backward_values(backward: OpDef, values: Values, reference: Reference) -> Values:
+def backward_values(backward: Op, values: Values, reference: Reference) -> Values:
     forward = KernelFactory.op(backward.forward or "")
     values = with_dtype(forward, values, reference.dtype)
     outputs = dict(zip(forward.outputs, reference.compute(values), strict=False))
     result = {attribute.name: attribute.default for attribute in backward.attributes}
     for name in backward.arguments:
-        source, is_gradient = backward.source_of(name, forward)
+        source, is_gradient = backward.source_of(name)
         if source:
             value: Any = (values | outputs)[source]
             result[name] = random_array(value.shape, len(result) + 100) if is_gradient else value
@@ -54,7 +54,7 @@ def check_by_differences(kernel: Kernel, values: Values, reference: Reference) -
     values = with_dtype(forward, _off_ties(forward, values), dtype)
     arguments = with_dtype(backward, backward_values(backward, values, reference), dtype)
     values = with_dtype(forward, values, reference.dtype)
-    weights = {backward.source_of(name, forward): arguments[name] for name in backward.inputs}
+    weights = {backward.source_of(name): arguments[name] for name in backward.inputs}
     centre = reference.compute(values)
     # Outside the function's domain, a slope reads 0, and any gradient will do.
     is_defined = all(np.isfinite(output).all() for output in centre if output is not None)
@@ -75,7 +75,7 @@ def check_by_differences(kernel: Kernel, values: Values, reference: Reference) -
         return float(change / (_wide(moved[at]) - _wide(values[name][at])))
 
     for output, gradient in zip(backward.outputs, run_kernel(kernel, arguments), strict=True):
-        name = backward.source_of(output, forward)[0]
+        name = backward.source_of(output)[0]
         if (
             gradient is None
             or name not in arrays_of(forward, values)
@@ -106,7 +106,7 @@ def check_by_differences(kernel: Kernel, values: Values, reference: Reference) -
                 )
 
 
-def _off_ties(op: OpDef, values: Values) -> Values:
+def _off_ties(op: Op, values: Values) -> Values:
     random, moved = np.random.default_rng(0), dict[str, Any]()
     for name, array in arrays_of(op, with_dtype(op, values, FLOAT64)).items():
         if array.dtype == FLOAT64:

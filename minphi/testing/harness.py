@@ -12,10 +12,11 @@ from minphi.core.dtypes import DTYPES, FLOATS
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel
 from minphi.core.meta import HOST, TensorMeta
-from minphi.core.opdef import OpDef
-from minphi.dispatch.bind import bind_kernel
-from minphi.dispatch.prepare import Call, check_call, plan_call
-from minphi.eager.operands import metas_of
+from minphi.core.op import Op
+from minphi.dispatch.arguments import Call, Options
+from minphi.dispatch.bind import BoundCall, bare
+from minphi.dispatch.libraries import metas_of
+from minphi.dispatch.prepare import CheckedCall, check_call, plan_call
 
 Values: TypeAlias = dict[str, Any]  # argument name -> NumPy array, number, None or attribute
 Results: TypeAlias = list[NDArray[Any] | None]
@@ -28,7 +29,7 @@ class Fault(Exception):
     """What is wrong with a kernel, worded to follow its name."""
 
 
-def call_of(op: OpDef, values: Values, device: str = HOST) -> Call:
+def call_of(op: Op, values: Values, device: str = HOST) -> CheckedCall:
     def placed(meta: TensorMeta) -> TensorMeta:
         strides = tuple(map(abs, meta.strides))  # a device's tensor starts where its memory does
         return (
@@ -37,7 +38,7 @@ def call_of(op: OpDef, values: Values, device: str = HOST) -> Call:
             else meta._replace(device=device, strides=strides)
         )
 
-    metas = metas_of(op, tuple(values[name] for name in op.inputs))
+    metas = metas_of(Call(op, tuple(values[name] for name in op.inputs)))
     attributes = tuple(values[attribute.name] for attribute in op.attributes)
     return check_call(op, tuple(meta and placed(meta) for meta in metas), attributes)
 
@@ -50,10 +51,9 @@ def run_kernel(kernel: Kernel, values: Values, wanted: tuple[bool, ...] | None =
         call, dtype=DTYPES[kernel.key.dtype], selection=replace(call.selection, kernel=kernel)
     )
     try:
-        plan = plan_call(call, wanted)
+        plan = bare(plan_call(call, Options(wanted)))
     except ImportError as error:
         raise Fault(f"cannot be imported: {error}") from error
-    plan = replace(plan, inputs=plan.kernel_inputs)
     runs = []
     for poison in _POISONS:
         pairs = zip(op.inputs, plan.inputs, strict=True)
@@ -65,7 +65,7 @@ def run_kernel(kernel: Kernel, values: Values, wanted: tuple[bool, ...] | None =
             watched[n].buffer if n in watched else values.get(n) for n in op.inputs + op.outputs
         ]
         try:
-            bind_kernel(plan, plan.kernel_outputs)(*buffers)
+            BoundCall(plan).on_buffers()(buffers, plan.attributes)
             get_backend(plan.device).synchronize()
         except Exception as error:
             raise Fault(f"raises {type(error).__name__}: {error}") from error

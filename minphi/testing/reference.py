@@ -12,7 +12,7 @@ from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel, PlannedKernel
 from minphi.core.keys import Layout
 from minphi.core.meta import Shape
-from minphi.core.opdef import OpDef
+from minphi.core.op import Op
 from minphi.infermeta import is_elementwise
 from minphi.testing.cases import arrays_of, with_dtype
 from minphi.testing.harness import Fault, Results, Values, call_of, run_kernel
@@ -33,7 +33,7 @@ class Reference:
     kernel: Kernel | None = None
 
 
-def function_reference(op: OpDef, function: Callable[[Values], Any]) -> Reference:
+def function_reference(op: Op, function: Callable[[Values], Any]) -> Reference:
     def compute(values: Values) -> Results:
         arrays = arrays_of(op, values).items()
         wide = {name: a.astype(FLOAT64 if a.dtype in FLOATS else a.dtype) for name, a in arrays}
@@ -56,7 +56,7 @@ def function_reference(op: OpDef, function: Callable[[Values], Any]) -> Referenc
 def kernel_reference(checked: Kernel) -> Reference:
     """The CPU float64 kernel, the built-in one if it was overridden. Else the nearest to that."""
     op = KernelFactory.op(checked.op)
-    candidates = [k for k in KernelFactory.history(op.name) if k.key.backend == "CPU"][::-1]
+    candidates = [k for k in op.kernels if k.key.backend == "CPU"][::-1]
     candidates = [k for k in candidates if k.key.layout != Layout.NHWC]
     # float64 cannot hold every int64, so a built-in integer kernel comes first.
     exact = [
@@ -92,7 +92,7 @@ def is_ours(kernel: Kernel) -> bool:
     return isinstance(kernel.function, PlannedKernel) or kernel.source.startswith("minphi.kernels.")
 
 
-def _broadcast(op: OpDef, values: Values, dtype: DType) -> Values:
+def _broadcast(op: Op, values: Values, dtype: DType) -> Values:
     """Full-size inputs, so that a kernel's own broadcasting can be checked against it."""
     if not is_elementwise(op):
         return values

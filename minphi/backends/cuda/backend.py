@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from minphi.backends.cpu import address_of
 from minphi.backends.cuda.array import DeviceArray
 from minphi.backends.cuda.driver import Context, checked, cu
-from minphi.backends.cuda.sharing import LentStream, SharedMemory, holds_too_much
+from minphi.backends.cuda.sharing import ExternalStream, SharedMemory, holds_too_much
 from minphi.backends.cuda.stream import Event, Stream
 from minphi.backends.pool import Pool
 from minphi.core.backend import Backend, Memory
@@ -47,8 +47,8 @@ class CudaBackend(Backend):
                 f"and this is {self.describe()}; use device='cpu'"
             )
         # Stream 0 is also the default of PyTorch, CuPy and Numba, so their work stays in order.
-        self._streams: dict[Any, Stream] = dict.fromkeys((0, _LEGACY), Stream(context, 0))
-        self._lent: dict[Any, Stream] = {}
+        self._streams: dict[object, Stream] = dict.fromkeys((0, _LEGACY), Stream(context, 0))
+        self._external: dict[object, Stream] = {}
         self.thread = _PerThread(self._streams[0])
 
     @property
@@ -59,11 +59,11 @@ class CudaBackend(Backend):
         key = _key(handle)
         return self._streams.get(key) or self._streams.setdefault(key, Stream(self.context, handle))
 
-    def lent(self, handle: int, allocate: Callable[[str, int], Memory]) -> Stream:
+    def external_stream(self, handle: int, allocate: Callable[[str, int], Memory]) -> Stream:
         """Another library's stream, whose memory comes from `allocate(device, nbytes)`."""
         key = _key(handle), allocate
-        if (stream := self._lent.get(key)) is None:
-            stream = self._lent[key] = LentStream(
+        if (stream := self._external.get(key)) is None:
+            stream = self._external[key] = ExternalStream(
                 self.stream(handle), partial(allocate, self.device)
             )
         return stream

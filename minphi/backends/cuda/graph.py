@@ -36,7 +36,7 @@ class _Recorder(Stream):
 
 class Graph:
     def __init__(
-        self, backend: CudaBackend, names: Sequence[str], steps: Sequence[Callable[[], None]]
+        self, backend: CudaBackend, names: Sequence[str], steps: Sequence[Callable[[], object]]
     ) -> None:
         """The steps are captured at the first launch."""
         self._backend, self._names, self._steps = backend, names, steps
@@ -101,7 +101,7 @@ class Graph:
         self._executable = call(cu.cuGraphInstantiate, graph, 0)
         weakref.finalize(self, cu.cuGraphExecDestroy, self._executable).atexit = False
 
-    def _capture_step(self, name: str, step: Callable[[], None]) -> None:
+    def _capture_step(self, name: str, step: Callable[[], object]) -> None:
         try:
             step()
         finally:

@@ -1,11 +1,16 @@
 """Whether the GPU's Python packages are present, and getting them to work together."""
 
 import importlib.util
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from minphi.core.backend import Backend
+from minphi.core.devices import get_backend
 from minphi.core.errors import DeviceError
+
+if TYPE_CHECKING:
+    from minphi.backends.cuda.backend import CudaBackend
 
 INSTALL_HINT = "install minphi with its cuda13 extra (cuda12 for drivers before 580)"
 
@@ -22,6 +27,10 @@ def open_gpu() -> Backend:
 
     restore_row_stack()
     return CudaBackend(0)
+
+
+def gpu_backend(device: str) -> "CudaBackend":
+    return cast("CudaBackend", get_backend(device))
 
 
 def restore_row_stack() -> None:

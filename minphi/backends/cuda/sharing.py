@@ -10,7 +10,7 @@ _MOST_RETIRED = 1024
 _MOST_RETIRED_BYTES = 256 << 20
 
 
-class LentStream(Stream):
+class ExternalStream(Stream):
     """Another library's stream, with that library's allocator in place of our pool."""
 
     def __init__(self, ours: Stream, allocate: Callable[[int], Memory]) -> None:

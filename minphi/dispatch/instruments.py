@@ -1,21 +1,24 @@
-"""What stands around a bound call: the checks that depend on more than its metas, and observers."""
+"""What stands around a bound call: the checks that depend on more than its metas, and a profile."""
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from minphi.core.attributes import Attributes
 from minphi.core.devices import get_backend
 from minphi.core.dtypes import FLOATS
 from minphi.core.keys import KernelKey
-from minphi.dispatch.bind import Run
+from minphi.core.meta import NUMBERS
+from minphi.core.op import Array, Run
+from minphi.dispatch.arguments import Call
 from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.inplace import writes_directly
-from minphi.dispatch.prepare import Plan
-from minphi.eager.tracing import NUMBERS
+from minphi.dispatch.prepare import Metas, Plan
 
-Check = Callable[[Sequence[Any]], None]
+Check = Callable[[Sequence[Array]], None]
+T = TypeVar("T")
 
 
 class Activity(NamedTuple):
@@ -28,19 +31,33 @@ class Activity(NamedTuple):
     bytes_copied: int
 
 
-# Each may wrap a call as it is bound. Whoever changes the list must then discard the bound calls.
-OBSERVERS: list[Callable[[Callable[..., Any], Activity], Callable[..., Any]]] = []
+class Observer(Protocol):
+    def __call__(self, run: Callable[..., T], activity: Activity) -> Callable[..., T]: ...
 
 
-def instrumented(run: Run, plan: Plan, inplace: bool = False) -> Run:
+class Profiler:
+    """The observer is part of a call's key, so unobserved calls stay bound and pay nothing."""
+
+    def __init__(self) -> None:
+        self.observer: Observer | None = None
+
+
+profiler = Profiler()
+
+
+def instrumented(run: Run, call: Call, plan: Plan, metas: Metas) -> Run:
     if plan.selection.is_fallback:
         home = get_backend(plan.device)
         run = _after(lambda _: permit_fallback(plan.selection, home), run)
     if NUMBERS[int] in plan.inputs:
         run = _after(range_checker(plan), run)
-    for observe in OBSERVERS:
-        run = observe(run, _activity(plan, inplace))
-    return run
+    if not (observer := profiler.observer):
+        return run
+    copied = sum(step.nbytes for step in plan.conversions())
+    if not writes_directly(plan, call.targets, metas):
+        copied += sum(meta.nbytes for t in call.targets if (meta := plan.outputs[t.output]))
+    name, is_fallback = plan.op.name + "_" * call.options.inplace, plan.selection.is_fallback
+    return observer(run, Activity(name, plan.kernel.key, plan.device, is_fallback, copied))
 
 
 def range_checker(plan: Plan) -> Check:
@@ -53,7 +70,7 @@ def range_checker(plan: Plan) -> Check:
     else:
         low, high = np.iinfo(plan.dtype).min, np.iinfo(plan.dtype).max
 
-    def check(operands: Sequence[Any]) -> None:
+    def check(operands: Sequence[Array]) -> None:
         for position in positions:
             if not low <= operands[position] <= high:
                 raise ValueError(
@@ -65,16 +82,8 @@ def range_checker(plan: Plan) -> Check:
 
 
 def _after(check: Check, run: Run) -> Run:
-    def checked(buffers: Sequence[Any]) -> Any:
-        check(buffers)
-        return run(buffers)
+    def checked(operands: Sequence[Array], attributes: Attributes) -> Array:
+        check(operands)
+        return run(operands, attributes)
 
     return checked
-
-
-def _activity(plan: Plan, inplace: bool) -> Activity:
-    copied = sum(step.nbytes for step in plan.conversions())
-    if inplace and not writes_directly(plan):
-        copied += sum(meta.nbytes for meta in plan.outputs if meta)
-    name = plan.op.name + "_" * inplace
-    return Activity(name, plan.kernel.key, plan.device, plan.selection.is_fallback, copied)

@@ -7,36 +7,38 @@ that lacks one, or has it at size 1, is a sum along it.
 import math
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask import config
 from dask.utils import parse_bytes
 
-from minphi.core.dtypes import FLOAT32, HALVES
-from minphi.core.factory import KernelFactory
+from minphi.core.dtypes import FLOAT32, HALVES, DType
 from minphi.core.meta import Shape, TensorMeta
+from minphi.core.op import Array
+from minphi.dispatch.arguments import Call
+from minphi.dispatch.libraries import is_foreign
 from minphi.dispatch.prepare import Plan
-from minphi.eager.adapters.dask_task import BlockCall
-from minphi.eager.apply import apply
-from minphi.eager.foreign import is_foreign
+from minphi.eager import by_name
 from minphi.infermeta import is_elementwise
+from minphi.interop.dask.task import BlockCall
 
 Axes = tuple[int, ...]
 
 
-def lazy_results(plan: Plan, operands: tuple[Any, ...], wanted: Any) -> list[Any]:
+def lazy_results(call: Call, plan: Plan) -> list[Array]:
+    operands = call.operands
     grid = _Grid(plan, {i: one for i, one in enumerate(operands) if isinstance(one, da.Array)})
     shapes = [meta.shape for meta in plan.outputs if meta]
     task = BlockCall(
         plan.op.name,
+        plan.op,
+        plan.op.revision,
         plan.attributes,
-        wanted,
+        call.options._replace(like=None),
         constants={i: one for i, one in enumerate(operands) if not isinstance(one, da.Array)},
         widens=any(map(grid.summed_axes, shapes)) and _can_widen(plan),
         missing_axes=tuple(grid.missing_axes(meta.shape) if meta else () for meta in plan.outputs),
-        origin=KernelFactory.origin(plan.op.name),
     )
     blocks = grid.run(task)
     return [
@@ -47,11 +49,11 @@ def lazy_results(plan: Plan, operands: tuple[Any, ...], wanted: Any) -> list[Any
 class _Grid:
     """The call's axes, and the chunks along them that all of its arrays share."""
 
-    def __init__(self, plan: Plan, arrays: dict[int, Any]) -> None:
+    def __init__(self, plan: Plan, arrays: dict[int, Array]) -> None:
         rank = max(len(meta.shape) for meta in plan.inputs + plan.outputs if meta)
         self._axes, (self._reduced, whole) = tuple(range(rank)), _structure(plan, rank)
         self._like = max((array._meta for array in arrays.values()), key=is_foreign)
-        self._operands: list[Any] = []  # each array, then its axes
+        self._operands: list[Array] = []  # each array, then its axes
         for position, array in arrays.items():
             sizes = self._sizes(array.shape)
             array = _in_one_piece(array, [axis in whole or n <= 1 for axis, n in sizes.items()])
@@ -68,13 +70,13 @@ class _Grid:
         """Those along which a result's blocks are only partial sums."""
         return tuple(axis for axis in self._split if self._sizes(shape).get(axis, 1) == 1)
 
-    def run(self, task: BlockCall) -> Any:
+    def run(self, task: BlockCall) -> Array:
         """An array in name only: each of its blocks is a tuple of the results' blocks."""
         new_axes = {axis: 1 for axis in self._axes if axis not in self._chunks}
         options = {"token": task.name, "meta": self._meta(FLOAT32), "align_arrays": False}
         return da.blockwise(task, self._axes, *self._operands, new_axes=new_axes, **options)
 
-    def result(self, blocks: Any, position: int, meta: TensorMeta, is_widened: bool) -> Any:
+    def result(self, blocks: Array, position: int, meta: TensorMeta, is_widened: bool) -> Array:
         dtype = FLOAT32 if is_widened and meta.dtype in HALVES else meta.dtype
         sizes, summed = self._sizes(meta.shape), self.summed_axes(meta.shape)
         chunks: list[Shape] = [(sizes.get(axis, 1),) for axis in self._axes]
@@ -97,7 +99,7 @@ class _Grid:
             axes = tuple(axis for axis in self._axes if axis not in self._reduced)
         return dict(zip(axes, shape, strict=True))
 
-    def _meta(self, dtype: Any) -> Any:
+    def _meta(self, dtype: DType) -> Array:
         like = self._like if is_foreign(self._like) else np.empty(0)
         return np.empty_like(like, dtype, shape=(0,) * len(self._axes))
 
@@ -116,7 +118,7 @@ def _structure(plan: Plan, rank: int) -> tuple[Axes, Axes]:
     return (), every  # nothing is known of which elements a user's op combines
 
 
-def _in_one_piece(array: Any, is_whole: list[bool]) -> Any:
+def _in_one_piece(array: Array, is_whole: list[bool]) -> Array:
     """One chunk along some axes. The others shrink, so that a block still fits in memory."""
     if all(count == 1 for count, whole in zip(array.numblocks, is_whole, strict=True) if whole):
         return array
@@ -130,16 +132,16 @@ def _in_one_piece(array: Any, is_whole: list[bool]) -> Any:
 
 def _can_widen(plan: Plan) -> bool:
     key = plan.kernel.key
-    others = KernelFactory[plan.op.name].items()
+    others = plan.op.kernel_table.items()
     return plan.dtype not in HALVES or any(
         (k.backend, k.dtype, kernel.source) == (key.backend, "float32", plan.kernel.source)
         for k, kernel in others
     )
 
 
-def _total(block: Any, axis: Axes, keepdims: bool) -> Any:
-    return apply("sum", (block,), (axis, keepdims))
+def _total(block: Array, axis: Axes, keepdims: bool) -> Array:
+    return by_name.call("sum", block, axis, keepdims)
 
 
-def _cast(dtype: Any, block: Any) -> Any:
-    return apply("cast", (block,), (dtype,))
+def _cast(dtype: DType, block: Array) -> Array:
+    return by_name.call("cast", block, dtype)

@@ -1,9 +1,9 @@
 """Which kernel serves a key."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from minphi.core.errors import KernelNotFoundError
-from minphi.core.factory import KernelFactory, remember
 from minphi.core.kernel import Kernel
 from minphi.core.keys import GENERIC_LAYOUTS, KernelKey, Layout
 
@@ -12,6 +12,7 @@ from minphi.core.keys import GENERIC_LAYOUTS, KernelKey, Layout
 class Selection:
     op: str
     key: KernelKey  # the call's
+    registered: tuple[KernelKey, ...]
     missed: tuple[KernelKey, ...]  # keys tried in vain, in order
     kernel: Kernel | None
 
@@ -23,13 +24,13 @@ class Selection:
         backend, dtype = self.key.backend, self.key.dtype
         note = "not needed on the CPU" if backend == "CPU" else "the CPU has no kernel either"
         remedy = "use minphi.cast to reach a registered dtype"
-        if any(k.dtype == dtype and k.backend in (backend, "CPU") for k in KernelFactory[self.op]):
+        if any(k.dtype == dtype and k.backend in (backend, "CPU") for k in self.registered):
             remedy = "give the NHWC kernel a rank-4 input"
         return self.not_found(note, f"{remedy}, or add a kernel with minphi.register_kernel")
 
     def not_found(self, fallback_note: str, remedy: str) -> KernelNotFoundError:
         registered: dict[str, dict[str, None]] = {}
-        for key in KernelFactory[self.op]:
+        for key in self.registered:
             registered.setdefault(key.backend, {})[key.dtype] = None
         listing = "; ".join(f"{name}: {', '.join(dtypes)}" for name, dtypes in registered.items())
         return KernelNotFoundError(
@@ -40,21 +41,17 @@ class Selection:
         )
 
 
-def select(op: str, key: KernelKey, has_rank_four: bool) -> Selection:
-    cache, question = KernelFactory.cache, (op, key, has_rank_four)
-    found: Selection = cache.get(question) or remember(cache, question, _search(*question))
-    return found
-
-
-def _search(op: str, key: KernelKey, has_rank_four: bool) -> Selection:
+def select(
+    op: str, kernels: Mapping[KernelKey, Kernel], key: KernelKey, has_rank_four: bool
+) -> Selection:
     """The exact layout, the generic kernel, another layout's; then the same on the CPU."""
     concrete = (Layout.NCHW, Layout.NHWC) if has_rank_four else (Layout.NCHW,)
     layouts = dict.fromkeys((key.layout, *GENERIC_LAYOUTS, *concrete))
-    kernels, missed = KernelFactory[op], list[KernelKey]()
+    missed: list[KernelKey] = []
     for backend in dict.fromkeys((key.backend, "CPU")):
         for layout in layouts:
             candidate = KernelKey(backend, layout, key.dtype)
             if candidate in kernels:
-                return Selection(op, key, tuple(missed), kernels[candidate])
+                return Selection(op, key, tuple(kernels), tuple(missed), kernels[candidate])
             missed.append(candidate)
-    return Selection(op, key, tuple(missed), None)
+    return Selection(op, key, tuple(kernels), tuple(missed), None)

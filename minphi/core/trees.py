@@ -1,10 +1,12 @@
 """Arrays nested in tuples, lists and dicts."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
+
+Tree: TypeAlias = Any  # a leaf of any type, or trees in a tuple, list or dict
 
 
-def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+def tree_map(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
     if isinstance(tree, dict):
         return {key: tree_map(function, value) for key, value in tree.items()}
     if not isinstance(tree, tuple | list) or _is_numbers(tree):
@@ -13,23 +15,23 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     return items if isinstance(tree, list) else getattr(tree, "_make", tuple)(items)
 
 
-def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
+def leaves(tree: Tree) -> list[Tree]:
+    found: list[Tree] = []
     tree_map(found.append, tree)
     return found
 
 
-def nesting_of(tree: Any) -> Any:
+def nesting_of(tree: Tree) -> Tree:
     """The tree with None for each leaf, so that it keeps no array alive."""
     return tree_map(lambda _: None, tree)
 
 
-def rebuilt(tree: Any, new_leaves: Iterable[Any]) -> Any:
+def rebuilt(tree: Tree, new_leaves: Iterable[Tree]) -> Tree:
     supply = iter(new_leaves)
     return tree_map(lambda _: next(supply), tree)
 
 
-def leaves_like(model: Any, tree: Any) -> list[Any] | None:
+def leaves_like(model: Tree, tree: Tree) -> list[Tree] | None:
     """What `tree` has in the place of each of `model`'s leaves; None if it is nested otherwise."""
     if isinstance(model, dict):
         if not isinstance(tree, dict) or tree.keys() != model.keys():
@@ -44,7 +46,7 @@ def leaves_like(model: Any, tree: Any) -> list[Any] | None:
     return None if None in parts else [leaf for part in parts for leaf in part or ()]
 
 
-def _is_numbers(tree: Any) -> bool:
+def _is_numbers(tree: Tree) -> bool:
     """A list of plain numbers is one array, as it is to an op."""
     if not isinstance(tree, list) or not tree:
         return False

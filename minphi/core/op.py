@@ -1,0 +1,183 @@
+"""An op: its definition, its kernels, and its links to its gradients. It needs no registry."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, TypeAlias
+
+from minphi.core.attributes import Attribute, Attributes
+from minphi.core.cache import Cache
+from minphi.core.kernel import Kernel, PlannedKernel, newest
+from minphi.core.keys import KernelKey
+from minphi.core.results import result_type
+from minphi.core.selection import Selection
+
+# An op takes and returns its caller's kind of array, which no annotation can follow.
+Array: TypeAlias = Any
+# A call that is bound to one signature: from its operands and attributes to its results.
+Run: TypeAlias = Callable[[Sequence[Array], Attributes], Array]
+
+MOST_BOUND_CALLS = 2048  # for each op
+_MOST_SELECTIONS = 256
+_revisions = itertools.count()
+_every_op: "weakref.WeakValueDictionary[str, Op]" = weakref.WeakValueDictionary()
+
+
+class Origin(NamedTuple):
+    """Where an op was defined. Only the same file or module may define its name again."""
+
+    file: str
+    line: int = 0
+    module: str | None = None
+
+    def matches(self, other: "Origin") -> bool:
+        return self.file == other.file or (self.module is not None and self.module == other.module)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+BUILT_IN = Origin("the built-in ops.yaml")
+
+
+class Traits(NamedTuple):
+    """What follows from an op's shape rule."""
+
+    rule: Callable[..., Any]
+    is_elementwise: bool  # it broadcasts and promotes its tensors, or is the gradient of such an op
+    promoted: frozenset[str]  # the tensors that decide the kernel's dtype, and are cast to it
+    read: frozenset[str]  # the arguments whose values the rule may read
+
+
+@dataclass(kw_only=True, eq=False)
+class Op:
+    """The fields are the spec's entry. Two ops of one name are different ops."""
+
+    name: str
+    inputs: tuple[str, ...]
+    attributes: tuple[Attribute, ...] = ()
+    outputs: tuple[str, ...]
+    infer_meta: str
+    infer_meta_params: tuple[str, ...]
+    dtype_from: tuple[str, ...]
+    kernel_params: tuple[str, ...] | None = None  # what a plain kernel receives; by default, all
+    forward: str | None = None
+    # A backward op's own name for an argument or output of its forward op -> the forward op's name.
+    forward_names: tuple[tuple[str, str], ...] = ()
+    backward: tuple[str, ...] = ()
+    inplace: str | None = None
+    optional: tuple[str, ...] = ()
+    no_need_buffer: tuple[str, ...] = ()
+    result_fields: tuple[str, ...] = ()  # of the named tuple; by default, `outputs`
+
+    def __post_init__(self) -> None:
+        self.arguments = self.inputs + tuple(attribute.name for attribute in self.attributes)
+        self.kernel_arguments = self.arguments if self.kernel_params is None else self.kernel_params
+        self.has_float_attributes = any(attribute.is_float for attribute in self.attributes)
+        is_several = len(self.outputs) > 1
+        self.result_type = result_type(self.result_fields or self.outputs) if is_several else None
+        self.origin = BUILT_IN
+        # Oldest first, overridden ones included. Replaced whole, so readers need no lock.
+        self.kernels: tuple[Kernel, ...] = ()
+        self.forward_op: Op | None = None
+        self.gradient_ops: tuple[Op, ...] = ()
+        self.functions: dict[str, Callable[..., Array]] = {}  # by name, if they pickle by value
+        self.packed: bytes | None = None  # the pickle that it came from
+        self.retirement: str | None = None  # why it may no longer be called
+        self.revise()
+
+    def revise(self) -> None:
+        """Marks a change of meaning, which work that was put off must notice."""
+        self.revision = str(next(_revisions))  # text, which torch.compile never makes symbolic
+        _every_op[self.revision] = self
+        self.invalidate()
+
+    def invalidate(self) -> None:
+        """A thread that is planning meanwhile stores its stale result in the abandoned cache."""
+        self.traits: Traits | None = None
+        self.selections = Cache[Hashable, Selection](_MOST_SELECTIONS)
+        self.calls = Cache[Hashable, Run](MOST_BOUND_CALLS)
+
+    def check_callable(self) -> None:
+        if self.retirement:
+            raise TypeError(
+                f"{self.name}: the op was {self.retirement}; call it through its new function, "
+                "or give each definition its own __name__"
+            )
+
+    def check_revision(self, revision: str, since: str) -> None:
+        if revision != self.revision or self.retirement:
+            raise RuntimeError(
+                f"{self.name}: the op was redefined after {since}; "
+                "make the call again, or give each definition its own name"
+            )
+
+    @property
+    def kernel_table(self) -> dict[KernelKey, Kernel]:
+        return {kernel.key: kernel for kernel in newest(self.kernels).values()}
+
+    @property
+    def formula(self) -> PlannedKernel | None:
+        """The user's formula that defines it, if one does."""
+        codes = (kernel.function for kernel in self.kernels)
+        return next((code for code in codes if isinstance(code, PlannedKernel)), None)
+
+    def identity(self) -> tuple[object, ...]:
+        """Equal for two definitions of what is the same op: its signature, and its formula."""
+        types, formula = [attribute.type for attribute in self.attributes], self.formula
+        signature = self.inputs, self.kernel_arguments, types, self.outputs
+        return *signature, formula and formula.fingerprint()
+
+    def entry(self) -> dict[str, Any]:
+        """The fields, with each attribute as its name and type."""
+        entry = {field.name: getattr(self, field.name) for field in fields(self)}
+        return entry | {"attributes": [(a.name, a.type) for a in self.attributes]}
+
+    def source_of(self, name: str) -> tuple[str, bool]:
+        """For a name of this backward op: the forward op's name, and whether it is its gradient.
+
+        An attribute that the forward op lacks has the empty name.
+        """
+        forward = self.forward_op
+        assert forward
+        names = dict(self.forward_names) or {n: n for n in forward.arguments + forward.outputs}
+        if name in names and name not in self.outputs:
+            return names[name], False
+        return names.get(name.removesuffix("_grad"), ""), True
+
+    def check_attributes(self, values: Attributes) -> Attributes:
+        pairs = zip(self.attributes, values, strict=True)
+        return tuple([attribute.check(self.name, value) for attribute, value in pairs])
+
+    def result(self, outputs: Sequence[Array]) -> Array:
+        """What a call returns."""
+        return tuple.__new__(self.result_type, outputs) if self.result_type else outputs[0]
+
+    def outputs_of(self, result: Array) -> tuple[Array, ...]:
+        return result if self.result_type else (result,)
+
+
+def link(family: Iterable[Op]) -> None:
+    """Joins ops to the forward and backward ops that they name."""
+    ops = {op.name: op for op in family}
+    for op in ops.values():
+        op.forward_op = ops.get(op.forward or "", op.forward_op)
+        op.gradient_ops = tuple(ops[name] for name in op.backward)
+
+
+def op_at(revision: str, name: str = "an op") -> Op:
+    if op := _every_op.get(revision):
+        return op
+    raise RuntimeError(f"{name}: the op was redefined and is gone; make the call again")
+
+
+def invalidate_every_op() -> None:
+    for reference in _every_op.valuerefs():
+        if op := reference():
+            op.invalidate()
+
+
+def origin_of(function: Callable[..., object]) -> Origin:
+    code = function.__code__
+    return Origin(code.co_filename, code.co_firstlineno, function.__module__)

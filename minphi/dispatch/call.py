@@ -1,0 +1,118 @@
+"""The one call path: describe the operands, find the call bound to that signature, and run it."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from minphi.core.attributes import Attributes
+from minphi.core.devices import backend_name
+from minphi.core.meta import BY_VALUE, HOST
+from minphi.core.op import Array, Op, Run
+from minphi.dispatch.arguments import DEFAULT, Call, Options
+from minphi.dispatch.bind import BoundCall
+from minphi.dispatch.host_arrays import is_addressable
+from minphi.dispatch.inplace import bind_writing, check_targets
+from minphi.dispatch.instruments import instrumented, profiler
+from minphi.dispatch.libraries import (
+    KEYS,
+    ArrayLibrary,
+    deciding_library,
+    library_for,
+    library_of,
+    metas_of,
+)
+from minphi.dispatch.prepare import prepare
+from minphi.dispatch.streams import StreamScope, on_stream_of
+from minphi.infermeta import traits
+
+
+def dispatch(
+    op: Op, operands: tuple[Array, ...], attributes: Attributes = (), options: Options | None = None
+) -> Array:
+    """The attributes must have been checked, or k=2.0 would find the call bound for k=2."""
+    key: list[Hashable] = [
+        _attribute_key(op, attributes) if op.has_float_attributes else attributes,
+        options,
+        profiler.observer,
+    ]
+    try:
+        for operand in operands:
+            key.append(KEYS[type(operand)](operand))
+    except KeyError:
+        key.append(None)
+    calls = op.calls
+    try:
+        if (run := calls.get(signature := tuple(key))) is None:
+            run = _bind(Call(op, operands, attributes, options or DEFAULT))
+            if None not in key[3:]:
+                calls.add(signature, run)
+        return run(operands, attributes)
+    except MemoryError as error:
+        if str(error).startswith(f"{op.name}:"):
+            raise
+        kind = type(error) if type(error).__module__.startswith("minphi") else MemoryError
+        raise kind(f"{op.name}: {error}; free some tensors, or split the call") from None
+
+
+def _attribute_key(op: Op, values: Attributes) -> Hashable:
+    """A float counts only if a shape rule reads it, and then by its text, so 0.0 is not -0.0."""
+    read = traits(op).read
+    return tuple(
+        [
+            (repr(value) if attribute.name in read else None) if attribute.is_float else value
+            for attribute, value in zip(op.attributes, values, strict=True)
+        ]
+    )
+
+
+def _bind(call: Call) -> Run:
+    """The result is kept, so it must not refer to this call's operands."""
+    call.op.check_callable()
+    options = call.options
+    if options.inplace or options.has_out:
+        check_targets(call)
+    home = (options.like and library_for(options.like)) or deciding_library(call.operands)
+    return (not options.is_inner and home.intercept(call)) or bind_arrays(call, home)
+
+
+def bind_arrays(call: Call, home: ArrayLibrary) -> Run:
+    """Binds the kernel itself, with `home` allocating the results and choosing the stream."""
+    libraries = list(map(library_of, call.operands))
+    for library, operand in zip(libraries, call.operands, strict=True):
+        if not library.is_plain(operand) or (library is not home and library.records_ops(operand)):
+            return bind_importing(call, home)
+    metas = metas_of(call)
+    devices = {meta.device for meta in metas if meta} - {HOST, BY_VALUE}
+    for library, meta in zip(libraries, metas, strict=True) if devices else ():
+        is_ordered = library is home or (call.options.is_inner and not library.is_foreign)
+        if meta and meta.device in devices and not is_ordered:
+            return bind_importing(call, home)
+
+    plan = prepare(call.op, metas, call.attributes, call.options)
+    if call.options.inplace or call.options.has_out:
+        run = bind_writing(call, plan, metas, libraries, home)
+    else:
+        run = BoundCall(plan).on(libraries, home, {})
+    run = instrumented(run, call, plan, metas)
+    for device in devices:
+        if backend_name(device) == "GPU":
+            run = on_stream_of(home, device, run, plan.kernel.is_elementwise and plan.is_direct)
+    return run
+
+
+def bind_importing(call: Call, home: ArrayLibrary) -> Run:
+    """For operands that a kernel cannot take as they are, or that lie on several streams."""
+    op, labels, targets = call.op, call.labels, call.targets
+    options = call.options._replace(like=home.array_type, is_inner=True)
+
+    def run(operands: Sequence[Array], attributes: Attributes) -> Array:
+        check_targets(given := Call(op, tuple(operands), attributes, options))
+        with StreamScope(operands, labels, home) as scope:
+            result = dispatch(op, tuple(scope.operands), attributes, options)
+        for target in targets:
+            array = operands[target.position]
+            if isinstance(array, np.ndarray) and not is_addressable(array):
+                array[...] = scope.operands[target.position]
+        return given.with_targets(result) if targets else result
+
+    return run

@@ -1,0 +1,1 @@
+"""Other libraries' arrays. Each library's module is imported when its first array appears."""

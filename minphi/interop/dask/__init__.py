@@ -1,0 +1,1 @@
+"""Dask: a call as a graph of calls on blocks."""

@@ -1,0 +1,85 @@
+"""What all other libraries' arrays share: they are imported as Tensors over the same memory."""
+
+from collections.abc import Iterable, Sequence
+
+from minphi.backends.cuda.install import gpu_backend
+from minphi.core.backend import is_writeable
+from minphi.core.errors import DeviceError
+from minphi.core.meta import HOST, TensorMeta
+from minphi.core.op import Array
+from minphi.dispatch.libraries import ArrayLibrary, ExternalArray, Imported
+from minphi.dispatch.streams import StreamScope
+from minphi.eager.tensor import Tensor
+
+
+class ForeignLibrary(ArrayLibrary):
+    is_foreign = True
+
+    def wrap(self, tensor: Tensor) -> Array:
+        """The library's own array over the tensor's memory."""
+        raise NotImplementedError
+
+    def imported(self, array: Array, where: str) -> Imported:
+        meta = self.describe(array, where)
+        tensor = Tensor(meta, self.buffer_reader(meta)(array))
+        tensor._external = ExternalArray(self, array)
+        current = None if meta.device == HOST else self.stream(meta.device)
+        return Imported(tensor, current() if current else None)
+
+    def plain(self, array: Array, where: str) -> Tensor:
+        """Our stream first waits for the work that the owner has queued."""
+        tensor: Tensor
+        tensor, stream, _ = self.imported(array, where)
+        if stream is None or (backend := gpu_backend(tensor.device)).is_current(stream):
+            return tensor
+        if backend.stream(stream).is_capturing():
+            raise DeviceError(f"{where} is on a stream under graph capture; call ops on it directly")
+        backend.follow(stream)
+        tensor._share()
+        return tensor
+
+
+def strided_as(meta: TensorMeta, pointer: int, byte_strides: Iterable[int], where: str) -> TensorMeta:
+    itemsize = meta.dtype.itemsize
+    if any(step % itemsize for step in (pointer, *byte_strides)):
+        raise TypeError(f"{where} has {meta.dtype} elements at unaligned addresses; pass a copy")
+    return meta._replace(strides=tuple(step // itemsize for step in byte_strides))
+
+
+class FunctionScope(StreamScope):
+    """For a whole function of Tensors, whose results go back as its arguments' kind of array."""
+
+    def __init__(
+        self, given: Sequence[Array], names: Iterable[str], earlier: "FunctionScope | None" = None
+    ) -> None:
+        """The function may also use Tensors that it captured, or that an `earlier` one left."""
+        super().__init__(given, names)
+        self._given = given
+        if earlier:
+            self.libraries |= earlier.libraries
+            for device, streams in earlier.streams.items():
+                self.streams.setdefault(device, set()).update(streams)
+            self.must_finish |= earlier.must_finish
+        for device in self.libraries:
+            self.include(device, None)
+
+    def handed_back(self, result: Array) -> Array:
+        """A result as the caller's kind of array. Call it before the scope ends."""
+        for given, operand in zip(self._given, self.operands, strict=True):
+            if operand is result:
+                return given
+        return self.as_kind(result, self.libraries.get(getattr(result, "device", "")))
+
+    def as_kind(self, result: Array, library: ArrayLibrary | None) -> Array:
+        if type(result) is not Tensor:
+            return result
+        if isinstance(library, ForeignLibrary) and library.array_type is not Tensor:
+            is_locked = not is_writeable(result._buffer)  # which the library's arrays cannot be
+            return library.wrap(result._as(result.device, result.dtype, copy=is_locked))
+        if result.device in self.streams and self.libraries[result.device].stream(result.device):
+            result._share()  # since its memory is from that library's stream
+        return result
+
+    def forget_arrays(self) -> None:
+        """So that it can be kept as an `earlier` scope."""
+        self._given, self.operands = (), []

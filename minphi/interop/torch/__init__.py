@@ -1,0 +1,1 @@
+"""PyTorch: its tensors, its autograd and its tracers."""

@@ -1,0 +1,86 @@
+"""PyTorch: whether a call goes through autograd, `torch.library`, or straight to a kernel."""
+
+from collections.abc import Sequence
+
+import torch
+
+from minphi.core.attributes import Attributes
+from minphi.core.op import Array, Run
+from minphi.dispatch.arguments import Call
+from minphi.dispatch.call import bind_arrays, bind_importing, dispatch
+from minphi.dispatch.inplace import check_apart, check_fit
+from minphi.dispatch.libraries import metas_of
+from minphi.interop.torch import private
+from minphi.interop.torch.arrays import TorchArrays, has_tangent, is_abstract
+from minphi.interop.torch.autograd import recipe_for, recording
+from minphi.interop.torch.operator import call_operator
+
+
+class _Torch(TorchArrays):
+    def intercept(self, call: Call) -> Run | None:
+        tensors = [operand for operand in call.operands if isinstance(operand, torch.Tensor)]
+        is_recorded = torch.is_grad_enabled() and any([t.requires_grad for t in tensors])
+        is_plain, is_traced = all(map(self.is_plain, tensors)), False
+        if not is_plain:  # and then the call has no key, so what is returned here runs only once
+            _refuse_transforms(call.op.name, tensors)
+            is_traced = bool(private.dispatch_modes()) or any(map(is_abstract, tensors))
+        elif not is_recorded:
+            return None
+        if targets := [call.operands[target.position] for target in call.targets]:
+            if not all(isinstance(target, torch.Tensor) for target in targets):
+                return bind_importing(call, self)  # which refuses whatever torch is following
+            if is_recorded or is_traced or any(target.is_neg() for target in targets):
+                return _copying_in(call, is_recorded, is_traced)
+        run = (lambda *_: call_operator(call)) if is_traced else bind_arrays(call, self)
+        return recording(call, run, is_plain) if is_recorded else run
+
+
+def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
+    """The results are computed apart, and `copy_` tells autograd or a tracer of the write."""
+    op, options, targets = call.op, call.options, call.targets
+    recipe = recipe_for(call) if is_recorded else None
+
+    def run(operands: Sequence[Array], attributes: Attributes) -> Array:
+        call = Call(op, tuple(operands), attributes, options)
+        arrays = [operands[target.position] for target in targets]
+        for target, array in zip(targets, arrays, strict=True):
+            TORCH.check_target(array, target)
+            if is_recorded and array.is_leaf and array.requires_grad:
+                problem = "is a leaf tensor that requires grad"
+                raise target.error(RuntimeError, problem, "update it under torch.no_grad()")
+        if len(targets) > 1 and not is_traced:
+            check_apart(targets, arrays)
+        apart = call.out_of_place()
+        if recipe:
+            inputs = recipe.apart_from_targets(call, _shares_memory, torch.clone)
+            apart = apart._replace(operands=tuple(inputs))
+        result = dispatch(*apart._replace(options=apart.options._replace(like=torch.Tensor)))
+        outputs = op.outputs_of(result)
+        results = tuple([None if one is None else TORCH.describe(one, "") for one in outputs])
+        check_fit(call, metas_of(call), results)
+        for target, array in zip(targets, arrays, strict=True):
+            array.copy_(outputs[target.output])
+        return call.with_targets(result)
+
+    return run
+
+
+def _shares_memory(value: Array, target: Array) -> bool:
+    return isinstance(value, torch.Tensor) and private.base_of(value) is private.base_of(target)
+
+
+def _refuse_transforms(name: str, tensors: list[Array]) -> None:
+    if private.is_transforming() or any(map(private.is_legacy_batched, tensors)):
+        raise NotImplementedError(
+            f"{name}: torch.func and batched gradients are not supported; "
+            "use torch.autograd, and broadcast in place of vmap"
+        )
+    if private.is_jit_tracing():
+        raise NotImplementedError(f"{name}: torch.jit.trace is not supported; use torch.compile")
+    if any(map(has_tangent, tensors)):
+        raise NotImplementedError(
+            f"{name}: forward-mode gradients are not supported; use backward()"
+        )
+
+
+TORCH = _Torch()

@@ -1,0 +1,163 @@
+"""Every op as one `torch.library` operator, which is what PyTorch's tracers put in a graph.
+
+One operator serves them all, so an op that is defined or redefined later needs no registration.
+"""
+
+import hashlib
+import json
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from minphi.core.cache import Cache
+from minphi.core.factory import KernelFactory
+from minphi.core.op import Array, Op
+from minphi.dispatch.arguments import Call, Options
+from minphi.dispatch.call import dispatch
+from minphi.dispatch.libraries import metas_of, plain_operand
+from minphi.dispatch.prepare import Plan, prepare
+from minphi.infermeta import is_elementwise
+from minphi.interop.torch import private
+from minphi.interop.torch.arrays import TORCH_DTYPES
+
+_traced = Cache[str, Op](4096)  # the op behind each digest that this process has put in a graph
+_STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.0}
+_library = torch.library.Library("minphi", "DEF")
+# `form` is JSON: the op, and its arguments, where {"tensor": n} and {"size": n} index the lists.
+_library.define(
+    "call(Tensor[] tensors, SymInt[] sizes, str form) -> Tensor[]",
+    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+)
+
+
+def call_operator(call: Call) -> Array:
+    """Runs an out-of-place call by way of PyTorch's dispatcher."""
+    op, options, tensors, sizes = call.op, call.options, list[Array](), list[Array]()
+    call = call._replace(operands=tuple(map(_as_argument, call.operands, call.labels)))
+    if any(isinstance(operand, torch.SymFloat) for operand in call.operands):
+        call = call._replace(operands=_without_symbolic_floats(call))
+    _traced.add(digest := _digest(op, op.revision), op)
+    parts = op.name, call.operands, call.attributes, options.wanted, op.no_need_buffer
+    form = json.dumps(_encoded((*parts, options.order, digest), tensors, sizes))
+    results = iter(torch.ops.minphi.call(tensors, sizes, form))
+    if not op.result_type:
+        return next(results)
+    return op.result([meta and next(results) for meta in _plan(call).outputs])
+
+
+def _kernel(tensors: list[Array], sizes: list[Array], form: str) -> list[Array]:
+    with torch.no_grad():
+        return _present(dispatch(*_call_of(tensors, sizes, form, is_inner=True)))
+
+
+def _with_autograd(tensors: list[Array], sizes: list[Array], form: str) -> list[Array]:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return _present(dispatch(*_call_of(tensors, sizes, form)))
+    with private.below_autograd():
+        results: list[Array] = torch.ops.minphi.call(tensors, sizes, form)
+    return results
+
+
+@lru_cache(maxsize=4096)
+def _digest(op: Op, revision: str) -> str:
+    """The same in every process, as torch's compile cache needs it to be."""
+    return hashlib.sha256(repr((op.name, op.identity())).encode()).hexdigest()[:16]
+
+
+def _op_of(name: str, digest: str | None) -> Op:
+    """A graph from another process knows its op by name. One from here runs no later op."""
+    op = _traced.get(digest or "") or KernelFactory.op(name)
+    if op.retirement and name in KernelFactory:
+        newer = KernelFactory.op(name)
+        return newer if _digest(newer, newer.revision) == digest else op
+    return op
+
+
+def _as_argument(operand: Array, where: str) -> Array:
+    if isinstance(operand, torch.Tensor | torch.SymInt | torch.SymFloat | None):
+        return operand
+    plain = plain_operand(operand, where)
+    if isinstance(plain, np.ndarray):
+        return torch.tensor(plain.tolist(), dtype=TORCH_DTYPES[plain.dtype]).reshape(plain.shape)
+    if not isinstance(plain, int | float):
+        raise TypeError(
+            f"{where} is a {type(operand).__name__}, which torch cannot trace; pass a torch tensor"
+        )
+    return plain
+
+
+def _without_symbolic_floats(call: Call) -> tuple[Array, ...]:
+    """A 0-d tensor serves every value, where it computes the same. Otherwise the value is fixed."""
+    plan = _plan(call)
+    ranked = [meta for meta in plan.inputs if meta and meta.shape]
+    is_alike = plan.kernel.is_elementwise and is_elementwise(call.op) and ranked
+
+    def fixed(value: Array) -> Array:
+        return (
+            torch.ones((), dtype=torch.float64, device="cpu") * value if is_alike else float(value)
+        )
+
+    return tuple(fixed(one) if isinstance(one, torch.SymFloat) else one for one in call.operands)
+
+
+def _encoded(value: Array, tensors: list[Array], sizes: list[Array]) -> Array:
+    if isinstance(value, tuple):
+        return [_encoded(item, tensors, sizes) for item in value]
+    if isinstance(value, torch.Tensor | torch.SymInt):
+        kind, items = ("tensor", tensors) if isinstance(value, torch.Tensor) else ("size", sizes)
+        items.append(value)
+        return {kind: len(items) - 1}
+    return value.name if isinstance(value, np.dtype) else value
+
+
+def _decoded(value: Array, tensors: list[Array], sizes: list[Array]) -> Array:
+    if type(value) is list:
+        return tuple([_decoded(item, tensors, sizes) for item in value])
+    if type(value) is dict:
+        return tensors[value["tensor"]] if "tensor" in value else sizes[value["size"]]
+    return value
+
+
+def _call_of(tensors: list[Array], sizes: list[Array], form: str, is_inner: bool = False) -> Call:
+    # A form that was saved before `order` and the digest existed ends without them.
+    parts = (*_decoded(_parsed(form), tensors, sizes or []), None, None)
+    name, operands, attributes, wanted, unread, order, digest = parts[:7]
+    op = _op_of(name, digest)
+    counts = len(op.inputs), len(op.attributes)
+    if op.retirement or unread != op.no_need_buffer or (len(operands), len(attributes)) != counts:
+        raise RuntimeError(f"{name}: the op was redefined after it was traced; compile again")
+    options = Options(wanted, order=order, like=torch.Tensor, is_inner=is_inner)
+    return Call(op, operands, op.check_attributes(attributes), options)
+
+
+_parsed = lru_cache(maxsize=4096)(json.loads)
+
+
+def _plan(call: Call) -> Plan:
+    """By the op's own shape rule, which runs on symbolic sizes as it does on integers."""
+    operands = tuple(_STAND_INS.get(type(value), value) for value in call.operands)
+    inputs = metas_of(call._replace(operands=operands))
+    try:
+        return prepare(call.op, inputs, call.attributes, call.options)
+    except TypeError:  # perhaps a user's rule that needs integers, which fixes the shapes
+        inputs = tuple(meta and meta._replace(shape=tuple(map(int, meta.shape))) for meta in inputs)
+        return prepare(call.op, inputs, call.attributes, call.options)
+
+
+def _fake(tensors: list[Array], sizes: list[Array], form: str) -> list[Array]:
+    home = max(tensors, key=lambda tensor: not tensor.is_cpu)
+    return [
+        home.new_empty_strided(meta.shape, meta.strides, dtype=TORCH_DTYPES[meta.dtype])
+        for meta in _plan(_call_of(tensors, sizes, form)).outputs
+        if meta
+    ]
+
+
+def _present(result: Array) -> list[Array]:
+    return [one for one in result if one is not None] if isinstance(result, tuple) else [result]
+
+
+_library.impl("call", _kernel, "CompositeExplicitAutograd")
+_library.impl("call", _with_autograd, "Autograd")
+torch.library.register_fake("minphi::call", _fake, lib=_library)

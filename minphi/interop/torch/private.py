@@ -1,0 +1,60 @@
+"""Every use of PyTorch's private API. Each is either much quicker than the public one, or has none."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.autograd import forward_ad
+
+from minphi.core.op import Array
+
+_C = torch._C
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+is_legacy_batched: Callable[[Array], bool] = _C._functorch.is_legacy_batchedtensor
+is_wrapped: Callable[[Array], bool] = _C._functorch.is_functorch_wrapped_tensor
+below_autograd = _C._AutoDispatchBelowAutograd
+is_zero_tensor: Callable[[Array], bool] = torch.Tensor._is_zerotensor
+_grad_enabled = torch.is_grad_enabled
+
+
+def tensor_key(tensor: Array) -> tuple[object, ...] | None:
+    """All that a bound call depends on; None if a tracer is on, or its memory is not its values.
+
+    It is here, and in one piece, because each function call would show in every op's time.
+    """
+    if dispatch_modes() or is_transforming() or is_jit_tracing() or forward_ad._current_level >= 0:
+        return None
+    try:
+        if tensor.is_neg() or not tensor.data_ptr():
+            return None
+        device, is_recorded = tensor.is_cpu or tensor.device, tensor.requires_grad and _grad_enabled()
+        return tensor.shape, tensor.stride(), tensor.dtype, device, is_recorded
+    except RuntimeError:  # it is sparse or nested
+        return None
+
+
+def version(tensor: Array) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def base_of(tensor: Array) -> Array:
+    return tensor if tensor._base is None else tensor._base
+
+
+def stream_reader(index: int) -> Callable[[], int]:
+    """The public `current_stream` builds an object, which takes as long as a launch."""
+    return partial(_C._cuda_getCurrentRawStream, index)
+
+
+def quick_empty(device_type: str) -> Callable[..., Array]:
+    """What compiled code allocates with. It takes half the time, but knows only the current GPU."""
+    allocate: Callable[..., Array] = getattr(_C._dynamo.guards, f"_empty_strided_{device_type}")
+    return allocate
+
+
+def quick_apply(function: type) -> Callable[..., Array]:
+    """`function.apply` without its handling of `torch.func`, for when no transform is active."""
+    apply: Callable[..., Array] = super(torch.autograd.Function, function).apply
+    return apply
