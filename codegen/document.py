@@ -7,7 +7,7 @@ import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import yaml
 
@@ -22,7 +22,7 @@ _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels; flatten it"
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-class Fault(ValueError):
+class BadNode(ValueError):
     """A fault at some value of the document, raised where the file and op are not known."""
 
     def __init__(self, where: object, message: str) -> None:
@@ -34,18 +34,16 @@ class Text(str):
     line: int
 
 
-class Items(list[Any]):
+class Items(list["Node"]):
     line: int
 
 
-class Fields(dict[str, Any]):
+class Fields(dict[str, "Node"]):
     line: int
     repeated: Text | None = None  # a key given twice, for the reader to report with its op's name
 
 
-class _Size(NamedTuple):
-    values: int
-    characters: int
+Node: TypeAlias = Text | Items | Fields
 
 
 def read_text(path: Path) -> str:
@@ -64,10 +62,10 @@ def read_text(path: Path) -> str:
         raise SpecError(f"{path}:{line}: not UTF-8 text; save it as UTF-8") from None
 
 
-def parse_document(text: str, filename: str) -> Any:
+def parse_document(text: str, filename: str) -> Node | None:
     try:
         return _Reader(yaml.parse(text, _LOADER)).document()
-    except Fault as fault:
+    except BadNode as fault:
         raise SpecError(f"{filename}:{fault.line}: {fault}") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -85,32 +83,28 @@ def parse_document(text: str, filename: str) -> Any:
 class _Reader:
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
-        self._anchors: dict[str, tuple[Any, _Size]] = {}
-        self._size = _Size(0, 0)
+        self._anchors: dict[str, tuple[Node, int, int]] = {}  # with its values and characters
+        self._values = self._chars = 0
 
-    def document(self) -> Any:
-        documents = [
-            self._value(next(self._events), 1)
-            for event in self._events
-            if isinstance(event, yaml.DocumentStartEvent)
-        ]
-        first, *others = [document for document in documents if document != ""] or [None]
-        if others:
-            raise Fault(others[0], "a second YAML document starts here; remove the `---`")
-        return first
+    def document(self) -> Node | None:
+        starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
+        documents = [value for _ in starts if (value := self._value(next(self._events), 1)) != ""]
+        if len(documents) > 1:
+            raise BadNode(documents[1], "a second YAML document starts here; remove the `---`")
+        return documents[0] if documents else None
 
-    def _value(self, event: Any, depth: int) -> Any:
-        line, before = event.start_mark.line + 1, self._size
+    def _value(self, event: Any, depth: int) -> Node:
+        line, values, characters = event.start_mark.line + 1, self._values, self._chars
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise Fault(line, f"the alias *{event.anchor} has no anchor; define it above")
-            value, size = self._anchors[str(event.anchor)]
+                raise BadNode(line, f"the alias *{event.anchor} has no anchor; define it above")
+            value, *size = self._anchors[str(event.anchor)]
             self._count(line, *size)
             return value
         if event.tag not in (None, "!", "tag:yaml.org,2002:str"):
-            raise Fault(line, f"the tag {event.tag!r} is not allowed; remove it")
+            raise BadNode(line, f"the tag {event.tag!r} is not allowed; remove it")
         if depth > MAX_DEPTH:
-            raise Fault(line, _TOO_DEEP)
+            raise BadNode(line, _TOO_DEEP)
 
         self._count(line, 1, len(getattr(event, "value", "")))
         if isinstance(event, yaml.ScalarEvent):
@@ -121,29 +115,28 @@ class _Reader:
                 value = _fields(value)
         value.line = line
         if event.anchor:
-            size = _Size(*(now - then for now, then in zip(self._size, before, strict=True)))
-            self._anchors[event.anchor] = value, size
+            self._anchors[event.anchor] = value, self._values - values, self._chars - characters
         return value
 
-    def _children(self, depth: int) -> Iterator[Any]:
+    def _children(self, depth: int) -> Iterator[Node]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._value(event, depth + 1)
 
     def _count(self, line: int, values: int, characters: int) -> None:
-        self._size = _Size(self._size.values + values, self._size.characters + characters)
-        if self._size.values > MAX_VALUES or self._size.characters > MAX_CHARACTERS:
-            raise Fault(
+        self._values, self._chars = self._values + values, self._chars + characters
+        if self._values > MAX_VALUES or self._chars > MAX_CHARACTERS:
+            raise BadNode(
                 line,
                 f"with its aliases expanded, the spec passes the limit of {MAX_VALUES:,} values "
                 f"or {MAX_CHARACTERS:,} characters; split it, or use fewer aliases",
             )
 
 
-def _fields(items: list[Any]) -> Fields:
-    fields, merged = Fields(), list[Any]()
+def _fields(items: Items) -> Fields:
+    fields, merged = Fields(), Items()
     for key, value in zip(items[::2], items[1::2], strict=True):
         if not isinstance(key, Text):
-            raise Fault(key, "a key is a list or a mapping; use a name")
+            raise BadNode(key, "a key is a list or a mapping; use a name")
         if key == "<<":
             merged += value if isinstance(value, Items) else [value]
         elif key in fields:
@@ -152,6 +145,6 @@ def _fields(items: list[Any]) -> Fields:
             fields[key] = value
     for source in merged:
         if not isinstance(source, Fields):
-            raise Fault(source, "`<<` merges only mappings; point it at one")
+            raise BadNode(source, "`<<` merges only mappings; point it at one")
         fields |= {key: value for key, value in source.items() if key not in fields}
     return fields

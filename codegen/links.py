@@ -16,9 +16,8 @@ def link(entries: Iterable[OpSpec]) -> tuple[OpSpec, ...]:
         for name in op.functions:
             if (first := owners.setdefault(name, op)) is not op:
                 place = f"{first.file}:{first.lines['']}"
-                raise op.error(
-                    "", f"duplicate op: {name} is already defined at {place}; rename one"
-                )
+                message = f"duplicate op: {name} is already defined at {place}; rename one"
+                raise op.error("", message)
     ops = {op.name: op for op in entries}
     for op in entries:
         if op.forward:
@@ -33,8 +32,7 @@ def link(entries: Iterable[OpSpec]) -> tuple[OpSpec, ...]:
 
 def forward_names(op: OpSpec, forward: OpSpec) -> dict[str, str]:
     """A backward op's name for each argument and output of its forward op -> that op's own."""
-    assert op.forward
-    restated = op.forward if op.forward.arguments else forward
+    restated = op.forward if op.forward and op.forward.arguments else forward
     theirs, ours = ([*(a.name for a in e.arguments), *e.outputs] for e in (forward, restated))
     return dict(zip(ours, theirs, strict=True))
 
@@ -56,10 +54,8 @@ def _check_backward(op: OpSpec, ops: dict[str, OpSpec]) -> None:
 
 
 def _check_gradient(op: OpSpec, forward: OpSpec) -> None:
-    assert op.forward
-    arguments, outputs = op.forward.arguments, op.forward.outputs
-    if not arguments:
-        arguments, outputs = forward.arguments, forward.outputs
+    stated = op.forward if op.forward and op.forward.arguments else forward
+    arguments, outputs = stated.arguments, stated.outputs
     own = [a.name for a in forward.arguments] + list(forward.outputs)
     restated = [a.name for a in arguments] + list(outputs)
     if (
@@ -87,12 +83,9 @@ def _check_gradient(op: OpSpec, forward: OpSpec) -> None:
     if not set(gradients) & set(op.inputs):
         raise op.error("args", f"it takes no output's gradient; add Tensor {gradients[0]}")
     known = [f"{a.name}_grad" for a in arguments if a.type == "Tensor"]
-    for name in op.outputs:
-        if name not in known:
-            hint = suggest(name, known)
-            raise op.error(
-                "output", f"{name!r} is the gradient of no input of {forward.name}; {hint}"
-            )
+    for name in (name for name in op.outputs if name not in known):
+        hint = suggest(name, known)
+        raise op.error("output", f"{name!r} is the gradient of no input of {forward.name}; {hint}")
 
 
 def _types(arguments: Sequence[Argument]) -> list[str]:

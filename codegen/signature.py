@@ -114,10 +114,9 @@ def _parse_argument(text: str) -> Argument:
     kind, name, default = match["type"], identifier(match["name"]), match["default"]
     kind = "int[]" if kind == "int64_t[]" else kind
     if kind not in ARGUMENT_TYPES:
-        hint = "pass each tensor as its own argument" if kind == "Tensor[]" else ""
-        raise ValueError(
-            f"{name} has unknown type {kind!r}; {hint or suggest(kind, ARGUMENT_TYPES)}"
-        )
+        is_list = kind == "Tensor[]"
+        hint = "pass each tensor as its own argument" if is_list else suggest(kind, ARGUMENT_TYPES)
+        raise ValueError(f"{name} has unknown type {kind!r}; {hint}")
     if default is None:
         return Argument(kind, name)
     try:

@@ -1,11 +1,11 @@
 """Turns each entry of a spec into a frozen record, checking what can be checked of it alone."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from .document import Fault, Fields, Items, Text, parse_document
+from .document import BadNode, Fields, Items, Node, Text, parse_document
 from .errors import SpecError
 from .signature import (
     Argument,
@@ -26,6 +26,7 @@ _RESERVED = ("Array", "Operand", "Sequence", "DTypeLike", "int", "float", "bool"
 _IMPORT_PATH = r"\w+(\.\w+)*:\w+(\.\w+)*"
 
 T = TypeVar("T")
+Value = Node | None  # of a key that may be absent
 
 
 @dataclass(frozen=True)
@@ -85,15 +86,14 @@ class OpSpec:
 
 def parse_entries(text: str, filename: str) -> list[OpSpec]:
     entries = parse_document(text, filename)
-    for stray in entries if isinstance(entries, Items) and entries else [entries]:
-        if not isinstance(stray, Fields) or stray is entries:
-            line = getattr(stray, "line", 1)
-            raise SpecError(f"{filename}:{line}: not a list of ops; start each with `- op : name`")
     ops = []
-    for entry in entries:
+    for entry in entries if isinstance(entries, Items) and entries else [entries]:
+        if not isinstance(entry, Fields) or entry is entries:
+            line = getattr(entry, "line", 1)
+            raise SpecError(f"{filename}:{line}: not a list of ops; start each with `- op : name`")
         try:
             ops.append(_parse_entry(entry, filename))
-        except Fault as fault:
+        except BadNode as fault:
             name = entry.get("op", entry.get("backward_op", "an entry"))
             shown = name[:200] if isinstance(name, str) and name.isprintable() else "an entry"
             raise SpecError(f"{filename}:{fault.line or entry.line}: {shown}: {fault}") from None
@@ -103,12 +103,12 @@ def parse_entries(text: str, filename: str) -> list[OpSpec]:
 def _parse_entry(entry: Fields, filename: str) -> OpSpec:
     kind = "backward_op" if "backward_op" in entry else "op"
     required = [kind, "args", "output", "infer_meta", *["forward"] * (kind != "op")]
-    _check_keys(entry, "the entry", _ENTRY_KEYS, required)
+    _mapping(entry, "the entry", _ENTRY_KEYS, required)
     if ("op" if kind != "op" else "forward") in entry:
-        raise Fault(entry, "use either `op`, or `backward_op` with `forward`")
+        raise BadNode(entry, "use either `op`, or `backward_op` with `forward`")
     name = _parsed(identifier, entry[kind])
     if name in _RESERVED:
-        raise Fault(entry[kind], f"{name!r} is reserved; choose another name")
+        raise BadNode(entry[kind], f"{name!r} is reserved; choose another name")
 
     arguments = _parsed(parse_arguments, entry["args"])
     outputs = _parsed(parse_outputs, _joined(entry["output"]))
@@ -116,13 +116,13 @@ def _parse_entry(entry: Fields, filename: str) -> OpSpec:
     tensors, every = [a.name for a in arguments if a.type == "Tensor"], [*names, *outputs]
     for repeated in (n for n in every if every.count(n) > 1):
         where = entry["output" if repeated in outputs else "args"]
-        raise Fault(where, f"{repeated!r} names two arguments or outputs; rename one")
+        raise BadNode(where, f"{repeated!r} names two arguments or outputs; rename one")
 
-    infer_meta, kernel = entry["infer_meta"], entry.get("kernel") or Fields()
-    _check_keys(infer_meta, "infer_meta", ("func", "param"), required=("func",))
-    _check_keys(kernel, "kernel", ("func", "param", "data_type"))
+    infer_meta = _mapping(entry["infer_meta"], "infer_meta", ("func", "param"), required=("func",))
+    kernel = _mapping(entry.get("kernel") or Fields(), "kernel", ("func", "param", "data_type"))
     optional = _names_among(entry.get("optional"), [*tensors, *outputs], "optional")
-    register = entry.get("register") or []
+    register = entry.get("register") or Items()
+    rows = register if isinstance(register, Items) else [register]
     return OpSpec(
         name=name,
         file=filename,
@@ -134,11 +134,7 @@ def _parse_entry(entry: Fields, filename: str) -> OpSpec:
         infer_meta_params=_names_among(infer_meta.get("param"), names, "param") or tuple(names),
         dtype_from=_dtype_from(kernel.get("data_type"), tensors, optional),
         kernel_params=_names_among(kernel.get("param"), names, "param") or None,
-        registrations=tuple(
-            registration
-            for item in (register if isinstance(register, list) else [register])
-            for registration in _parse_registration(item)
-        ),
+        registrations=tuple(one for row in rows for one in _parse_registration(row)),
         forward=Forward(*_parsed(parse_forward, entry["forward"])) if kind != "op" else None,
         backward=tuple(_parsed(identifier, item) for item in _as_list(entry.get("backward"))),
         inplace=_inplace_target(entry.get("inplace"), tensors, outputs),
@@ -151,17 +147,17 @@ def _rule_name(text: str) -> str:
     return str(text) if re.fullmatch(_IMPORT_PATH, text) else identifier(text)
 
 
-def _dtype_from(value: Any, tensors: list[str], optional: Collection[str]) -> tuple[str, ...]:
+def _dtype_from(value: Value, tensors: list[str], optional: Collection[str]) -> tuple[str, ...]:
     """`a, b` promotes both. `a > b` prefers a, so it is the first that is sure to be there."""
     is_preference = isinstance(value, Text) and ">" in value
-    names = _names_among(_as_list(value, ">") if is_preference else value, tensors, "data_type")
+    names = _names_among(value, tensors, "data_type", ">" if is_preference else ",")
     sure = [name for name in names or tensors if name not in optional]
     if not sure:
-        raise Fault(value, "data_type needs a tensor that is not optional; name one")
+        raise BadNode(value, "data_type needs a tensor that is not optional; name one")
     return (sure[0],) if is_preference or not names else names
 
 
-def _inplace_target(value: Any, tensors: list[str], outputs: tuple[str, ...]) -> str | None:
+def _inplace_target(value: Value, tensors: list[str], outputs: tuple[str, ...]) -> str | None:
     """Only an op with one output gets an in-place form."""
     if not value:
         return None
@@ -169,73 +165,74 @@ def _inplace_target(value: Any, tensors: list[str], outputs: tuple[str, ...]) ->
     for pair in pairs:
         for name, known in zip(pair, (tensors, outputs), strict=True):
             if name not in known:
-                raise Fault(value, f"unknown name {name!r} in inplace; {suggest(name, known)}")
+                raise BadNode(value, f"unknown name {name!r} in inplace; {suggest(name, known)}")
     return pairs[0][0] if len(outputs) == 1 else None
 
 
-def _parse_registration(item: Any) -> list[Registration]:
+def _parse_registration(node: Node) -> list[Registration]:
     required = ("backend", "dtypes", "impl")
-    _check_keys(item, "register", (*required, "layout"), required)
-    impl = _parsed(str.strip, item["impl"])
+    item = _mapping(node, "register", (*required, "layout"), required)
+    impl = _parsed(str.strip, node := item["impl"])
     if not re.fullmatch(_IMPORT_PATH, impl):
-        raise Fault(item["impl"], f"impl {impl!r:.80} is no import path; write package.module:name")
+        raise BadNode(node, f"impl {impl!r:.80} is no import path; write package.module:name")
     layout = _parsed(identifier, item["layout"]).upper() if "layout" in item else "ALL_LAYOUT"
     backends, dtypes = (
         dict.fromkeys(_parsed(identifier, name).lower() for name in _as_list(item[key]))
         for key in ("backend", "dtypes")
     )
     if not (backends and dtypes):
-        raise Fault(item, "register lists no backend or no dtypes; name at least one of each")
+        raise BadNode(item, "register lists no backend or no dtypes; name at least one of each")
     return [Registration(name.upper(), layout, tuple(dtypes), impl, item.line) for name in backends]
 
 
-def _check_keys(
-    fields: Any, where: str, allowed: Collection[str], required: Collection[str] = ()
-) -> None:
+def _mapping(
+    fields: Node, where: str, allowed: Collection[str], required: Collection[str] = ()
+) -> Fields:
     if not isinstance(fields, Fields):
-        raise Fault(fields, f"{where} is not a mapping; give it the keys {', '.join(allowed)}")
-    if fields.repeated:
-        raise Fault(fields.repeated, f"duplicate key {fields.repeated!r:.80} in {where}; keep one")
+        raise BadNode(fields, f"{where} is not a mapping; give it the keys {', '.join(allowed)}")
+    if repeated := fields.repeated:
+        raise BadNode(repeated, f"duplicate key {repeated!r:.80} in {where}; keep one")
     for key in fields:
         if key not in allowed:
             hint = suggest(key, allowed)
-            raise Fault(key, f"unknown key {key!r:.80} in {where}; remove it, or {hint}")
+            raise BadNode(key, f"unknown key {key!r:.80} in {where}; remove it, or {hint}")
     for key in required:
         if key not in fields:
-            raise Fault(fields, f"{where} lacks `{key}`; add it")
+            raise BadNode(fields, f"{where} lacks `{key}`; add it")
+    return fields
 
 
-def _parsed(parse: Callable[[str], T], value: Any) -> T:
+def _parsed(parse: Callable[[str], T], value: Value) -> T:
     if not isinstance(value, Text):
-        raise Fault(value, "found a list or a mapping where text belongs; write or quote the text")
+        message = "found a list or a mapping where text belongs; write or quote the text"
+        raise BadNode(value, message)
     try:
         return parse(value)
     except ValueError as error:
-        raise Fault(value, str(error)) from None
+        raise BadNode(value, str(error)) from None
 
 
-def _names_among(value: Any, known: Collection[str], where: str) -> tuple[str, ...]:
-    items = _as_list(value)
-    for item in items:
-        if _parsed(str, item) not in known:
-            raise Fault(item, f"unknown name {item!r:.80} in {where}; {suggest(item, known)}")
+def _names_among(value: Value, known: list[str], where: str, mark: str = ",") -> tuple[str, ...]:
+    for item in (items := _as_list(value, mark)):
+        if (name := _parsed(str, item)) not in known:
+            raise BadNode(item, f"unknown name {name!r:.80} in {where}; {suggest(name, known)}")
     return tuple(map(str, items))
 
 
-def _as_list(value: Any, separator: str = ",") -> list[Any]:
-    """phi writes a list either as YAML or as one comma-separated string."""
-    if not value or isinstance(value, list):
-        return value or []
-    return [_text(item.strip(), value) for item in _parsed(str, value).split(separator)]
+def _as_list(value: Value, mark: str = ",") -> Sequence[Node]:
+    """phi writes a list either as YAML or as one string, with `mark` between the items."""
+    if not value or isinstance(value, Items):
+        return value if isinstance(value, Items) else []
+    return [_text(item.strip(), value) for item in _parsed(str, value).split(mark)]
 
 
-def _joined(value: Any) -> Any:
+def _joined(value: Node) -> Node:
     if not isinstance(value, Items):
         return value
     return _text(", ".join(_parsed(str, item) for item in value), value)
 
 
-def _text(content: str, place: Any) -> Text:
+def _text(content: str, place: Node) -> Text:
     text = Text(content)
     text.line = place.line
     return text
