@@ -110,17 +110,15 @@ class _Reader:
         if isinstance(event, yaml.ScalarEvent):
             value = Text("" if not event.style and event.value in ("~", "null") else event.value)
         else:
-            value = Items(self._children(depth))
+            value = Items()
+            while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
+                value.append(self._value(child, depth + 1))
             if isinstance(event, yaml.MappingStartEvent):
                 value = _fields(value)
         value.line = line
         if event.anchor:
             self._anchors[event.anchor] = value, self._values - values, self._chars - characters
         return value
-
-    def _children(self, depth: int) -> Iterator[Node]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield self._value(event, depth + 1)
 
     def _count(self, line: int, values: int, characters: int) -> None:
         self._values, self._chars = self._values + values, self._chars + characters

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from .signature import Argument, suggest
+from .errors import suggest
+from .signature import Argument
 from .spec import OpSpec
 
 # Types between which phi's restatements move freely.

@@ -1,12 +1,12 @@
 """Parsers for the C-style strings in a spec entry: `args`, `output`, `forward` and `inplace`."""
 
-import difflib
 import keyword
 import math
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
+
+from .errors import suggest
 
 # Spec type -> annotation in the generated function.
 ARGUMENT_TYPES = {
@@ -39,11 +39,6 @@ class Argument:
     default: object = None
 
 
-def suggest(name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name[:100], known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(known) or 'none'}"
-
-
 def identifier(text: str) -> str:
     """Only text that passes here reaches generated code without quoting."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,199}", text):
@@ -53,7 +48,7 @@ def identifier(text: str) -> str:
     return str(text)
 
 
-def parse_arguments(text: str) -> tuple[Argument, ...]:
+def parse_args(text: str) -> tuple[Argument, ...]:
     arguments = _argument_list(text)
     if not arguments or arguments[0].type != "Tensor":
         raise ValueError(f"args {text!r} must start with a Tensor; put one first")
@@ -65,7 +60,7 @@ def parse_arguments(text: str) -> tuple[Argument, ...]:
     return arguments
 
 
-def parse_outputs(text: str) -> tuple[str, ...]:
+def parse_output(text: str) -> tuple[str, ...]:
     names = []
     for item in _bounded(text).split(","):
         match = re.fullmatch(r"Tensor\s*(?:\(\s*(\w+)\s*\))?", item.strip())
@@ -83,7 +78,7 @@ def parse_forward(text: str) -> tuple[str, tuple[Argument, ...], tuple[str, ...]
     name, bracket, arguments = call.partition("(")
     if not bracket:
         raise ValueError(f"forward {text!r} is no signature; write name (Tensor x) -> Tensor(out)")
-    return identifier(name.strip()), _argument_list(bracket + arguments), parse_outputs(outputs)
+    return identifier(name.strip()), _argument_list(bracket + arguments), parse_output(outputs)
 
 
 def parse_inplace(text: str) -> list[tuple[str, str]]:

@@ -6,16 +6,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from .document import BadNode, Fields, Items, Node, Text, parse_document
-from .errors import SpecError
-from .signature import (
-    Argument,
-    identifier,
-    parse_arguments,
-    parse_forward,
-    parse_inplace,
-    parse_outputs,
-    suggest,
-)
+from .errors import SpecError, suggest
+from .signature import Argument, identifier, parse_args, parse_forward, parse_inplace, parse_output
 
 _ENTRY_KEYS = (
     *("op", "backward_op", "doc", "forward", "args", "output", "infer_meta", "kernel"),
@@ -26,6 +18,7 @@ _RESERVED = ("Array", "Operand", "Sequence", "DTypeLike", "int", "float", "bool"
 _IMPORT_PATH = r"\w+(\.\w+)*:\w+(\.\w+)*"
 
 T = TypeVar("T")
+Names = Collection[str]
 Value = Node | None  # of a key that may be absent
 
 
@@ -110,8 +103,8 @@ def _parse_entry(entry: Fields, filename: str) -> OpSpec:
     if name in _RESERVED:
         raise BadNode(entry[kind], f"{name!r} is reserved; choose another name")
 
-    arguments = _parsed(parse_arguments, entry["args"])
-    outputs = _parsed(parse_outputs, _joined(entry["output"]))
+    arguments = _parsed(parse_args, entry["args"])
+    outputs = _parsed(parse_output, _joined(entry["output"]))
     names = [a.name for a in arguments]
     tensors, every = [a.name for a in arguments if a.type == "Tensor"], [*names, *outputs]
     for repeated in (n for n in every if every.count(n) > 1):
@@ -147,7 +140,7 @@ def _rule_name(text: str) -> str:
     return str(text) if re.fullmatch(_IMPORT_PATH, text) else identifier(text)
 
 
-def _dtype_from(value: Value, tensors: list[str], optional: Collection[str]) -> tuple[str, ...]:
+def _dtype_from(value: Value, tensors: list[str], optional: Names) -> tuple[str, ...]:
     """`a, b` promotes both. `a > b` prefers a, so it is the first that is sure to be there."""
     is_preference = isinstance(value, Text) and ">" in value
     names = _names_among(value, tensors, "data_type", ">" if is_preference else ",")
@@ -164,8 +157,7 @@ def _inplace_target(value: Value, tensors: list[str], outputs: tuple[str, ...]) 
     pairs = _parsed(parse_inplace, _joined(value))
     for pair in pairs:
         for name, known in zip(pair, (tensors, outputs), strict=True):
-            if name not in known:
-                raise BadNode(value, f"unknown name {name!r} in inplace; {suggest(name, known)}")
+            _names_among(_text(name, value), known, "inplace")
     return pairs[0][0] if len(outputs) == 1 else None
 
 
@@ -185,9 +177,7 @@ def _parse_registration(node: Node) -> list[Registration]:
     return [Registration(name.upper(), layout, tuple(dtypes), impl, item.line) for name in backends]
 
 
-def _mapping(
-    fields: Node, where: str, allowed: Collection[str], required: Collection[str] = ()
-) -> Fields:
+def _mapping(fields: Node, where: str, allowed: Names, required: Names = ()) -> Fields:
     if not isinstance(fields, Fields):
         raise BadNode(fields, f"{where} is not a mapping; give it the keys {', '.join(allowed)}")
     if repeated := fields.repeated:
@@ -212,7 +202,7 @@ def _parsed(parse: Callable[[str], T], value: Value) -> T:
         raise BadNode(value, str(error)) from None
 
 
-def _names_among(value: Value, known: list[str], where: str, mark: str = ",") -> tuple[str, ...]:
+def _names_among(value: Value, known: Names, where: str, mark: str = ",") -> tuple[str, ...]:
     for item in (items := _as_list(value, mark)):
         if (name := _parsed(str, item)) not in known:
             raise BadNode(item, f"unknown name {name!r:.80} in {where}; {suggest(name, known)}")
