@@ -30,9 +30,8 @@ def run(options: Namespace) -> int:
         if reason:
             _report("skipped", name, reason)
     if options.op:
-        positional, named = call_arguments(
-            op_named(options.op)[0], options.arguments, "cpu", "float64"
-        )
+        op = op_named(options.op)[0]
+        positional, named = call_arguments(op, options.arguments, "cpu", "float64")
         args = [_filled(value, seed) for seed, value in enumerate(positional)]
         attrs = {name: _filled(value, seed) for seed, (name, value) in enumerate(named.items(), 50)}
         return int(not _check(options.op, backend, args, attrs))
@@ -52,7 +51,7 @@ def run(options: Namespace) -> int:
     return int(not all(passed))
 
 
-def _check(op: str, backend: str | None, args: list[Any], attrs: dict[str, Any]) -> bool:
+def _check(op: str, backend: str | None, args: list[object], attrs: dict[str, Any]) -> bool:
     try:
         records = check_op(op, *args, backend=backend, **attrs)
     except AssertionError as error:
@@ -75,13 +74,12 @@ def _check_copies(backend: str) -> bool:
     return _report("FAILED", backend, "bytes copied to the device and back have changed")
 
 
-def _filled(value: Any, seed: int) -> Any:
+def _filled(value: object, seed: int) -> object:
     if not isinstance(value, TensorSpec):
         return value
     array = random_array(value.shape, seed)
-    return (array if value.dtype in FLOATS else np.asarray(np.abs(array * 2) - 1)).astype(
-        value.dtype
-    )
+    values = array if value.dtype in FLOATS else np.abs(array * 2) - 1
+    return np.asarray(values).astype(value.dtype)
 
 
 def _report(verdict: str, subject: str, detail: str) -> bool:

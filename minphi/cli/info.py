@@ -6,8 +6,7 @@ import sys
 from argparse import Namespace
 
 from minphi.cli.output import print_table
-from minphi.core.devices import backend_names, get_backend, refused_plugins
-from minphi.core.errors import DeviceError
+from minphi.core.devices import backend_names, get_backend, refused_plugins, unusable_reason
 from minphi.core.factory import KernelFactory
 from minphi.core.listing import list_kernels
 from minphi.dispatch.fallback import current_policy
@@ -39,8 +38,6 @@ def _version(package: str) -> str:
 
 def _status(backend: str) -> str:
     try:
-        return get_backend(backend.lower()).describe()
-    except DeviceError as error:
-        return str(error)
+        return unusable_reason(backend) or get_backend(backend.lower()).describe()
     except Exception as error:  # a plug-in's `describe`
         return f"opened, but cannot describe itself: {error!r}"

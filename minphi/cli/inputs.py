@@ -7,12 +7,12 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from minphi.core.opdef import OpDef
 from minphi.eager.spec import TensorSpec
 from minphi.extension.specs import load_ops
 
+_CONSTANTS = "true", "false", "none"
 _TENSOR = re.compile(
     r"(?P<dtype>\w*)\[(?P<shape>[\d, ]*)\](?:@(?P<device>\w+(?::\d+)?))?(?::(?P<layout>\w+))?"
 )
@@ -40,29 +40,22 @@ def load(source: str) -> None:
 
 def call_arguments(
     op: OpDef, words: Sequence[str], device: str, dtype: str
-) -> tuple[list[Any], dict[str, Any]]:
-    positional, named = list[Any](), {}
+) -> tuple[list[object], dict[str, object]]:
+    def parse(text: str, is_input: bool) -> object:
+        if is_input and (match := _TENSOR.fullmatch(text)):
+            shape = map(int, match["shape"].replace(",", " ").split())
+            layout = match["layout"] or "NCHW"
+            return TensorSpec(shape, match["dtype"] or dtype, match["device"] or device, layout)
+        try:
+            return ast.literal_eval(text.capitalize() if text in _CONSTANTS else text)
+        except (ValueError, SyntaxError, RecursionError):
+            return text
+
+    positional, named = list[object](), {}
     for word in words:
         name, equals, text = word.partition("=")
         if equals and name.isidentifier():
-            named[name] = _tensor(text, device, dtype) if name in op.inputs else _value(text)
+            named[name] = parse(text, name in op.inputs)
         else:
-            is_input = len(positional) < len(op.inputs)
-            positional.append(_tensor(word, device, dtype) if is_input else _value(word))
+            positional.append(parse(word, len(positional) < len(op.inputs)))
     return positional, named
-
-
-def _tensor(text: str, device: str, dtype: str) -> Any:
-    if match := _TENSOR.fullmatch(text):
-        shape = map(int, match["shape"].replace(",", " ").split())
-        return TensorSpec(
-            shape, match["dtype"] or dtype, match["device"] or device, match["layout"] or "NCHW"
-        )
-    return _value(text)
-
-
-def _value(text: str) -> Any:
-    try:
-        return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
-    except (ValueError, SyntaxError, RecursionError):
-        return text

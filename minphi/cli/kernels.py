@@ -13,32 +13,24 @@ _MARKS = {"native": "N", "fallback": "F", "missing": "-"}
 
 def run(options: Namespace) -> int:
     records = list_kernels(options.op, options.backend, options.layout, options.dtype)
-    if options.matrix:
-        return _print_matrix(options)
-    if options.json:
-        print(json.dumps([asdict(record) for record in records], indent=1))
-        return 0
-    groups: dict[tuple[str, str, str, str], list[str]] = {}
-    for r in records:
-        groups.setdefault((r.op, r.backend, r.layout, r.source), []).append(r.dtype)
-    rows = [(*group[:3], " ".join(dtypes), group[3]) for group, dtypes in groups.items()]
-    print_table(("op", "backend", "layout", "dtypes", "source"), rows)
-    return 0
-
-
-def _print_matrix(options: Namespace) -> int:
-    if options.layout:
+    if options.matrix and options.layout:
         raise ValueError("--matrix covers every layout; drop --layout")
-    matrices = coverage(options.op, options.backend, options.dtype)
+    matrices = coverage(options.op, options.backend, options.dtype) if options.matrix else {}
     if options.json:
-        print(json.dumps(matrices, indent=1))
-        return 0
-    for backend, matrix in matrices.items():
-        dtypes = list(next(iter(matrix.values())))
-        cells = [(op, *(_MARKS[row[name]] for name in dtypes)) for op, row in matrix.items()]
-        print_table((backend, *map(_short, dtypes)), cells)
-        console().print()
-    console().print(", ".join(f"{mark}: {status}" for status, mark in _MARKS.items()))
+        print(json.dumps(matrices if options.matrix else list(map(asdict, records)), indent=1))
+    elif options.matrix:
+        for backend, matrix in matrices.items():
+            dtypes = list(next(iter(matrix.values())))
+            cells = [(op, *(_MARKS[row[name]] for name in dtypes)) for op, row in matrix.items()]
+            print_table((backend, *map(_short, dtypes)), cells)
+            console().print()
+        console().print(", ".join(f"{mark}: {status}" for status, mark in _MARKS.items()))
+    else:
+        groups: dict[tuple[str, str, str, str], list[str]] = {}
+        for r in records:
+            groups.setdefault((r.op, r.backend, r.layout, r.source), []).append(r.dtype)
+        rows = [(*group[:3], " ".join(dtypes), group[3]) for group, dtypes in groups.items()]
+        print_table(("op", "backend", "layout", "dtypes", "source"), rows)
     return 0
 
 

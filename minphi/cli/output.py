@@ -1,7 +1,7 @@
 """Printing. Text from users or libraries is never read as markup."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -15,12 +15,10 @@ def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def print_table(
-    headers: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = False
-) -> None:
+def print_table(head: Sequence[str], rows: Sequence[Sequence[str]], numbers: bool = False) -> None:
     """With `numbers`, every column after the first is aligned right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for column, header in enumerate(headers):
+    for column, header in enumerate(head):
         table.add_column(header, justify="right" if numbers and column else "left", overflow="fold")
     for row in rows:
         table.add_row(*("\n".join(map(printable, cell.split("\n"))) for cell in row))
