@@ -1,11 +1,28 @@
 import json
+from importlib.util import find_spec
 from xml.etree import ElementTree
 
 import pytest
 
 import minphi as mp
+from minphi.bench.calls import CALLS, measure_call
+from minphi.bench.goals import goals
 from minphi.bench.sweep import sweep
+from minphi.bench.workloads import WrongResultError
 from tests.support import FLOATS, ROOT
+
+RECORDED = ("built-in", "formula")
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def bench(request, command, tmp_path):
+    """One round of the benchmark: what it prints, and its report."""
+
+    def bench(*arguments):
+        options = ["--device", request.param, "--rounds", "1", "--json", tmp_path / "report"]
+        return command("bench", *arguments, *options), json.loads(options[-1].read_text())
+
+    return bench
 
 
 def test_kernels(command):
@@ -142,3 +159,63 @@ def test_a_format_1_report_is_shown_and_drawn(command, tmp_path):
     pytest.importorskip("matplotlib")
     command("bench", "--report", saved, "--chart", tmp_path / "chart.svg")
     assert "lerp-flat" in "".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+
+
+def test_a_report_with_every_kind_of_host_row_opens_again(bench, command, tmp_path):
+    pytest.importorskip("torch")
+    printed, report = bench("call-*", "--peers", "torch")
+    if "torch" in report["skipped"]:
+        pytest.skip(report["skipped"]["torch"])
+    kinds = {"Tensor", "torch"} | ({"NumPy"} if report["device"] == "cpu" else set())
+    kinds |= {"CuPy"} if report["device"] == "gpu" and find_spec("cupy") else set()
+    plain = ["lerp", "lerp-tensor-weight", "new-shape", "new-broadcast"]
+    expected = {f"call-{name}": kinds for name in (*plain, "new-number", "new-attribute")}
+    expected |= dict.fromkeys(["call-autograd", "call-autograd-chain"], frozenset(RECORDED))
+    assert {row["id"]: set(row["ratios"]) for row in report["calls"]} == expected
+    assert list(report["calls"][-1]["host_us"]) == [*RECORDED, "Function", "torch.mul"]
+    assert all(goal.name in printed for goal in goals(report))
+    assert {goal.name.split()[0].rstrip(":") for goal in goals(report)} == set(expected)
+    assert command("bench", "--report", tmp_path / "report").strip() in printed
+
+
+def test_host_rows_without_torch_and_twice_in_a_process(bench):
+    for _ in range(2):
+        printed, report = bench("call-new-attribute", "call-autograd", "--peers", "")
+        assert [row["id"] for row in report["calls"]] == ["call-new-attribute"]
+        assert "Skipped call-autograd: it needs the torch peer" in printed
+
+
+def test_no_column_repeats_a_new_shape_or_number(monkeypatch):
+    seen = []
+
+    def lerp(x, y, weight, lerp=mp.lerp):
+        seen.append((x.shape, y.shape, weight))
+        return lerp(x, y, weight)
+
+    monkeypatch.setattr(mp.api, "lerp", lerp)
+    for row in CALLS:
+        if row.id in ("call-new-shape", "call-new-broadcast", "call-new-number"):
+            measure_call(row, "cpu", None, 1)
+    changing = [call for call in seen if call != ((1,), (1,), 0.5)]
+    assert len(changing) == len(set(changing)) > 0
+
+
+def test_a_kernel_that_keeps_its_first_number_is_not_timed():
+    def stale(ctx, x, y, weight, out):
+        out[...] = x + first.setdefault("weight", float(weight)) * (y - x)
+
+    first = {}
+    mp.register_kernel("lerp", dtypes="float32", override=True)(stale)
+    with pytest.raises(WrongResultError):
+        measure_call(next(row for row in CALLS if row.id == "call-new-number"), "cpu", None, 1)
+
+
+def test_transposed_adds_are_judged_against_the_same_layout(bench):
+    pytest.importorskip("torch")
+    printed, report = bench("add-transposed*", "--peers", "torch,torch.contiguous")
+    if "torch" in report["skipped"]:
+        pytest.skip(report["skipped"]["torch"])
+    peers = [list(row["speedup"]) for row in report["rows"]]
+    assert peers == [["torch", "torch.contiguous"], ["torch"]]
+    assert "add-transposed against torch.contiguous" in printed
+    assert "add-transposed-order-k against torch" in printed

@@ -1,35 +1,32 @@
 """A report's ratios as an SVG chart."""
 
 import io
-from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+
+from minphi.bench.schema import BenchReport
 
 # Colours that stay apart for colour-blind readers, each with a marker of its own.
 _STYLES = {
     "torch": ("#D55E00", "o"),
     "torch.compile": ("#0072B2", "s"),
     "torch.topk": ("#56B4E9", "D"),
+    "torch.contiguous": ("#E69F00", "P"),
     "jax": ("#009E73", "^"),
     "numpy": ("#777777", "v"),
 }
 
 
-def chart(report: dict[str, Any]) -> str:
+def chart(report: BenchReport) -> str:
     lines = {row["id"]: [row] for row in report["rows"]}
     if sweep := report["sweep"]:
         lines[f"sweep ({len(sweep)} shapes)"] = sweep
     figure = Figure(figsize=(8, 1.5 + 0.22 * len(lines)), layout="constrained")
     axes = figure.subplots()
+    placed = [(row["speedup"], y) for y, rows in enumerate(lines.values()) for row in rows]
     for peer, (colour, marker) in _STYLES.items():
-        points = [
-            (row["speedup"][peer], line)
-            for line, rows in enumerate(lines.values())
-            for row in rows
-            if peer in row["speedup"]
-        ]
-        if points:
+        if points := [(ratios[peer], y) for ratios, y in placed if peer in ratios]:
             axes.plot(*zip(*points, strict=True), marker, color=colour, label=peer, markersize=5)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log")

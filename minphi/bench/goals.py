@@ -1,15 +1,15 @@
 """The project's speed goals, judged on whichever of their rows a report holds."""
 
-import itertools
-import math
-import statistics
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from statistics import geometric_mean
+from typing import NamedTuple
 
+from minphi.bench.schema import BenchReport, KernelRow
 from minphi.core.meta import HOST
 
-Row = dict[str, Any]
 _LAUNCH_US, _LARGE_BYTES = 2, 30e6
+_LAYOUT_PEERS = {"add-transposed": "torch.contiguous", "add-transposed-order-k": "torch"}
+_STARTUP_SECONDS = {"import": 0.3, "first lerp, cold cache": 4, "first lerp, warm cache": 1}
 
 
 class Goal(NamedTuple):
@@ -23,15 +23,19 @@ class Goal(NamedTuple):
         return self.value <= self.target if self.is_ceiling else self.value >= self.target
 
 
-def goals(report: dict[str, Any]) -> list[Goal]:
+def goals(report: BenchReport) -> Iterator[Goal]:
     on_host = report["device"] == HOST
-    found = [*(_cpu_goals if on_host else _gpu_goals)(report), *_host_goals(report)]
-    swept = [row["speedup"].get("torch", math.nan) for row in report["sweep"]]
-    found.append(Goal("Sweep: worst row against torch", _least(swept), 0.8 if on_host else 0.95))
-    return [goal for goal in found if not math.isnan(goal.value)]
+    yield from (_cpu_goals if on_host else _gpu_goals)(report)
+    yield from _host_goals(report)
+    for row in report["rows"]:
+        if (peer := _LAYOUT_PEERS.get(row["id"], "")) in row["speedup"]:
+            yield Goal(f"{row['id']} against {peer}", row["speedup"][peer], 0.9)
+    if (sweep := report["sweep"]) and all("torch" in row["speedup"] for row in sweep):
+        worst = min(row["speedup"]["torch"] for row in sweep)
+        yield Goal("Sweep: worst row against torch", worst, 0.8 if on_host else 0.95)
 
 
-def meets_its_targets(row: Row) -> bool | None:
+def meets_its_targets(row: KernelRow) -> bool | None:
     """None if it has none, or if the peers that they name did not run."""
     torch = {name: ratio for name, ratio in row["speedup"].items() if name.startswith("torch")}
     eager, best = row["targets"]["torch"], row["targets"]["best_torch"]
@@ -40,56 +44,46 @@ def meets_its_targets(row: Row) -> bool | None:
     return bool(torch["torch"] >= eager and min(torch.values()) >= (best or 0))
 
 
-def _gpu_goals(report: dict[str, Any]) -> Iterator[Goal]:
+def _gpu_goals(report: BenchReport) -> Iterator[Goal]:
     verdicts = [v for v in map(meets_its_targets, report["rows"]) if v is not None]
-    yield Goal(
-        "Rows that reach their own targets", sum(verdicts) if verdicts else math.nan, len(verdicts)
-    )
-    rows = [row for row in report["rows"] if row["id"].startswith(("lerp", "mul"))]
-    fastest = [min(ratios) for row in rows if (ratios := _peers(row).values())]
-    yield Goal("Elementwise: geometric mean against the fastest peer", _mean(fastest), 1.1)
-    shares = [
-        row["bytes"]
-        / (row["device_us"]["minphi"] - _LAUNCH_US * row["launches"])
-        * 1e6
-        / report["bandwidth_bytes_per_second"]
-        for row in rows
-        if row["bytes"] > _LARGE_BYTES
-    ]
-    yield Goal("Elementwise above 30 MB: least share of bandwidth", _least(shares), 0.8)
+    if verdicts:
+        yield Goal("Rows that reach their own targets", sum(verdicts), len(verdicts))
+    fastest, shares = [], []
+    for row in (row for row in report["rows"] if row["id"].startswith(("lerp", "mul"))):
+        # A user's formula runs on our own engine, so it is no rival.
+        if rivals := [ratio for name, ratio in row["speedup"].items() if name != "formula"]:
+            fastest.append(min(rivals))
+        if row["bytes"] > _LARGE_BYTES:
+            seconds = (row["device_us"]["minphi"] - _LAUNCH_US * row["launches"]) / 1e6
+            shares.append(row["bytes"] / seconds / report["bandwidth_bytes_per_second"])
+    if fastest:
+        name = "Elementwise: geometric mean against the fastest peer"
+        yield Goal(name, geometric_mean(fastest), 1.1)
+    if shares:
+        yield Goal("Elementwise above 30 MB: least share of bandwidth", min(shares), 0.8)
 
 
-def _cpu_goals(report: dict[str, Any]) -> Iterator[Goal]:
+def _cpu_goals(report: BenchReport) -> Iterator[Goal]:
     rows = [row for row in report["rows"] if "torch" in row["speedup"]]
-    lerps = [row["speedup"]["torch"] for row in rows if row["op"].startswith("lerp")]
-    gradients = [row["speedup"]["torch"] for row in rows if row["op"] == "multiply_grad"]
-    yield Goal("lerp: geometric mean against torch", _mean(lerps), 1.2)
-    yield Goal("Broadcast gradients: geometric mean against torch", _mean(gradients), 2)
+    for op, name, target in (("lerp", "lerp", 1.2), ("multiply_grad", "Broadcast gradients", 2)):
+        if ratios := [row["speedup"]["torch"] for row in rows if row["op"].startswith(op)]:
+            yield Goal(f"{name}: geometric mean against torch", geometric_mean(ratios), target)
 
 
-def _host_goals(report: dict[str, Any]) -> Iterator[Goal]:
-    limits = {"NumPy": 2.5, "torch": 6} if report["device"] == HOST else {"torch": 1.5}
-    for row, (kind, limit) in itertools.product(report["calls"], limits.items()):
-        if "torch.lerp" in (us := row["host_us"]):
-            name = f"{row['id']} on {kind} arrays, over torch.lerp"
-            yield Goal(name, us[kind] / us["torch.lerp"], limit, True)
-    for name, limit in {
-        "import": 0.3,
-        "first lerp, cold cache": 4,
-        "first lerp, warm cache": 1,
-    }.items():
-        yield Goal(f"Seconds for the {name}", report["startup"].get(name, math.nan), limit, True)
-
-
-def _peers(row: Row) -> dict[str, float]:
-    """A user's formula runs on our own engine, so it is no rival."""
-    return {name: ratio for name, ratio in row["speedup"].items() if name != "formula"}
-
-
-def _mean(ratios: list[float]) -> float:
-    return statistics.geometric_mean(ratios) if ratios else math.nan
-
-
-def _least(values: list[float]) -> float:
-    """NaN, which is no verdict, if any is missing."""
-    return math.nan if any(map(math.isnan, values)) else min(values, default=math.nan)
+def _host_goals(report: BenchReport) -> Iterator[Goal]:
+    limits = {"NumPy": 2.5, "torch": 6} if report["device"] == HOST else {"torch": 1.5, "CuPy": 1.5}
+    for row in report["calls"]:
+        name, us, ratios = row["id"], row["host_us"], row.get("ratios", {})
+        if name in ("call-new-shape", "call-new-broadcast"):
+            for kind in (kind for kind in us if kind != "torch.lerp"):
+                yield Goal(f"{name} on {kind} arrays, in µs", us[kind], 100, True)
+        elif name.startswith("call-lerp"):  # older reports hold no ratios
+            for kind in (kind for kind in limits if kind in us and "torch.lerp" in us):
+                ratio = us[kind] / us["torch.lerp"]
+                yield Goal(f"{name} on {kind} arrays, over torch.lerp", ratio, limits[kind], True)
+        else:
+            peer = "a bare Function" if "autograd" in name else "a constant call"
+            yield from (Goal(f"{name}: {k}, over {peer}", r, 1.25, True) for k, r in ratios.items())
+    for name, limit in _STARTUP_SECONDS.items():
+        if name in report["startup"]:
+            yield Goal(f"Seconds for the {name}", report["startup"][name], limit, True)

@@ -2,30 +2,33 @@
 
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import cast
 
 from minphi.backends.cuda.backend import CudaBackend
 from minphi.backends.cuda.driver import cu
 from minphi.backends.cuda.launch import launcher
-from minphi.bench.peers import Peer, Step
+from minphi.bench.expressions import ArrayFunction, PeerArrays
+from minphi.bench.peers import Peer
 from minphi.bench.timing import Timing, Trial
+from minphi.core.devices import get_backend
 from minphi.kernels.cuda.native import load_cubin
 
 
 class QueuedTrial(Trial):
     """Queues the batch behind a delay, so that neither the device nor the host waits."""
 
-    def __init__(self, peer: Peer, step: Step, input_sets: Sequence[Sequence[Any]]) -> None:
-        super().__init__(peer, step, input_sets)
+    def __init__(self, peer: Peer, function: ArrayFunction, sets: Sequence[PeerArrays]) -> None:
+        super().__init__(peer, function, sets)
+        self._backend = cast(CudaBackend, get_backend(peer.device))
         self._hold_seconds = min(2 * self._rough_seconds * (self._calls + 1), 0.02)
 
     def sample(self) -> Timing:
         if self._calls > 1:
-            self._wall(2 * self._calls)  # the other peers have had the host's caches meanwhile
-        return self._time(self.peer.stream, lambda: self._call(1), lambda: self._call(self._calls))
+            self.wall(2 * self._calls)  # the other peers have had the host's caches meanwhile
+        return self._time(self.peer.stream, lambda: self.call(1), lambda: self.call(self._calls))
 
-    def _time(self, stream: int, warm_up: Callable[[], Any], batch: Callable[[], Any]) -> Timing:
+    def _time(self, stream: int, warm_up: Callable[[], None], batch: Callable[[], None]) -> Timing:
         backend, call = self._backend, self._backend.context.call
         delay, start, stop = _instruments(backend)
         for _attempt in range(6):
@@ -39,7 +42,7 @@ class QueuedTrial(Trial):
             call(cu.cuEventRecord, stop, stream)
             was_held = cu.cuEventQuery(start)[0] == cu.CUresult.CUDA_ERROR_NOT_READY
             backend.synchronize()
-            self.peer.wait(self._outputs)
+            self.peer.wait(list(self._outputs))
             if was_held:
                 device = call(cu.cuEventElapsedTime, start, stop) / 1e3
                 return Timing(device / self._calls, host / self._calls)
@@ -50,33 +53,32 @@ class QueuedTrial(Trial):
 class GraphTrial(QueuedTrial):
     """Replays the batch as a CUDA graph. Host time is still that of ordinary calls."""
 
-    def __init__(self, peer: Peer, step: Step, input_sets: Sequence[Sequence[Any]]) -> None:
-        super().__init__(peer, step, input_sets)
+    def __init__(self, peer: Peer, function: ArrayFunction, sets: Sequence[PeerArrays]) -> None:
+        super().__init__(peer, function, sets)
         call, self._stream = self._backend.context.call, _capture_stream(self._backend, peer.name)
         with peer.use_stream(self._stream):
             # The stream's memory pool fills now: nothing may be allocated during the capture.
-            self._wall(2 * len(input_sets) + 1)
+            self.wall(2 * len(sets) + 1)
             call(cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode(0))
             try:
-                self._call(self._calls)
+                self.call(self._calls)
             finally:
                 graph = call(cu.cuStreamEndCapture, self._stream)
-        self._graph = call(cu.cuGraphInstantiate, graph, 0)
+        executable = call(cu.cuGraphInstantiate, graph, 0)
+        self._replay = partial(call, cu.cuGraphLaunch, executable, self._stream)
 
     def sample(self) -> Timing:
-        def replay() -> None:
-            self._backend.context.call(cu.cuGraphLaunch, self._graph, self._stream)
-
-        return Timing(self._time(self._stream, replay, replay).device, super().sample().host)
+        replayed = self._time(self._stream, self._replay, self._replay)
+        return Timing(replayed.device, super().sample().host)
 
 
-@cache
-def _instruments(backend: CudaBackend) -> tuple[Callable[..., None], Any, Any]:
+@lru_cache(maxsize=16)
+def _instruments(backend: CudaBackend) -> tuple[Callable[..., None], object, object]:
     cubin = load_cubin("minphi.bench.delay_code:build", None, backend.capability)
     start, stop = (backend.context.call(cu.cuEventCreate, 0) for _ in range(2))
     return launcher(backend, cubin, (1, 1), 1, "q", b""), start, stop
 
 
-@cache
+@lru_cache(maxsize=16)
 def _capture_stream(backend: CudaBackend, peer: str) -> int:
     return int(backend.context.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))

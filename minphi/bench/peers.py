@@ -1,17 +1,18 @@
 """Each library's way to run a workload. A forward op and its gradient are always separate calls."""
 
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from operator import itemgetter
-from typing import Any
+from types import ModuleType
+from typing import cast
 
 import numpy as np
 
 from minphi import api
-from minphi.bench.expressions import parameters
-from minphi.bench.workloads import HostArray, Workload, scatter
+from minphi.bench.expressions import ArrayFunction, PeerArray, PeerArrays, parameters
+from minphi.bench.workloads import HostArray, Workload, scatter, strided_view
 from minphi.core.backend import Memory
 from minphi.core.devices import get_backend
 from minphi.core.factory import KernelFactory
@@ -22,128 +23,117 @@ from minphi.kernels.cpu.threads import thread_count
 from minphi.static.replay import buffer_in
 from minphi.testing.reference import sum_to
 
-Step = Callable[..., Sequence[Any]]
 
+class Peer:
+    """Its defaults suit NumPy."""
 
-class Peer(ABC):
     name: str
-    xp: Any  # its module of array functions
+    xp: ModuleType  # its module of array functions
     version = ""
     stream = 0  # the CUDA stream that its work goes to
 
     def __init__(self, device: str) -> None:
         self.device = device
 
-    @abstractmethod
-    def upload(self, array: HostArray) -> Any: ...
+    def upload(self, array: HostArray) -> PeerArray:
+        return array
 
-    @abstractmethod
-    def selection(self, workload: Workload) -> Step | None: ...
-
-    def download(self, array: Any) -> HostArray:
+    def download(self, array: PeerArray) -> HostArray:
         return np.asarray(array)
 
-    def wait(self, outputs: Any) -> None:  # noqa: B027
+    def wait(self, outputs: PeerArrays) -> None:
         """Blocks until work that the library runs in the background is done."""
 
-    def use_stream(self, handle: int) -> AbstractContextManager[Any]:
+    def use_stream(self, handle: int) -> AbstractContextManager[object]:
         raise RuntimeError("it cannot be captured in a CUDA graph")
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compiled(self, function: ArrayFunction) -> ArrayFunction:
         return function
 
-    def upload_as(self, workload: Workload, array: HostArray) -> Any:
+    def upload_as(self, workload: Workload, array: HostArray) -> PeerArray:
         if workload.view == "dense":
             return self.upload(array)
         flat, strides, offset = workload.placed(array)
         return self.view(self.upload(flat), array.shape, strides, offset)
 
-    def view(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
-        raise NotImplementedError("it has no strided views")
+    def view(self, flat: PeerArray, shape: Shape, strides: Shape, offset: int) -> PeerArray:
+        return strided_view(flat, shape, strides, offset)
 
-    def sum_to(self, array: Any, shape: Shape) -> Any:
+    def sum_to(self, array: PeerArray, shape: Shape) -> PeerArray:
         return sum_to(array, shape)
 
-    def step(self, w: Workload) -> Step | None:
-        """A function from the inputs to the outputs, or None if this peer sits the row out."""
-        if w.op.startswith("kthvalue"):
-            return self.selection(w)
-        names = list(w.input_shapes)
+    def function(self, w: Workload) -> ArrayFunction | None:
+        """From the inputs to the outputs, or None if this peer sits the row out."""
+        if w.op.startswith("kthvalue"):  # each library has its own way, if any
+            return None
 
-        def function(op: str) -> Step:
-            def evaluate(*inputs: Any) -> Sequence[Any]:
+        def call(op: str) -> tuple[ArrayFunction, list[int]]:
+            def evaluate(*inputs: PeerArray) -> PeerArrays:
                 return w.evaluate(op, self.xp, dict(zip(used, inputs, strict=True)), self.sum_to)
 
-            used = [name for name in names if name in parameters(op)]
-            return self.compiled(evaluate)
+            used = [name for name in w.input_shapes if name in parameters(op)]
+            return self.compiled(evaluate), list(map(list(w.input_shapes).index, used))
 
-        calls = [
-            (function(op), [i for i, n in enumerate(names) if n in parameters(op)])
-            for op in w.steps
-        ]
+        calls = list(map(call, w.steps))
         return lambda *inputs: [out for f, used in calls for out in f(*[inputs[i] for i in used])]
 
 
 class Minphi(Peer):
     name = "minphi"
 
-    def upload(self, array: HostArray) -> Any:
+    def upload(self, array: HostArray) -> Tensor:
         return to_tensor(array, self.device)
 
-    def use_stream(self, handle: int) -> Any:
-        backend: Any = get_backend(self.device)
-        return backend.use_stream(handle)
+    def use_stream(self, handle: int) -> AbstractContextManager[object]:
+        return get_backend(self.device).use_stream(handle)  # type: ignore[attr-defined, no-any-return]
 
-    def selection(self, w: Workload) -> Step:
+    def view(self, flat: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
+        meta = TensorMeta(shape, strides, flat.dtype, self.device)
+        start = get_backend(self.device).address(flat._buffer) + offset * flat.dtype.itemsize
+        return Tensor(meta, buffer_in(Memory(start, flat), meta))
+
+    def function(self, w: Workload) -> ArrayFunction | None:
         if w.op == "kthvalue":
             return lambda x: api.kthvalue(x, w.k, w.axis)
-        return lambda x, indices, g: (api.kthvalue_grad(x, indices, g, w.k, w.axis),)
-
-    def view(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
-        meta, start = (
-            TensorMeta(shape, strides, flat.dtype, self.device),
-            offset * flat.dtype.itemsize,
-        )
-        memory = Memory(get_backend(self.device).address(flat._buffer) + start, flat)
-        return Tensor(meta, buffer_in(memory, meta))
-
-    def step(self, w: Workload) -> Step | None:
-        if w.op.startswith("kthvalue"):
-            return self.selection(w)
-        names = list(w.input_shapes)
+        if w.op == "kthvalue_grad":
+            return lambda x, indices, g: (api.kthvalue_grad(x, indices, g, w.k, w.axis),)
         # Only the shape of `out` matters to our gradients. The weight may be the number, put last.
-        places = {"weight": -1} | {name: i for i, name in enumerate(names)}
+        places = {"weight": -1} | {name: i for i, name in enumerate(w.input_shapes)}
         places["out"] = places.get("out_grad", 0)
-        calls = [
-            (getattr(api, op), itemgetter(*[places[name] for name in KernelFactory.op(op).inputs]))
-            for op in w.steps
-        ]
+        calls = []
+        for op in w.steps:
+            function = partial(getattr(api, op), order=w.order) if w.order else getattr(api, op)
+            calls.append((function, itemgetter(*[places[n] for n in KernelFactory.op(op).inputs])))
 
-        def step(*inputs: Any) -> Sequence[Any]:
-            results: tuple[Any, ...] = ()
+        def run(*inputs: Tensor) -> PeerArrays:
+            results: tuple[Tensor, ...] = ()
             for function, pick in calls:
                 result = function(*pick((*inputs, w.weight)))
-                results += result if type(result) is tuple else (result,)
+                results += result if isinstance(result, tuple) else (result,)
             return results
 
-        return step
+        return run
 
 
-class Formula(Minphi):
-    """A user's own copy of multiply, which should cost what the built-in one does."""
+def formula_multiply() -> tuple[Callable[..., PeerArray], Callable[..., PeerArray]]:
+    """A user's own multiply and its gradient, which should cost what the built-in ones do."""
 
+    @elementwise
+    def bench_multiply(x: float, y: float) -> float:
+        return x * y
+
+    gradient = bench_multiply.gradient(lambda x, y, out_grad: (out_grad * y, out_grad * x))
+    return bench_multiply, gradient
+
+
+class UserFormula(Minphi):
     name = "formula"
 
-    def step(self, w: Workload) -> Step | None:
+    def function(self, w: Workload) -> ArrayFunction | None:
         if not w.op.startswith("multiply"):
             return None
-
-        @elementwise
-        def bench_multiply(x: float, y: float) -> float:
-            return x * y
-
-        gradient = bench_multiply.gradient(lambda x, y, out_grad: (out_grad * y, out_grad * x))
-        return gradient if w.op == "multiply_grad" else lambda x, y: (bench_multiply(x, y),)
+        multiply, gradient = formula_multiply()
+        return gradient if w.op == "multiply_grad" else lambda x, y: (multiply(x, y),)
 
 
 class Torch(Peer):
@@ -161,52 +151,63 @@ class Torch(Peer):
         torch.set_num_threads(thread_count())
         self.xp, self.version = torch, torch.__version__
 
-    def upload(self, array: HostArray) -> Any:
+    def upload(self, array: HostArray) -> PeerArray:
         return self.xp.from_dlpack(to_tensor(array)).to(self._device, copy=True)
 
-    def view(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+    def view(self, flat: PeerArray, shape: Shape, strides: Shape, offset: int) -> PeerArray:
         return flat.as_strided(shape, strides, offset)
 
-    def download(self, array: Any) -> HostArray:
+    def download(self, array: PeerArray) -> HostArray:
         return to_tensor(array.detach().cpu()).numpy()
 
-    def use_stream(self, handle: int) -> Any:
-        return self.xp.cuda.stream(self.xp.cuda.ExternalStream(handle, self._device))
+    def use_stream(self, handle: int) -> AbstractContextManager[object]:
+        stream = self.xp.cuda.ExternalStream(handle, self._device)
+        return cast(AbstractContextManager[object], self.xp.cuda.stream(stream))
 
-    def sum_to(self, array: Any, shape: Shape) -> Any:
+    def sum_to(self, array: PeerArray, shape: Shape) -> PeerArray:
         return array.sum_to_size(shape)
 
-    def selection(self, w: Workload) -> Step | None:
+    def function(self, w: Workload) -> ArrayFunction | None:
+        def gradient(x: PeerArray, indices: PeerArray, g: PeerArray) -> PeerArrays:
+            return (torch.zeros_like(x).scatter_(axis, indices.unsqueeze(axis), g.unsqueeze(axis)),)
+
         torch, axis = self.xp, w.axis
         if w.op == "kthvalue":
             return lambda x: torch.kthvalue(x, w.k, axis)
-        return lambda x, indices, g: (
-            torch.zeros_like(x).scatter_(axis, indices.unsqueeze(axis), g.unsqueeze(axis)),
-        )
+        return gradient if w.op == "kthvalue_grad" else super().function(w)
 
 
 class TorchCompile(Torch):
     name = "torch.compile"
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compiled(self, function: ArrayFunction) -> ArrayFunction:
         self.xp.compiler.reset()  # or it would reach its recompile limit, and run eagerly
-        return self.xp.compile(function, dynamic=False, fullgraph=True)  # type: ignore[no-any-return]
+        return cast(ArrayFunction, self.xp.compile(function, dynamic=False, fullgraph=True))
 
-    def selection(self, w: Workload) -> None:
-        return None
+    function = Peer.function  # only the elementwise rows
 
 
 class TorchTopk(Torch):
     name = "torch.topk"
 
-    def step(self, w: Workload) -> Step | None:
-        def step(x: Any) -> Sequence[Any]:
+    def function(self, w: Workload) -> ArrayFunction | None:
+        def select(x: PeerArray) -> PeerArrays:
             # Unsorted, then the largest of those, is far quicker than sorting a large k.
             values, indices = self.xp.topk(x, w.k, w.axis, largest=False, sorted=False)
             value, place = values.max(w.axis, keepdim=True)
             return value.squeeze(w.axis), indices.gather(w.axis, place).squeeze(w.axis)
 
-        return step if w.op == "kthvalue" else None
+        return select if w.op == "kthvalue" else None
+
+
+class TorchContiguous(Torch):
+    """torch keeps its inputs' order. This gives the result the layout that ours has."""
+
+    name = "torch.contiguous"
+
+    def function(self, w: Workload) -> ArrayFunction | None:
+        is_reordered = w.op == "add" and w.view == "transposed" and not w.order
+        return (lambda x, y: ((x + y).contiguous(),)) if is_reordered else None
 
 
 class Jax(Peer):
@@ -221,36 +222,30 @@ class Jax(Peer):
         kind, _, index = device.partition(":")
         self._device = jax.devices(kind)[int(index or 0)]
         if device != HOST:
-            self._find_stream()
+            from jax.experimental.buffer_callback import buffer_callback
 
-    def _find_stream(self) -> None:
-        from jax.experimental.buffer_callback import buffer_callback
+            probe = self.upload(np.zeros(1, np.float32))
+            result = jax.ShapeDtypeStruct(probe.shape, probe.dtype)
+            note = buffer_callback(lambda ctx, *_: setattr(self, "stream", ctx.stream), result)
+            self.wait(jax.jit(note)(probe))
 
-        def note(context: Any, *_: Any) -> None:
-            self.stream = context.stream
-
-        probe = self.upload(np.zeros(1, np.float32))
-        result = self.jax.ShapeDtypeStruct(probe.shape, probe.dtype)
-        self.wait(self.jax.jit(buffer_callback(note, result))(probe))
-
-    def upload(self, array: HostArray) -> Any:
+    def upload(self, array: HostArray) -> PeerArray:
         return self.jax.device_put(array, self._device)
 
-    def step(self, w: Workload) -> Step | None:
-        return super().step(w) if w.view == "dense" else None  # it has no strided views
-
-    def wait(self, outputs: Any) -> None:
+    def wait(self, outputs: PeerArrays) -> None:
         self.jax.block_until_ready(outputs)
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self.jax.jit(function)  # type: ignore[no-any-return]
+    def compiled(self, function: ArrayFunction) -> ArrayFunction:
+        return cast(ArrayFunction, self.jax.jit(function))
 
-    def selection(self, w: Workload) -> Step | None:
-        def step(x: Any) -> Sequence[Any]:
-            values, indices = self.jax.lax.top_k(-self.jax.numpy.moveaxis(x, w.axis, -1), w.k)
+    def function(self, w: Workload) -> ArrayFunction | None:
+        def select(x: PeerArray) -> PeerArrays:
+            values, indices = self.jax.lax.top_k(-self.xp.moveaxis(x, w.axis, -1), w.k)
             return -values[..., -1], indices[..., -1]
 
-        return self.compiled(step) if w.op == "kthvalue" else None
+        if w.view != "dense":  # it has no strided views
+            return None
+        return self.compiled(select) if w.op == "kthvalue" else super().function(w)
 
 
 class NumPy(Peer):
@@ -261,25 +256,18 @@ class NumPy(Peer):
             raise ImportError("NumPy runs on the CPU only")
         super().__init__(device)
 
-    def upload(self, array: HostArray) -> Any:
-        return array
-
-    def view(self, flat: Any, shape: Shape, strides: Shape, offset: int) -> Any:
-        return np.lib.stride_tricks.as_strided(
-            flat[offset:], shape, [s * flat.itemsize for s in strides]
-        )
-
-    def sum_to(self, array: Any, shape: Shape) -> Any:
+    def sum_to(self, array: PeerArray, shape: Shape) -> PeerArray:
         return sum_to(array, shape, dtype=np.float32).astype(array.dtype, copy=False)
 
-    def selection(self, w: Workload) -> Step:
-        def step(x: HostArray) -> Sequence[Any]:
+    def function(self, w: Workload) -> ArrayFunction | None:
+        def select(x: HostArray) -> PeerArrays:
             index = np.argpartition(x, w.k - 1, w.axis).take([w.k - 1], w.axis)
             return np.take_along_axis(x, index, w.axis).squeeze(w.axis), index.squeeze(w.axis)
 
-        return step if w.op == "kthvalue" else lambda x, i, g: (scatter(x, i, g, w.axis),)
+        if w.op == "kthvalue_grad":
+            return lambda x, indices, g: (scatter(x, indices, g, w.axis),)
+        return select if w.op == "kthvalue" else super().function(w)
 
 
-PEERS: dict[str, Callable[[str], Peer]] = {
-    peer.name: peer for peer in (Torch, TorchCompile, TorchTopk, Jax, NumPy, Formula)
-}
+_PEERS = Torch, TorchCompile, TorchTopk, TorchContiguous, Jax, NumPy, UserFormula
+PEERS: dict[str, Callable[[str], Peer]] = {peer.name: peer for peer in _PEERS}

@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 _SCRIPT = """
@@ -22,26 +21,18 @@ print(json.dumps([imported - start, opened - imported, time.perf_counter() - ope
 """
 
 
-@dataclass(frozen=True)
-class StartupWorkload:
-    id: str = "start-up"
-
-
 def measure_startup(device: str, rounds: int) -> dict[str, float]:
+    def run(cache: str) -> bytes:
+        return subprocess.check_output(
+            [sys.executable, "-c", _SCRIPT, device],
+            cwd=Path(__file__).parents[2],  # so that it imports this copy
+            env=os.environ | {"MINPHI_CACHE_DIR": cache},
+        )
+
     runs = []
     for _ in range(min(rounds, 3)):
         with tempfile.TemporaryDirectory() as cache:
-            cold, warm = _run(device, cache), _run(device, cache)
+            cold, warm = json.loads(run(cache)), json.loads(run(cache))
         runs.append((warm[0], warm[1], cold[2], warm[2]))
     names = "import", "open the device", "first lerp, cold cache", "first lerp, warm cache"
     return dict(zip(names, map(statistics.median, zip(*runs, strict=True)), strict=True))
-
-
-def _run(device: str, cache: str) -> list[float]:
-    printed = subprocess.check_output(
-        [sys.executable, "-c", _SCRIPT, device],
-        cwd=Path(__file__).parents[2],  # so that it imports this copy
-        env=os.environ | {"MINPHI_CACHE_DIR": cache},
-    )
-    seconds: list[float] = json.loads(printed)
-    return seconds

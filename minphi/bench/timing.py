@@ -1,54 +1,82 @@
-"""Times a batch of calls that rotate over several sets of inputs."""
+"""Times a batch of calls that rotate over several sets of inputs, and counts their memory."""
 
+import gc
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle, islice, product
+from statistics import median
+from typing import NamedTuple
 
-from minphi.bench.peers import Peer, Step
+from minphi.bench.expressions import ArrayFunction, PeerArrays
+from minphi.bench.peers import Peer
 from minphi.core.devices import get_backend
 
 # JAX blocks the host once 32 computations are queued, and a call can be two.
 _MOST_CALLS = 14
 _BATCH_SECONDS = 0.05
+_SLOW_SECONDS = 0.05  # a call this slow is sampled only three times
+Figures = dict[str, float]
 
 
 class Timing(NamedTuple):
-    """Seconds a call."""
-
-    device: float
+    device: float  # both in seconds a call
     host: float
 
 
-class Trial:
-    """One peer on one workload, by the wall clock. Each set keeps its outputs, so those rotate."""
+class Rotation:
+    """No call has the last one's inputs. Each set keeps its outputs, so those rotate too."""
 
-    def __init__(self, peer: Peer, step: Step, input_sets: Sequence[Sequence[Any]]) -> None:
-        self.peer, self._step, self._input_sets = peer, step, input_sets
-        self._outputs: list[Any] = [None] * len(input_sets)
-        self._turn = 0
-        self._backend: Any = get_backend(peer.device)
-        self._wall(1)
-        self._rough_seconds = self._wall(1)
+    def __init__(self, peer: Peer, function: ArrayFunction, sets: Sequence[PeerArrays]) -> None:
+        self.peer, self._function, self._sets = peer, function, cycle(sets)
+        self._outputs: deque[PeerArrays] = deque(maxlen=len(sets))
+
+    def call(self, count: int) -> None:
+        for inputs in islice(self._sets, count):
+            self._outputs.append(self._function(*inputs))
+
+    def wall(self, count: int) -> Timing:
+        """By the wall clock, with one wait for the device at the end."""
+        start = time.perf_counter()
+        for inputs in islice(self._sets, count):
+            self._outputs.append(outputs := self._function(*inputs))
+            self.peer.wait(outputs)
+        get_backend(self.peer.device).synchronize()
+        return Timing(seconds := (time.perf_counter() - start) / count, seconds)
+
+
+class Trial(Rotation):
+    """One peer on one workload, by the wall clock."""
+
+    def __init__(self, peer: Peer, function: ArrayFunction, sets: Sequence[PeerArrays]) -> None:
+        super().__init__(peer, function, sets)
+        self.wall(1)
+        self._rough_seconds = self.wall(1).device
         self._calls = max(min(int(_BATCH_SECONDS / self._rough_seconds), _MOST_CALLS), 1)
         if self._calls > 1:
-            self._wall(len(input_sets) + 1)
+            self.wall(len(sets) + 1)
 
     def sample(self) -> Timing:
         time.sleep(0.03)  # until the last library's threads stop spinning
         if self._calls > 1:
-            self._wall(1)  # and this one's wake up
-        seconds = self._wall(self._calls)
-        return Timing(seconds, seconds)
+            self.wall(1)  # and this one's wake up
+        return self.wall(self._calls)
 
-    def _call(self, count: int) -> None:
-        for _ in range(count):
-            self._turn = turn = (self._turn + 1) % len(self._input_sets)
-            self._outputs[turn] = self._step(*self._input_sets[turn])
 
-    def _wall(self, count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            self._call(1)
-            self.peer.wait(self._outputs[self._turn])
-        self._backend.synchronize()
-        return (time.perf_counter() - start) / count
+def medians(samplers: Mapping[str, Callable[[], Timing]], rounds: int) -> tuple[Figures, Figures]:
+    """Device and host µs. The samplers take turns, so that a busy spell falls on all of them."""
+    samples: dict[str, list[Timing]] = {name: [] for name in samplers}
+    for turn, (name, sample) in product(range(rounds), samplers.items()):
+        if turn < 3 or min(samples[name]).device < _SLOW_SECONDS:
+            samples[name].append(sample())
+    device = {name: median(t.device for t in taken) * 1e6 for name, taken in samples.items()}
+    return device, {name: median(t.host for t in taken) * 1e6 for name, taken in samples.items()}
+
+
+def watch_memory(device: str) -> Callable[[], int]:
+    """A function that gives the most bytes taken from the device's pool from now on."""
+    pool = get_backend(device).pool  # type: ignore[attr-defined]
+    gc.collect()
+    pool.reset_peak()
+    before = pool.usage().in_use
+    return lambda: pool.usage().peak - before

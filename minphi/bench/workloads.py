@@ -3,20 +3,23 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import resources
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minphi.bench.expressions import EXPRESSIONS, parameters
+from minphi.bench.expressions import EXPRESSIONS, PeerArray, PeerArrays, parameters
 from minphi.core.dtypes import DTYPES
 from minphi.core.keys import Layout
 from minphi.core.meta import HOST, Shape, TensorMeta, dense_strides
 from minphi.testing.reference import sum_to
 
 HostArray: TypeAlias = NDArray[Any]
+# A test of (outputs, whether ties must be broken as by a stable sort).
+Checker: TypeAlias = Callable[[Sequence[HostArray], bool], bool]
 
 # Inputs that defeat one selection algorithm or another, each made from random data.
 PATTERNS: dict[str, Callable[[HostArray, int], HostArray]] = {
@@ -45,6 +48,7 @@ class Workload:
     k: int = 1
     axis: int = -1
     view: str = "dense"  # or each input is misaligned, sliced, channels-last or transposed
+    order: str | None = None  # passed to minphi's op
     # Targets: torch eager's time over ours, and the fastest torch variant's over ours.
     gpu_vs_eager: float | None = None
     gpu_vs_best: float | None = None
@@ -101,9 +105,8 @@ class Workload:
         arrays: dict[str, HostArray] = {}
         for name, shape in self.input_shapes.items():
             if name == "out":
-                arrays[name] = self._reference(self.op.removesuffix("_grad"), arrays)[0].astype(
-                    dtype
-                )
+                (out,) = self._reference(self.op.removesuffix("_grad"), arrays)
+                arrays[name] = out.astype(dtype)
             elif name in ("weight", positive):
                 arrays[name] = np.asarray(random.random(shape) + (name == positive) / 2, dtype)
             else:
@@ -120,23 +123,16 @@ class Workload:
             strides = dense_strides(shape[::-1])[::-1]
         meta = TensorMeta(shape, strides, array.dtype, HOST)
         flat = np.zeros(offset + meta.span // array.itemsize, array.dtype)
-        np.ndarray(shape, array.dtype, flat, offset * array.itemsize, meta.byte_strides())[...] = (
-            array
-        )
+        strided_view(flat, shape, strides, offset)[...] = array
         return flat, strides, offset
 
-    def evaluate(self, op: str, xp: Any, arrays: dict[str, Any], sum_to: Any) -> Sequence[Any]:
-        results = EXPRESSIONS[op](xp, *[arrays.get(name, self.weight) for name in parameters(op)])
+    def evaluate(
+        self, op: str, xp: ModuleType, named: dict[str, PeerArray], sum_to: Callable[..., PeerArray]
+    ) -> PeerArrays:
+        results = EXPRESSIONS[op](xp, *[named.get(name, self.weight) for name in parameters(op)])
         return (sum_to(results[0], self.x), sum_to(results[1], self.y)) if "grad" in op else results
 
-    def scaled(self, factor: int, along_axis: bool) -> "Workload":
-        """A selection with `factor` times the row length, or the rows."""
-        shape, axis = list(self.x), self.axis % len(self.x)
-        shape[axis if along_axis else axis - 1] *= factor
-        return replace(self, x=tuple(shape), k=self.k * factor if along_axis else self.k)
-
-    def checker(self, inputs: list[HostArray]) -> Callable[[Sequence[HostArray], bool], bool]:
-        """A test of (outputs, whether ties must be broken as by a stable sort)."""
+    def checker(self, inputs: list[HostArray]) -> Checker:
         if self.op == "kthvalue":
             return lambda outputs, stable: self._is_kth(inputs[0], outputs[0], outputs[1], stable)
         if self.op == "kthvalue_grad":
@@ -147,9 +143,8 @@ class Workload:
         tolerance = _TOLERANCES.get(self.dtype, 1e-4)
 
         def is_close(got: HostArray, want: HostArray) -> bool:
-            return got.shape == want.shape and bool(
-                np.sum((got.astype(np.float64) - want) ** 2) <= tolerance**2 * np.sum(want**2)
-            )
+            limit = tolerance**2 * np.sum(want**2)
+            return got.shape == want.shape and np.sum((got.astype(float) - want) ** 2) <= limit
 
         return lambda outputs, _: all(is_close(*p) for p in zip(outputs, expected, strict=True))
 
@@ -175,11 +170,14 @@ class Workload:
 
 def load_workloads() -> list[Workload]:
     rows = json.loads(resources.files("minphi.bench").joinpath("workloads.json").read_text())
-    fields: list[dict[str, Any]] = [
-        {key: tuple(value) if isinstance(value, list) else value for key, value in row.items()}
-        for row in rows
-    ]
-    return [Workload(**row) for row in fields]
+    for row in rows:
+        row |= {key: tuple(value) for key, value in row.items() if isinstance(value, list)}
+    return [Workload(**row) for row in rows]
+
+
+def strided_view(flat: HostArray, shape: Shape, strides: Shape, offset: int) -> HostArray:
+    size = flat.itemsize
+    return np.ndarray(shape, flat.dtype, flat, offset * size, [s * size for s in strides])
 
 
 def scatter(x: HostArray, indices: HostArray, values: HostArray, axis: int) -> HostArray:

@@ -8,16 +8,15 @@ from contextlib import redirect_stdout
 from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
 from minphi.bench.calls import CALLS
-from minphi.bench.measure import REPORT_FORMAT, AnyWorkload, Benchmark
+from minphi.bench.measure import AnyWorkload, Benchmark
 from minphi.bench.peers import PEERS
 from minphi.bench.programs import PROGRAMS
-from minphi.bench.startup import StartupWorkload
+from minphi.bench.schema import REPORT_FORMAT, BenchReport
 from minphi.bench.sweep import sweep
 from minphi.bench.workloads import WrongResultError, load_workloads
 from minphi.cli.report import print_report
@@ -59,50 +58,42 @@ def run(options: Namespace) -> int:
     return 0
 
 
-def _saved(path: Path) -> dict[str, Any]:
+def _saved(path: Path) -> BenchReport:
     try:
-        report: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-        is_newer = report["format"] > REPORT_FORMAT
-        if not is_newer:
+        report: BenchReport = json.loads(path.read_text(encoding="utf-8"))
+        if report["format"] <= REPORT_FORMAT:
             with redirect_stdout(io.StringIO()):
                 print_report(report)  # so that a damaged one prints nothing
+            return report
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ValueError(f"{path} is not a report; name a file that --json wrote") from None
-    if is_newer:
-        raise ValueError(f"{path} is in format {report['format']}; upgrade minphi")
-    return report
+    raise ValueError(f"{path} is in format {report['format']}; upgrade minphi")
 
 
-def _measured(options: Namespace) -> dict[str, Any]:
+def _measured(options: Namespace) -> BenchReport:
     device = get_backend(as_device(options.device, "--device")).device
-    workloads, peers = _chosen_workloads(options.rows, options.seed), _chosen_peers(options.peers)
+    rows, peers = _chosen_rows(options.rows, options.seed), _chosen_peers(options.peers)
     if options.graph and device == HOST:
         raise ValueError("--graph times CUDA graphs; drop it, or use --device gpu")
     benchmark = Benchmark(device, options.rounds, not options.no_stress, options.graph)
 
     # It redraws only between rows: a refresh thread would disturb the timings.
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
-        task = progress.add_task("starting", total=len(workloads) + 1, completed=-1)
+        task = progress.add_task("starting", total=len(rows) + 1, completed=-1)
 
         def starting(name: str) -> None:
             progress.update(task, description=name, advance=1, refresh=True)
 
-        return benchmark.run(workloads, peers, starting) | {"seed": options.seed}
+        return {**benchmark.run(rows, peers, starting), "seed": options.seed}
 
 
-def _chosen_workloads(patterns: list[str], seed: int) -> list[AnyWorkload]:
-    workloads: list[AnyWorkload] = [
-        *load_workloads(),
-        *sweep(seed),
-        *PROGRAMS,
-        *CALLS,
-        StartupWorkload(),
-    ]
-    ids = [workload.id for workload in workloads]
+def _chosen_rows(patterns: list[str], seed: int) -> dict[str, AnyWorkload]:
+    tables = load_workloads(), sweep(seed), PROGRAMS, CALLS
+    rows = {row.id: row for table in tables for row in table} | {"start-up": None}
     for pattern in patterns:
-        if not any(fnmatch(name, pattern) for name in ids):
-            raise ValueError(f"no row matches {pattern!r}; {suggest(pattern, ids)}")
-    return [w for w in workloads if any(fnmatch(w.id, pattern) for pattern in patterns or ["*"])]
+        if not any(fnmatch(name, pattern) for name in rows):
+            raise ValueError(f"no row matches {pattern!r}; {suggest(pattern, rows)}")
+    return {name: rows[name] for name in rows if any(fnmatch(name, p) for p in patterns or ["*"])}
 
 
 def _chosen_peers(text: str | None) -> list[str]:

@@ -10,16 +10,7 @@ from pathlib import Path
 from minphi.cli.inputs import load
 from minphi.core.errors import DeviceError, KernelNotFoundError
 
-_BAD_INPUT = (
-    ValueError,
-    TypeError,
-    IndexError,
-    ImportError,
-    OSError,
-    MemoryError,
-    DeviceError,
-    KernelNotFoundError,
-)
+_BAD_INPUT = ValueError, TypeError, IndexError, ImportError, OSError, MemoryError
 
 
 def _positive(text: str) -> int:
@@ -40,7 +31,6 @@ def _parser() -> argparse.ArgumentParser:
     for field in ("backend", "layout", "dtype"):
         kernels.add_argument(f"--{field}", help=f"only those for this {field}")
     kernels.add_argument("--json", action="store_true", help="print a JSON list of records")
-
     kernels.add_argument(
         "--matrix", action="store_true", help="show native, fallback or missing, by op and dtype"
     )
@@ -52,13 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     check = command("check", "test the kernels of one op, or of every op")
     check.add_argument("op", nargs="?")
     check.add_argument("--backend", help="only this backend's kernels, and its copies")
+    forms = "a tensor like [2,3] or float16[8,3,4,4]@gpu:NHWC, a value, or name=value"
     for calling in (explain, check):
-        calling.add_argument(
-            "arguments",
-            nargs="*",
-            metavar="ARG",
-            help="a tensor like [2,3] or float16[8,3,4,4]@gpu:NHWC, a value, or name=value",
-        )
+        calling.add_argument("arguments", nargs="*", metavar="ARG", help=forms)
 
     codegen = command("codegen", "turn a spec into a module of typed functions")
     codegen.add_argument("specs", nargs="+", metavar="SPEC", help="YAML files, read as one spec")
@@ -66,22 +52,17 @@ def _parser() -> argparse.ArgumentParser:
     codegen.add_argument("--check", action="store_true", help="only test that FILE is current")
 
     info = command("info", "show versions, devices and settings")
+    sources = "first load a .yaml spec, a .py file or a module; may be repeated"
     for loading in (kernels, explain, check, codegen, info):
-        loading.add_argument(
-            "--load",
-            action="append",
-            metavar="SOURCE",
-            help="first load a .yaml spec, a .py file or a module; may be repeated",
-        )
+        loading.add_argument("--load", action="append", metavar="SOURCE", help=sources)
 
     demo = command("demo", "run, check and time lerp, its gradient and kthvalue")
     bench = command("bench", "time minphi beside the peers that are installed")
     for timed in (demo, bench):
         timed.add_argument("--device", default="auto", help="cpu, gpu, or auto (the default)")
     bench.add_argument("rows", nargs="*", metavar="ROW", help="ids to run, such as 'lerp-*'")
-    bench.add_argument(
-        "--peers", help="comma-separated: torch, torch.compile, torch.topk, jax, numpy, formula"
-    )
+    peers = "torch, torch.compile, torch.topk, torch.contiguous, jax, numpy, formula"
+    bench.add_argument("--peers", help=f"comma-separated: {peers}")
     bench.add_argument("--rounds", type=_positive, default=15, help="batches behind each median")
     bench.add_argument("--graph", action="store_true", help="time the GPU by CUDA graph replay")
     bench.add_argument("--no-stress", action="store_true", help="skip kthvalue's awkward inputs")
@@ -109,6 +90,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except _BAD_INPUT as error:
+    except (*_BAD_INPUT, DeviceError, KernelNotFoundError) as error:
         print(f"minphi {options.command}: {error}", file=sys.stderr)
         return 2
