@@ -45,6 +45,7 @@
     The index is entry k-1 of a stable argsort.
   args : (Tensor x, int64_t k, int axis = -1, bool keepdim = false)
   output : Tensor(out), Tensor(indices)
+  result : [values, indices]
   infer_meta : {func : KthvalueInferMeta}
   kernel : {func : kthvalue, data_type : x}
   register :

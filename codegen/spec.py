@@ -11,7 +11,7 @@ from .signature import Argument, identifier, parse_args, parse_forward, parse_in
 
 _ENTRY_KEYS = (
     *("op", "backward_op", "doc", "forward", "args", "output", "infer_meta", "kernel"),
-    *("register", "backward", "inplace", "optional", "no_need_buffer"),
+    *("register", "backward", "inplace", "optional", "no_need_buffer", "result"),
 )
 # The generated module's annotations need these names.
 _RESERVED = ("Array", "Operand", "Sequence", "DTypeLike", "int", "float", "bool", "str", "tuple")
@@ -58,6 +58,7 @@ class OpSpec:
     inplace: str | None
     optional: tuple[str, ...]
     no_need_buffer: tuple[str, ...]
+    result_fields: tuple[str, ...]
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -133,7 +134,15 @@ def _parse_entry(entry: Fields, filename: str) -> OpSpec:
         inplace=_inplace_target(entry.get("inplace"), tensors, outputs),
         optional=tuple(name for name in optional if name in tensors),
         no_need_buffer=_names_among(entry.get("no_need_buffer"), tensors, "no_need_buffer"),
+        result_fields=_result_fields(entry.get("result"), outputs),
     )
+
+
+def _result_fields(value: Value, outputs: Names) -> tuple[str, ...]:
+    fields = tuple(_parsed(identifier, item) for item in _as_list(value))
+    if fields and not len(fields) == len({*fields}) == len(outputs):
+        raise BadNode(value, f"result has {list(fields)}; give each of the outputs its own name")
+    return fields
 
 
 def _rule_name(text: str) -> str:

@@ -2,11 +2,14 @@
 """The ops, as typed functions."""
 
 from collections.abc import Sequence
+from typing import Literal as _Literal
 
 from numpy.typing import DTypeLike
 
-from minphi.eager.apply import apply as _apply
-from minphi.eager.tensor import Array, Operand
+from minphi.core.op import Array
+from minphi.eager.apply import apply as _call
+from minphi.eager.tensor import Operand
+from minphi.op_table import OPS as _OPS
 
 __all__ = [
     'abs',
@@ -46,228 +49,250 @@ __all__ = [
 ]
 
 
-def lerp(x: Operand, y: Operand, weight: Operand) -> Array:
+def lerp(x: Operand, y: Operand, weight: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Interpolate linearly from x to y: x + weight * (y - x). On finite inputs the result is
     exactly x at weight 0, y at weight 1, and x where x equals y.
     """
-    return _apply('lerp', (x, y, weight), ())
+    return _call(_lerp_9af1f8, (x, y, weight), (), out, order, None)
 
 
-def lerp_grad(x: Operand, y: Operand, weight: Operand, out: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None) -> tuple[Array, Array]:
+def lerp_grad(x: Operand, y: Operand, weight: Operand, out: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradients of lerp for x and y.
 
-    Returns (x_grad, y_grad). `wanted` holds one bool an output; an unwanted output is not
-    computed and is None.
+    Returns the named tuple (x_grad, y_grad). `wanted` holds one bool an output; an unwanted
+    output is not computed and is None.
     """
-    results: tuple[Array, Array] = _apply('lerp_grad', (x, y, weight, out, out_grad), (), wanted)
-    return results
+    return _call(_lerp_grad_adac44, (x, y, weight, out, out_grad), (), None, order, wanted)
 
 
-def lerp_weight_grad(x: Operand, y: Operand, weight: Operand, out_grad: Operand) -> Array:
+def lerp_weight_grad(x: Operand, y: Operand, weight: Operand, out_grad: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of lerp for weight."""
-    return _apply('lerp_weight_grad', (x, y, weight, out_grad), ())
+    return _call(_lerp_weight_grad_64f870, (x, y, weight, out_grad), (), out, order, None)
 
 
-def kthvalue(x: Operand, k: int, axis: int = -1, keepdim: bool = False) -> tuple[Array, Array]:
+def kthvalue(x: Operand, k: int, axis: int = -1, keepdim: bool = False, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
     """The k-th smallest value along an axis, and its int64 index. k counts from 1 and NaN sorts
     last. The index is entry k-1 of a stable argsort.
 
-    Returns (out, indices).
+    Returns the named tuple (values, indices).
     """
-    results: tuple[Array, Array] = _apply('kthvalue', (x,), (k, axis, keepdim))
-    return results
+    return _call(_kthvalue_93038d, (x,), (k, axis, keepdim), out, None, None)
 
 
-def kthvalue_grad(x: Operand, indices: Operand, out_grad: Operand, k: int, axis: int = -1, keepdim: bool = False) -> Array:
+def kthvalue_grad(x: Operand, indices: Operand, out_grad: Operand, k: int, axis: int = -1, keepdim: bool = False, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
     """Gradient of kthvalue, which is out_grad where the position equals the index and 0 elsewhere."""
-    return _apply('kthvalue_grad', (x, indices, out_grad), (k, axis, keepdim))
+    return _call(_kthvalue_grad_c84763, (x, indices, out_grad), (k, axis, keepdim), out, None, None)
 
 
-def add(x: Operand, y: Operand) -> Array:
+def add(x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """x + y."""
-    return _apply('add', (x, y), ())
+    return _call(_add_ad2609, (x, y), (), out, order, None)
 
 
-def add_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None) -> tuple[Array, Array]:
+def add_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of add.
 
-    Returns (x_grad, y_grad). `wanted` holds one bool an output; an unwanted output is not
-    computed and is None.
+    Returns the named tuple (x_grad, y_grad). `wanted` holds one bool an output; an unwanted
+    output is not computed and is None.
     """
-    results: tuple[Array, Array] = _apply('add_grad', (x, y, out_grad), (), wanted)
-    return results
+    return _call(_add_grad_81bcbb, (x, y, out_grad), (), out, order, wanted)
 
 
-def subtract(x: Operand, y: Operand) -> Array:
+def subtract(x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """x - y."""
-    return _apply('subtract', (x, y), ())
+    return _call(_subtract_ad2609, (x, y), (), out, order, None)
 
 
-def subtract_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None) -> tuple[Array, Array]:
+def subtract_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of subtract.
 
-    Returns (x_grad, y_grad). `wanted` holds one bool an output; an unwanted output is not
-    computed and is None.
+    Returns the named tuple (x_grad, y_grad). `wanted` holds one bool an output; an unwanted
+    output is not computed and is None.
     """
-    results: tuple[Array, Array] = _apply('subtract_grad', (x, y, out_grad), (), wanted)
-    return results
+    return _call(_subtract_grad_81bcbb, (x, y, out_grad), (), out, order, wanted)
 
 
-def multiply(x: Operand, y: Operand) -> Array:
+def multiply(x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """x * y."""
-    return _apply('multiply', (x, y), ())
+    return _call(_multiply_ad2609, (x, y), (), out, order, None)
 
 
-def multiply_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None) -> tuple[Array, Array]:
+def multiply_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of multiply.
 
-    Returns (x_grad, y_grad). `wanted` holds one bool an output; an unwanted output is not
-    computed and is None.
+    Returns the named tuple (x_grad, y_grad). `wanted` holds one bool an output; an unwanted
+    output is not computed and is None.
     """
-    results: tuple[Array, Array] = _apply('multiply_grad', (x, y, out_grad), (), wanted)
-    return results
+    return _call(_multiply_grad_81bcbb, (x, y, out_grad), (), out, order, wanted)
 
 
-def divide(x: Operand, y: Operand) -> Array:
+def divide(x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """x / y. Division by zero follows IEEE 754."""
-    return _apply('divide', (x, y), ())
+    return _call(_divide_ad2609, (x, y), (), out, order, None)
 
 
-def divide_grad(x: Operand, y: Operand, out: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None) -> tuple[Array, Array]:
+def divide_grad(x: Operand, y: Operand, out: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of divide.
 
-    Returns (x_grad, y_grad). `wanted` holds one bool an output; an unwanted output is not
-    computed and is None.
+    Returns the named tuple (x_grad, y_grad). `wanted` holds one bool an output; an unwanted
+    output is not computed and is None.
     """
-    results: tuple[Array, Array] = _apply('divide_grad', (x, y, out, out_grad), (), wanted)
-    return results
+    return _call(_divide_grad_1b1240, (x, y, out, out_grad), (), None, order, wanted)
 
 
-def elementwise_pow(x: Operand, y: Operand) -> Array:
+def elementwise_pow(x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """x to the power y."""
-    return _apply('elementwise_pow', (x, y), ())
+    return _call(_elementwise_pow_ad2609, (x, y), (), out, order, None)
 
 
-def elementwise_pow_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None) -> tuple[Array, Array]:
+def elementwise_pow_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of elementwise_pow.
 
-    Returns (x_grad, y_grad). `wanted` holds one bool an output; an unwanted output is not
-    computed and is None.
+    Returns the named tuple (x_grad, y_grad). `wanted` holds one bool an output; an unwanted
+    output is not computed and is None.
     """
-    results: tuple[Array, Array] = _apply('elementwise_pow_grad', (x, y, out_grad), (), wanted)
-    return results
+    return _call(_elementwise_pow_grad_81bcbb, (x, y, out_grad), (), out, order, wanted)
 
 
-def maximum(x: Operand, y: Operand) -> Array:
+def maximum(x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """The larger of x and y, or NaN if either is NaN."""
-    return _apply('maximum', (x, y), ())
+    return _call(_maximum_ad2609, (x, y), (), out, order, None)
 
 
-def maximum_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None) -> tuple[Array, Array]:
+def maximum_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of maximum. A tie splits it evenly.
 
-    Returns (x_grad, y_grad). `wanted` holds one bool an output; an unwanted output is not
-    computed and is None.
+    Returns the named tuple (x_grad, y_grad). `wanted` holds one bool an output; an unwanted
+    output is not computed and is None.
     """
-    results: tuple[Array, Array] = _apply('maximum_grad', (x, y, out_grad), (), wanted)
-    return results
+    return _call(_maximum_grad_81bcbb, (x, y, out_grad), (), out, order, wanted)
 
 
-def minimum(x: Operand, y: Operand) -> Array:
+def minimum(x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """The smaller of x and y, or NaN if either is NaN."""
-    return _apply('minimum', (x, y), ())
+    return _call(_minimum_ad2609, (x, y), (), out, order, None)
 
 
-def minimum_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None) -> tuple[Array, Array]:
+def minimum_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of minimum. A tie splits it evenly.
 
-    Returns (x_grad, y_grad). `wanted` holds one bool an output; an unwanted output is not
-    computed and is None.
+    Returns the named tuple (x_grad, y_grad). `wanted` holds one bool an output; an unwanted
+    output is not computed and is None.
     """
-    results: tuple[Array, Array] = _apply('minimum_grad', (x, y, out_grad), (), wanted)
-    return results
+    return _call(_minimum_grad_81bcbb, (x, y, out_grad), (), out, order, wanted)
 
 
-def fmax(x: Operand, y: Operand) -> Array:
+def fmax(x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """The larger of x and y, ignoring NaN."""
-    return _apply('fmax', (x, y), ())
+    return _call(_fmax_ad2609, (x, y), (), out, order, None)
 
 
-def fmax_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None) -> tuple[Array, Array]:
+def fmax_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of fmax. A tie goes to x.
 
-    Returns (x_grad, y_grad). `wanted` holds one bool an output; an unwanted output is not
-    computed and is None.
+    Returns the named tuple (x_grad, y_grad). `wanted` holds one bool an output; an unwanted
+    output is not computed and is None.
     """
-    results: tuple[Array, Array] = _apply('fmax_grad', (x, y, out_grad), (), wanted)
-    return results
+    return _call(_fmax_grad_81bcbb, (x, y, out_grad), (), out, order, wanted)
 
 
-def fmin(x: Operand, y: Operand) -> Array:
+def fmin(x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """The smaller of x and y, ignoring NaN."""
-    return _apply('fmin', (x, y), ())
+    return _call(_fmin_ad2609, (x, y), (), out, order, None)
 
 
-def fmin_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None) -> tuple[Array, Array]:
+def fmin_grad(x: Operand, y: Operand, out_grad: Operand, *, wanted: Sequence[bool] | None = None, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of fmin. A tie goes to x.
 
-    Returns (x_grad, y_grad). `wanted` holds one bool an output; an unwanted output is not
-    computed and is None.
+    Returns the named tuple (x_grad, y_grad). `wanted` holds one bool an output; an unwanted
+    output is not computed and is None.
     """
-    results: tuple[Array, Array] = _apply('fmin_grad', (x, y, out_grad), (), wanted)
-    return results
+    return _call(_fmin_grad_81bcbb, (x, y, out_grad), (), out, order, wanted)
 
 
-def abs(x: Operand) -> Array:
+def abs(x: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """The absolute value of x."""
-    return _apply('abs', (x,), ())
+    return _call(_abs_df7710, (x,), (), out, order, None)
 
 
-def abs_grad(x: Operand, out_grad: Operand) -> Array:
+def abs_grad(x: Operand, out_grad: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of abs, which is 0 at 0."""
-    return _apply('abs_grad', (x, out_grad), ())
+    return _call(_abs_grad_3d1112, (x, out_grad), (), out, order, None)
 
 
-def sum(x: Operand, axis: int | Sequence[int] | None = None, keepdim: bool = False) -> Array:
+def sum(x: Operand, axis: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
     """Sum over one axis or several; over all if axis is None or empty. Integer sums give int64."""
-    return _apply('sum', (x,), (axis, keepdim))
+    return _call(_sum_a88b70, (x,), (axis, keepdim), out, None, None)
 
 
-def sum_grad(x: Operand, out_grad: Operand, axis: int | Sequence[int] | None = None, keepdim: bool = False) -> Array:
+def sum_grad(x: Operand, out_grad: Operand, axis: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
     """Gradient of sum, which is out_grad repeated along the summed axes."""
-    return _apply('sum_grad', (x, out_grad), (axis, keepdim))
+    return _call(_sum_grad_a3b0be, (x, out_grad), (axis, keepdim), out, None, None)
 
 
-def cast(x: Operand, dtype: DTypeLike) -> Array:
+def cast(x: Operand, dtype: DTypeLike, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """A copy of x in another dtype. Float to integer truncates and saturates, and NaN gives 0."""
-    return _apply('cast', (x,), (dtype,))
+    return _call(_cast_60f353, (x,), (dtype,), out, order, None)
 
 
-def cast_grad(x: Operand, out_grad: Operand) -> Array:
+def cast_grad(x: Operand, out_grad: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of cast, which is out_grad in x's dtype."""
-    return _apply('cast_grad', (x, out_grad), ())
+    return _call(_cast_grad_3d1112, (x, out_grad), (), out, order, None)
 
 
 def lerp_(x: Operand, y: Operand, weight: Operand) -> Array:
     """Like `lerp`, but writes the result into x and returns x."""
-    return _apply('lerp', (x, y, weight), (), inplace=True)
+    return _call(_lerp_9af1f8, (x, y, weight), (), None, None, None, True)
 
 
 def add_(x: Operand, y: Operand) -> Array:
     """Like `add`, but writes the result into x and returns x."""
-    return _apply('add', (x, y), (), inplace=True)
+    return _call(_add_ad2609, (x, y), (), None, None, None, True)
 
 
 def subtract_(x: Operand, y: Operand) -> Array:
     """Like `subtract`, but writes the result into x and returns x."""
-    return _apply('subtract', (x, y), (), inplace=True)
+    return _call(_subtract_ad2609, (x, y), (), None, None, None, True)
 
 
 def multiply_(x: Operand, y: Operand) -> Array:
     """Like `multiply`, but writes the result into x and returns x."""
-    return _apply('multiply', (x, y), (), inplace=True)
+    return _call(_multiply_ad2609, (x, y), (), None, None, None, True)
 
 
 def divide_(x: Operand, y: Operand) -> Array:
     """Like `divide`, but writes the result into x and returns x."""
-    return _apply('divide', (x, y), (), inplace=True)
+    return _call(_divide_ad2609, (x, y), (), None, None, None, True)
+
+
+(
+    _lerp_9af1f8,
+    _lerp_grad_adac44,
+    _lerp_weight_grad_64f870,
+    _kthvalue_93038d,
+    _kthvalue_grad_c84763,
+    _add_ad2609,
+    _add_grad_81bcbb,
+    _subtract_ad2609,
+    _subtract_grad_81bcbb,
+    _multiply_ad2609,
+    _multiply_grad_81bcbb,
+    _divide_ad2609,
+    _divide_grad_1b1240,
+    _elementwise_pow_ad2609,
+    _elementwise_pow_grad_81bcbb,
+    _maximum_ad2609,
+    _maximum_grad_81bcbb,
+    _minimum_ad2609,
+    _minimum_grad_81bcbb,
+    _fmax_ad2609,
+    _fmax_grad_81bcbb,
+    _fmin_ad2609,
+    _fmin_grad_81bcbb,
+    _abs_df7710,
+    _abs_grad_3d1112,
+    _sum_a88b70,
+    _sum_grad_a3b0be,
+    _cast_60f353,
+    _cast_grad_3d1112,
+) = _OPS

@@ -189,13 +189,17 @@ def _kthvalue(context: InferContext, x: TensorMeta, k: int, axis: int, keepdim: 
     return [(shape, context.dtype), (shape, INT64)]
 
 
-def _kthvalue_grad(context: InferContext, x: TensorMeta, indices: TensorMeta, *_: object) -> Outputs:
+def _kthvalue_grad(
+    context: InferContext, x: TensorMeta, indices: TensorMeta, *_: object
+) -> Outputs:
     if indices.dtype != INT64:
         raise TypeError(f"{context.op}: indices has dtype {indices.dtype}; cast it to int64")
     return [(x.shape, context.dtype)]
 
 
-def _reduce(context: InferContext, x: TensorMeta, axis: int | Shape | None, keepdim: bool) -> Outputs:
+def _reduce(
+    context: InferContext, x: TensorMeta, axis: int | Shape | None, keepdim: bool
+) -> Outputs:
     chosen = (axis,) if isinstance(axis, int) else axis or range(len(x.shape))
     axes = [context.axis(one, x.shape) for one in chosen]
     if len(set(axes)) < len(axes):

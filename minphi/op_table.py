@@ -1,8 +1,8 @@
 # Generated from ops.yaml by `python -m codegen`. Do not edit.
 """Op definitions, and each built-in kernel's key and import path."""
 
-from minphi.core.opdef import Attribute as _Attribute
-from minphi.core.opdef import OpDef as _OpDef
+from minphi.core.attributes import Attribute as _Attribute
+from minphi.core.op import Op as _OpDef
 
 OPS = (
     _OpDef(
@@ -43,6 +43,7 @@ OPS = (
         infer_meta_params=('x', 'k', 'axis', 'keepdim'),
         dtype_from=('x',),
         backward=('kthvalue_grad',),
+        result_fields=('values', 'indices'),
         attributes=(
             _Attribute('k', 'int64_t'),
             _Attribute('axis', 'int', -1),

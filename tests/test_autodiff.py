@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import minphi as mp
-from minphi.eager.writes import WATCHES
+from minphi.core.regions import address_space
 from tests.support import FLOATS, assert_same, place, random
 from tests.test_formula_ops import make_softgate
 from tests.test_specs import AXPY, WITH_GRADIENT, axpy
@@ -163,7 +163,7 @@ def test_only_what_is_asked_for_is_computed_and_only_what_is_read_is_kept():
     assert "lerp_weight_grad" not in [event.op for event in p.events]
     del pullback
     gc.collect()
-    assert not WATCHES
+    assert not address_space("cpu").watches
 
 
 def test_in_place_ops_on_traced_values():

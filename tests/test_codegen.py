@@ -38,8 +38,8 @@ def test_functions_follow_the_spec(load):
 def test_spec_text_stays_text(load):
     doc = '""" + str(1 / 0) + """ ends in é \\'
     ops = load(SPEC.replace('"a, b"', "1/0+exit()") + f"  doc : '{doc}'\n")
-    *_, last = inspect.signature(ops.axpy).parameters.values()
-    assert (ops.axpy.__doc__, last.default) == (doc, "1/0+exit()")
+    mode = inspect.signature(ops.axpy).parameters["mode"]
+    assert (ops.axpy.__doc__, mode.default) == (doc, "1/0+exit()")
 
 
 def test_the_command_writes_a_module_that_registers_its_ops(command, tmp_path):

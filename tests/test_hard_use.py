@@ -160,7 +160,7 @@ def test_100_000_changing_calls_leave_memory_flat_and_compile_nothing(where):
             total = mp.sum(x, 1)
         assert np.asarray(total).tolist() == [columns] * rows
         del total
-        assert len(mp.KernelFactory.cache) <= 2048
+        assert all(len(op.calls) <= 2048 for op in mp.KernelFactory.ops())
         mp.KernelFactory.invalidate()
         gc.collect()
         compiled = load_kernel.cache_info().currsize + load_cubin.cache_info().currsize

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import minphi as mp
-from minphi.eager.instruments import OBSERVERS
+from minphi.dispatch.instruments import profiler
 from tests.support import channels_last, random, run_python
 
 F32 = np.ones(4, np.float32)
@@ -106,7 +106,7 @@ def test_profiles_nest_see_every_thread_and_leave_nothing_behind():
         mp.add_(F32.copy(), 1)
         raise ZeroDivisionError
     assert (len(inner.events), len(outer.events), outer.events[-1].op) == (5000, 5001, "add_")
-    assert not OBSERVERS and not mp.KernelFactory.cache
+    assert not profiler.observer
 
 
 def test_users_text_stays_on_its_row(mock):

@@ -138,7 +138,9 @@ class Tape(Trace):
     def _traced(self, value: Array) -> Array:
         """Integers have no gradient, so they leave the trace."""
         return (
-            Variable(self, value) if value is not None and describe(value).dtype in FLOATS else value
+            Variable(self, value)
+            if value is not None and describe(value).dtype in FLOATS
+            else value
         )
 
 

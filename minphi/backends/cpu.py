@@ -76,7 +76,7 @@ class CpuBackend(Backend):
             return partial(np.empty, shape, dtype)
         strides = meta.byte_strides() if nbytes else None
         if nbytes < _POOLED_BYTES:
-            return partial(np.ndarray, shape, dtype, None, 0, strides)
+            return partial[Any](np.ndarray, shape, dtype, None, 0, strides)
         take, size = self.pool.take, self.pool.size_class(nbytes)
         window_at = _window_type(min(size, sys.maxsize)).from_address
 

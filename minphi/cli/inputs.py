@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from minphi.core.opdef import OpDef
+from minphi.core.op import Op
 from minphi.eager.spec import TensorSpec
 from minphi.extension.specs import load_ops
 
@@ -39,7 +39,7 @@ def load(source: str) -> None:
 
 
 def call_arguments(
-    op: OpDef, words: Sequence[str], device: str, dtype: str
+    op: Op, words: Sequence[str], device: str, dtype: str
 ) -> tuple[list[object], dict[str, object]]:
     def parse(text: str, is_input: bool) -> object:
         if is_input and (match := _TENSOR.fullmatch(text)):

@@ -90,7 +90,7 @@ def dense_strides(shape: Shape, layout: Layout = Layout.NCHW) -> Shape:
 
 
 def strides_like(shape: Shape, model: TensorMeta) -> Shape:
-    """Dense, with the axes in the order of `model`'s. Those that it does not step along stay put."""
+    """Dense, with the axes in the order of `model`'s. Those it does not step along stay put."""
     shared = range(-1, -min(len(shape), len(model.shape)) - 1, -1)
     moving = [axis for axis in shared if model.shape[axis] != 1 and model.strides[axis] != 0]
     by_stride = iter(sorted(moving, key=lambda axis: abs(model.strides[axis])))

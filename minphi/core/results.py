@@ -2,19 +2,19 @@
 
 from collections import namedtuple
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 Result: TypeAlias = tuple[object, ...]
 
 
 @lru_cache(maxsize=1024)
 def result_type(fields: tuple[str, ...]) -> type[Result]:
-    kind: type[Result] = namedtuple("Result", fields, rename=True)  # type: ignore[misc]
+    kind: Any = namedtuple("Result", fields, rename=True)  # type: ignore[misc]
     # The class has no importable name, so a pickle carries the fields instead.
-    kind.__reduce__ = lambda self: (restore_result, (fields, tuple(self)))  # type: ignore[assignment, method-assign, misc]
-    return kind
+    kind.__reduce__ = lambda self: (restore_result, (fields, tuple(self)))
+    return cast(type[Result], kind)
 
 
 def restore_result(fields: tuple[str, ...], values: Result) -> Result:
     """Stored pickles name this function."""
-    return result_type(fields)(*values)
+    return tuple.__new__(result_type(fields), values)

@@ -30,7 +30,7 @@ def dispatch(
     op: Op, operands: tuple[Array, ...], attributes: Attributes = (), options: Options | None = None
 ) -> Array:
     """The attributes must have been checked, or k=2.0 would find the call bound for k=2."""
-    key: list[Hashable] = [
+    key: list[object] = [
         _attribute_key(op, attributes) if op.has_float_attributes else attributes,
         options,
         profiler.observer,

@@ -65,7 +65,10 @@ class GradientRecipe:
         self._uncovered = [n for i, n in enumerate(op.inputs) if needed[i] and i not in covered]
 
     def apart_from_targets(
-        self, call: Call, shares_memory: Callable[[Array, Array], bool], copy: Callable[[Array], Array]
+        self,
+        call: Call,
+        shares_memory: Callable[[Array, Array], bool],
+        copy: Callable[[Array], Array],
     ) -> list[Array]:
         """The inputs, with a copy of each that must be saved and that the call would overwrite."""
         inputs, targets = list(call.inputs), [call.operands[t.position] for t in call.targets]

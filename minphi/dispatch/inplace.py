@@ -138,9 +138,17 @@ def _overlap_test(
 ) -> Callable[[Sequence[Array]], bool]:
     """Whether writing a target could change an input before it is read."""
     pairs = []
-    for at, (i, name) in itertools.product([t.position for t in targets], enumerate(plan.op.inputs)):
+    for at, (i, name) in itertools.product(
+        [t.position for t in targets], enumerate(plan.op.inputs)
+    ):
         target, other = metas[at], metas[i]
-        if i != at and target and other and other.device == target.device and name not in plan.unread:
+        if (
+            i != at
+            and target
+            and other
+            and other.device == target.device
+            and name not in plan.unread
+        ):
             (low, high), (other_low, other_high) = target.byte_span(), other.byte_span()
             readers = libraries[i].address_reader(other), libraries[at].address_reader(target)
             may_coincide = other == target and maps_elements(plan)

@@ -64,7 +64,9 @@ def bind_plain(code: Callable[..., object], plan: Plan) -> Run:
     is_jitted = hasattr(code, "py_func")  # Numba could not take the context
     context = None if is_jitted else KernelContext(op.name, backend)
     metas, count, expose = plan.kernel_inputs + plan.kernel_outputs, len(op.inputs), backend.expose
-    metas = tuple([None if i < count and op.inputs[i] in plan.unread else m for i, m in enumerate(metas)])
+    metas = tuple(
+        [None if i < count and op.inputs[i] in plan.unread else m for i, m in enumerate(metas)]
+    )
     places = [*range(count), *range(len(metas), len(metas) + len(op.attributes))]
     passed = [places[op.arguments.index(name)] for name in op.kernel_arguments]
     passed += range(count, len(metas))

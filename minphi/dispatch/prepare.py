@@ -125,7 +125,11 @@ def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
     def as_handed(name: str, meta: TensorMeta) -> TensorMeta:
         if name in unread:
             return meta
-        if elementwise and not meta.shape and (meta.is_number or meta.device == HOST != kernel_device):
+        if (
+            elementwise
+            and not meta.shape
+            and (meta.is_number or meta.device == HOST != kernel_device)
+        ):
             return number_meta(meta.dtype)
         wanted = dtype if name in call.promoted and not elementwise else meta.dtype
         if not planned and meta.is_number:
@@ -144,7 +148,9 @@ def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
     for i, result in enumerate(call.results):
         if not result or (options.wanted and not options.wanted[i]):
             continue
-        own = meta = dense_meta(*result, device, selection.key.layout if takes_any_strides else layout)
+        own = meta = dense_meta(
+            *result, device, selection.key.layout if takes_any_strides else layout
+        )
         if meta.nbytes > sys.maxsize:
             raise MemoryError(
                 f"{op.name}: a result of shape {meta.shape} fits no memory; split the call"

@@ -94,7 +94,10 @@ def _cast(source: TensorMeta, target: TensorMeta) -> Copy:
     from minphi.kernels.formulas import cast  # late, so that importing minphi loads no kernel
 
     backend = get_backend(target.device)
-    run, address = cast.plan(Signature(backend, source.dtype, {"x": source}, {}, (target,))).run, backend.address
+    run, address = (
+        cast.plan(Signature(backend, source.dtype, {"x": source}, {}, (target,))).run,
+        backend.address,
+    )
     if source.is_number:
         return lambda number, result: run(number, address(result))
     return lambda buffer, result: run(address(buffer), address(result))

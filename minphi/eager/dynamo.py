@@ -11,7 +11,9 @@ from minphi.eager.tracing import apply_checked
 _TRACEABLE = (torch.Tensor, np.ndarray, int, float, list, tuple)
 
 
-def trace(op: Op, operands: tuple[Array, ...], attributes: Array, out: Array, *rest: Array) -> Array:
+def trace(
+    op: Op, operands: tuple[Array, ...], attributes: Array, out: Array, *rest: Array
+) -> Array:
     outs = list(out) if isinstance(out, tuple | list) else [out]
     if (
         not any([isinstance(operand, torch.Tensor) for operand in operands])

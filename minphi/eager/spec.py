@@ -20,7 +20,11 @@ class TensorSpec:
     layout: Layout
 
     def __init__(
-        self, shape: int | Iterable[int], dtype: object, device: object = HOST, layout: object = "NCHW"
+        self,
+        shape: int | Iterable[int],
+        dtype: object,
+        device: object = HOST,
+        layout: object = "NCHW",
     ) -> None:
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))

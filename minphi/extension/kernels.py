@@ -28,10 +28,11 @@ def register_kernel(
     `capturable` declares a GPU kernel safe inside a CUDA graph.
     """
     name = known_backend(backend, KernelFactory.op(op).name)
-    several = isinstance(dtypes, Iterable) and not isinstance(dtypes, str | Enum)
+    several = (
+        dtypes if isinstance(dtypes, Iterable) and not isinstance(dtypes, str | Enum) else [dtypes]
+    )
     keys = dict.fromkeys(
-        KernelKey(name, as_layout(layout, op), as_dtype(dtype, op))
-        for dtype in (dtypes if several else [dtypes])
+        KernelKey(name, as_layout(layout, op), as_dtype(dtype, op)) for dtype in several
     )
     if not keys:
         raise ValueError(f"{op}: dtypes={dtypes!r} is empty; name at least one")

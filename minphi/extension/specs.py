@@ -36,7 +36,7 @@ def load_ops(path: SpecPath, *more_paths: SpecPath) -> ModuleType:
         ops = KernelFactory.define(module._OPS, kernels_of(module._KERNELS), whole_files=True)
     except ValueError as error:
         raise SpecError(str(error)) from None
-    functions = {}
+    functions: dict[str, OpFunction] = {}
     for op, spec in zip(ops, specs, strict=True):
         setattr(module, variable_of(spec), op)
         functions |= {name: OpFunction.of(op, getattr(module, name)) for name in spec.functions}

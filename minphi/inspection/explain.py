@@ -33,7 +33,9 @@ class Explanation:
 def explain(name: str, /, *args: Array, **attrs: Array) -> Explanation:
     """Takes the arguments of `call`, where a TensorSpec may stand for an array. Runs nothing."""
     given = checked_call(*bind_arguments(*op_named(name), args, attrs))
-    operands = [Tensor(o._meta, Memory(0)) if isinstance(o, TensorSpec) else o for o in given.operands]
+    operands = [
+        Tensor(o._meta, Memory(0)) if isinstance(o, TensorSpec) else o for o in given.operands
+    ]
     check_targets(given := given._replace(operands=tuple(operands)))
     op, metas = given.op, metas_of(given)
     call = check_call(op, metas, given.attributes)

@@ -21,7 +21,9 @@ class _CuPy(ForeignLibrary):
     keys = {cupy.ndarray: _key}  # noqa: RUF012
 
     def describe(self, array: Array, where: str) -> TensorMeta:
-        meta = TensorMeta(array.shape, (), as_dtype(array.dtype, where), gpu_device(array.device.id))
+        meta = TensorMeta(
+            array.shape, (), as_dtype(array.dtype, where), gpu_device(array.device.id)
+        )
         return strided_as(meta, array.data.ptr, array.strides, where)
 
     def address(self, meta: TensorMeta) -> str:

@@ -28,18 +28,23 @@ class ForeignLibrary(ArrayLibrary):
 
     def plain(self, array: Array, where: str) -> Tensor:
         """Our stream first waits for the work that the owner has queued."""
-        tensor: Tensor
-        tensor, stream, _ = self.imported(array, where)
+        imported = self.imported(array, where)
+        tensor: Tensor = imported.operand
+        stream = imported.stream
         if stream is None or (backend := gpu_backend(tensor.device)).is_current(stream):
             return tensor
         if backend.stream(stream).is_capturing():
-            raise DeviceError(f"{where} is on a stream under graph capture; call ops on it directly")
+            raise DeviceError(
+                f"{where} is on a stream under graph capture; call ops on it directly"
+            )
         backend.follow(stream)
         tensor._share()
         return tensor
 
 
-def strided_as(meta: TensorMeta, pointer: int, byte_strides: Iterable[int], where: str) -> TensorMeta:
+def strided_as(
+    meta: TensorMeta, pointer: int, byte_strides: Iterable[int], where: str
+) -> TensorMeta:
     itemsize = meta.dtype.itemsize
     if any(step % itemsize for step in (pointer, *byte_strides)):
         raise TypeError(f"{where} has {meta.dtype} elements at unaligned addresses; pass a copy")

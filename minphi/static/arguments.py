@@ -32,7 +32,9 @@ def described(meta: TensorMeta) -> str:
     return "a Python float" if meta.is_number else f"{meta} on {meta.device}"
 
 
-def reader(program: str, parameter: Parameter) -> Callable[[Array, list[Callable[[], None]]], Buffer]:
+def reader(
+    program: str, parameter: Parameter
+) -> Callable[[Array, list[Callable[[], None]]], Buffer]:
     """From an argument to its buffer. What must be done after the run is added to the list."""
     assert parameter.value
     meta = parameter.value.meta
@@ -99,7 +101,9 @@ def relocated(buffer: Buffer, source: TensorMeta, target: TensorMeta) -> Buffer:
     return copy
 
 
-def _adapted(where: str, parameter: Parameter, argument: Array, afterwards: list[Callable[[], None]]) -> Buffer:
+def _adapted(
+    where: str, parameter: Parameter, argument: Array, afterwards: list[Callable[[], None]]
+) -> Buffer:
     assert parameter.value
     built = parameter.value.meta
     operand = plain_operand(argument, where)

@@ -198,7 +198,9 @@ class Program:
                     )
         for target in self._written:
             position = self._arguments.get(target)
-            external = self._externals.get(target) if position is None else external_of(given[position])
+            external = (
+                self._externals.get(target) if position is None else external_of(given[position])
+            )
             if external:
                 external.note_written()
             regions[target].note_write(self._name)

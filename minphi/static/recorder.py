@@ -112,7 +112,10 @@ class Recorder(Trace):
             for value, other in itertools.product(targets.values(), filter(None, inputs))
             if other is not value or not maps_elements(plan)
         )
-        results, kind = self._compute(plan, inputs, places if is_direct else {}), kind_of(call.inputs)
+        results, kind = (
+            self._compute(plan, inputs, places if is_direct else {}),
+            kind_of(call.inputs),
+        )
         outputs: list[Array] = [value and Symbol(self, value, kind) for value in results]
         for target, value in targets.items():
             if not is_direct and (result := results[target.output]):
@@ -143,12 +146,17 @@ class Recorder(Trace):
         written = [places.get(i) or (m and Value(m)) for i, m in enumerate(plan.kernel_outputs)]
         self.steps.append(Step(inputs, tuple(written), plan))
         return [
-            self._converted(value, meta) if value and meta and i not in places and value.meta != meta else value
+            self._converted(value, meta)
+            if value and meta and i not in places and value.meta != meta
+            else value
             for i, (value, meta) in enumerate(zip(written, plan.outputs, strict=True))
         ]
 
     def _note_write(self, target: Value, writer: str) -> None:
-        region, aliases = target.region, self.constants.values if target.role is Role.CONSTANT else []
+        region, aliases = (
+            target.region,
+            self.constants.values if target.role is Role.CONSTANT else [],
+        )
         for value in (target, *(alias for alias in aliases if alias.region.overlaps(region))):
             self._last_write[value] = len(self.steps)
         region.note_write(writer, since=self.level)

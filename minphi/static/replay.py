@@ -97,7 +97,7 @@ class Replay:
         if step.plan is None:
             copy, (source, target) = copier(step.reads[0].meta, step.writes[0].meta), places
             return lambda: copy(slots[source], slots[target])
-        outputs = tuple([value and value.meta for value in step.outputs])
+        outputs = tuple([value.meta if value else None for value in step.outputs])
         plan, fetch = bare(replace(step.plan, kernel_outputs=outputs)), itemgetter(*places)
         if not any(value in moving for value in operands):
             return BoundCall(plan).fixed(fetch(slots))

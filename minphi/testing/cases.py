@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minphi.core.attributes import REQUIRED
 from minphi.core.dtypes import FLOAT32, FLOAT64, FLOATS, DType
-from minphi.core.attributes import REQUIRED, Op
+from minphi.core.op import Op
 from minphi.infermeta import is_elementwise
 from minphi.testing.harness import Values, call_of
 

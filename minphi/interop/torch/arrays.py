@@ -47,12 +47,16 @@ class TorchArrays(ForeignLibrary):
         return "{}.data_ptr()"
 
     def allocator(self, meta: TensorMeta) -> Callable[[], Array]:
-        return partial(_empty_strided(meta.device), meta.shape, meta.strides, TORCH_DTYPES[meta.dtype])
+        return partial(
+            _empty_strided(meta.device), meta.shape, meta.strides, TORCH_DTYPES[meta.dtype]
+        )
 
     def stream(self, device: str) -> Callable[[], int]:
         return private.stream_reader(device_index(device))
 
-    def buffer_reader(self, meta: TensorMeta, kind: type[Memory] = Memory) -> Callable[[Array], Buffer]:
+    def buffer_reader(
+        self, meta: TensorMeta, kind: type[Memory] = Memory
+    ) -> Callable[[Array], Buffer]:
         """Not by `.numpy()`, after which the tensor could never be resized."""
 
         def read(array: Array) -> Buffer:

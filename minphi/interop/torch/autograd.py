@@ -47,7 +47,9 @@ class Node:
         self.watched = [at for at in self.others if not isinstance(inputs[at], _BY_VALUE)]
         self.stand_ins = [at for at in self.recipe.described if at not in self.others]
         self.descriptions: list[_Description | None] = []  # which the first call fills in
-        self.moves_gradients = len({describe(v).device for v in inputs if not isinstance(v, _BY_VALUE)}) > 1
+        self.moves_gradients = (
+            len({describe(v).device for v in inputs if not isinstance(v, _BY_VALUE)}) > 1
+        )
 
     def zeros_like(self, at: int) -> Array:
         description = self.descriptions[at]

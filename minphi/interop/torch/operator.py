@@ -121,7 +121,7 @@ def _decoded(value: Array, tensors: list[Array], sizes: list[Array]) -> Array:
 
 def _call_of(tensors: list[Array], sizes: list[Array], form: str, is_inner: bool = False) -> Call:
     # A form that was saved before `order` and the digest existed ends without them.
-    parts = (*_decoded(_parsed(form), tensors, sizes or []), None, None)
+    parts = _decoded(_parsed(form), tensors, sizes or []) + (None,) * 2
     name, operands, attributes, wanted, unread, order, digest = parts[:7]
     op = _op_of(name, digest)
     counts = len(op.inputs), len(op.attributes)

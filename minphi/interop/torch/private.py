@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private API. Each is either much quicker than the public one, or has none."""
+"""Every use of PyTorch's private API. Each is much quicker than the public one, if there is one."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +29,10 @@ def tensor_key(tensor: Array) -> tuple[object, ...] | None:
     try:
         if tensor.is_neg() or not tensor.data_ptr():
             return None
-        device, is_recorded = tensor.is_cpu or tensor.device, tensor.requires_grad and _grad_enabled()
+        device, is_recorded = (
+            tensor.is_cpu or tensor.device,
+            tensor.requires_grad and _grad_enabled(),
+        )
         return tensor.shape, tensor.stride(), tensor.dtype, device, is_recorded
     except RuntimeError:  # it is sparse or nested
         return None
