@@ -128,7 +128,8 @@ def _load_axpy(device: str) -> Callable[..., PeerArray]:
     from numba import cuda
 
     def kernel(x: PeerArray, y: PeerArray, alpha: float, out: PeerArray) -> None:
-        if (i := cuda.grid(1)) < out.size:
+        i = cuda.grid(1)
+        if i < out.size:
             out[i] = alpha * x[i] + y[i]
 
     jitted = cuda.jit(kernel)  # Numba warns of a launch with fewer than 128 blocks
