@@ -27,7 +27,7 @@ def compare(f, *arrays, chunks=2):
         got = f(*lazy)
     want = f(*arrays)
     for result, expected in zip(
-        *((r if type(r) is tuple else (r,)) for r in (got, want)), strict=True
+        *((r if isinstance(r, tuple) else (r,)) for r in (got, want)), strict=True
     ):
         if expected is None:
             assert result is None

@@ -1,6 +1,7 @@
 """The one call path: describe the operands, find the call bound to that signature, and run it."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -39,10 +40,14 @@ def dispatch(
         for operand in operands:
             key.append(KEYS[type(operand)](operand))
     except KeyError:
-        key.append(None)
+        key[3:] = [library_of(operand).key(operand) for operand in operands]
     calls = op.calls
     try:
-        if (run := calls.get(signature := tuple(key))) is None:
+        run = calls.get(signature := tuple(key))
+    except TypeError:  # an attribute is one of torch's symbolic sizes
+        run, key[-1] = None, None
+    try:
+        if run is None:
             run = _bind(Call(op, operands, attributes, options or DEFAULT))
             if None not in key[3:]:
                 calls.add(signature, run)
@@ -106,8 +111,10 @@ def bind_importing(call: Call, home: ArrayLibrary) -> Run:
     options = call.options._replace(like=home.array_type, is_inner=True)
 
     def run(operands: Sequence[Array], attributes: Attributes) -> Array:
-        check_targets(given := Call(op, tuple(operands), attributes, options))
-        with StreamScope(operands, labels, home) as scope:
+        if targets:
+            check_targets(given := Call(op, tuple(operands), attributes, options))
+        scope = StreamScope(operands, labels, home)
+        with scope if scope.streams else nullcontext():
             result = dispatch(op, tuple(scope.operands), attributes, options)
         for target in targets:
             array = operands[target.position]

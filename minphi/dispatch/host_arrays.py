@@ -1,7 +1,7 @@
 """NumPy's arrays, Python's numbers, and whatever NumPy can read."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import Any
 
@@ -51,6 +51,9 @@ class Buffers(ArrayLibrary):
         if isinstance(array, int | float) and not isinstance(array, np.generic):
             return int(array) if isinstance(array, int) else float(array)
         return host_array(array, where)
+
+    def key(self, array: Array) -> Hashable:
+        return super().key(array) or type(array)
 
     def is_plain(self, array: Array) -> bool:
         if type(array) is np.ndarray:

@@ -81,6 +81,10 @@ class ArrayLibrary(ABC):
         """The imported array, made safe to keep and to use on our own stream."""
         return self.imported(array, where).operand
 
+    def key(self, array: Array) -> Hashable | None:
+        """For a type outside `keys`, all that decides how the call is routed; None if too much."""
+        return key(array) if (key := self.keys.get(type(array))) else None
+
     def is_plain(self, array: Array) -> bool:
         return (key := self.keys.get(type(array))) is not None and key(array) is not None
 

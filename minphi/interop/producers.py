@@ -1,5 +1,7 @@
 """Any producer of DLPack or the CUDA array interface. It is read as a Tensor, without a copy."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from minphi.backends import dlpack
@@ -20,6 +22,9 @@ class _Producers(ForeignLibrary):
 
     def describe(self, array: Array, where: str) -> TensorMeta:
         return self.plain(array, where)._meta
+
+    def key(self, array: Array) -> Hashable:
+        return self, self.is_on_host(array)
 
     def is_on_host(self, array: Array) -> bool:
         has_dlpack = hasattr(array, "__dlpack_device__")

@@ -100,13 +100,12 @@ class MinphiOp(torch.autograd.Function):  # type: ignore[misc]
         return None, *gradients
 
 
-_quick_apply = private.quick_apply(MinphiOp)
+quick_apply = private.quick_apply(MinphiOp)
 
 
-def recording(call: Call, run: Run, is_plain: bool) -> Run:
-    """`run`, as a node of the graph. `is_plain` says that no tracer or wrapper is involved."""
+def recording(call: Call, run: Run, apply: Callable[..., Array]) -> Run:
+    """`run`, as a node of the graph. `apply` is `MinphiOp`'s, or its quick form."""
     node, result_type = Node(call, run), call.op.result_type
-    apply: Callable[..., Array] = _quick_apply if is_plain else MinphiOp.apply
 
     def record(operands: Sequence[Array], attributes: Attributes) -> Array:
         result = apply((node, attributes), *operands)

@@ -9,10 +9,10 @@ from minphi.core.op import Array, Run
 from minphi.dispatch.arguments import Call
 from minphi.dispatch.call import bind_arrays, bind_importing, dispatch
 from minphi.dispatch.inplace import check_apart, check_fit
-from minphi.dispatch.libraries import metas_of
+from minphi.dispatch.libraries import library_of, metas_of
 from minphi.interop.torch import private
 from minphi.interop.torch.arrays import TorchArrays, has_tangent, is_abstract
-from minphi.interop.torch.autograd import recipe_for, recording
+from minphi.interop.torch.autograd import MinphiOp, quick_apply, recipe_for, recording
 from minphi.interop.torch.operator import call_operator
 
 
@@ -32,7 +32,17 @@ class _Torch(TorchArrays):
             if is_recorded or is_traced or any(target.is_neg() for target in targets):
                 return _copying_in(call, is_recorded, is_traced)
         run = (lambda *_: call_operator(call)) if is_traced else bind_arrays(call, self)
-        return recording(call, run, is_plain) if is_recorded else run
+        if not is_recorded:
+            return run
+        if is_plain and all(library_of(operand).is_plain(operand) for operand in call.operands):
+            return recording(call, run, quick_apply)
+        op, options = call.op, call.options  # the key says too little for calls to share a node
+
+        def record(operands: Sequence[Array], attributes: Attributes) -> Array:
+            call = Call(op, tuple(operands), attributes, options)
+            return recording(call, run, MinphiOp.apply)(operands, attributes)
+
+        return record
 
 
 def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
