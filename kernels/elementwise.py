@@ -11,11 +11,11 @@ from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.kernels.compile.cache import fingerprint
 from minphi.kernels.compile.captures import FormulaError, frozen
 from minphi.kernels.plan.loops import Loop, plan_loops
-from minphi.kernels.plan.tiles import in_strips
+from minphi.kernels.plan.strips import in_strips
 
 ENGINES = {
-    "CPU": "minphi.kernels.cpu.elementwise:bind_loop",
-    "GPU": "minphi.kernels.cuda.elementwise:bind_loop",
+    "CPU": "minphi.kernels.cpu.map.launch:bind_loop",
+    "GPU": "minphi.kernels.cuda.map.launch:bind_loop",
 }
 _imported = cache(pkgutil.resolve_name)
 

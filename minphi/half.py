@@ -57,7 +57,7 @@ def _converter(builder: Any) -> Any:
         from minphi.kernels.cuda.primitives_code import Converter
 
         return Converter(builder)
-    from minphi.kernels.cpu.element_code import converter
+    from minphi.kernels.cpu.map.element_code import converter
 
     return converter(builder)
 

@@ -5,7 +5,7 @@ import pytest
 
 import minphi as mp
 from minphi.kernels.compile.cache import cached_code
-from minphi.kernels.cpu.native import load_kernel
+from minphi.kernels.compile.cpu import load_kernel
 from tests.support import run_python
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import minphi as mp
 from minphi.core.devices import get_backend
-from minphi.kernels.cuda import tiling
+from minphi.kernels.cuda.map import tiling
 from tests.references import check, make_inputs
 from tests.support import assert_same, random
 

@@ -12,8 +12,8 @@ import pytest
 
 import minphi as mp
 from minphi.core.devices import get_backend
-from minphi.kernels.cpu.native import load_kernel
-from minphi.kernels.cuda.native import load_cubin
+from minphi.kernels.compile.cpu import load_kernel
+from minphi.kernels.compile.cuda import load_cubin
 from tests.support import assert_same, random, run_python
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")

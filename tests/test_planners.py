@@ -12,8 +12,8 @@ from minphi.core.kernel import Signature
 from minphi.core.meta import dense_meta
 from minphi.kernels import formulas
 from minphi.kernels.cpu import kthvalue as cpu_kthvalue
-from minphi.kernels.cuda.selection import Method, plan_selection
-from minphi.kernels.cuda.tiling import THREADS, Access, plan_tiling, plan_variant
+from minphi.kernels.cuda.map.tiling import THREADS, Access, plan_tiling, plan_variant
+from minphi.kernels.cuda.select.schedule import Method, plan_selection
 from minphi.kernels.plan.loops import plan_loops
 from minphi.kernels.plan.rows import plan_rows
 from minphi.kernels.plan.spaces import Dim, count, divisor_words

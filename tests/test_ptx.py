@@ -9,7 +9,8 @@ from minphi.core.dtypes import DTYPES
 from minphi.core.kernel import Signature
 from minphi.core.meta import dense_meta
 from minphi.kernels.compile.captures import FormulaError, frozen
-from minphi.kernels.cuda import selection, tiling
+from minphi.kernels.cuda.map import tiling
+from minphi.kernels.cuda.select import schedule as selection
 from minphi.kernels.plan.loops import plan_loops
 from tests.references import ELEMENTWISE
 from tests.test_formula_ops import FORMULAS
@@ -21,7 +22,7 @@ KINDS = ["map", "rows", "short rows", "columns"]
 
 
 def compiled(builder, variant, capability=HOPPER, doubles=False):
-    from minphi.kernels.cuda import toolchain
+    from minphi.kernels.compile import cuda_toolchain as toolchain
 
     ptx = toolchain.compile_ptx(lambda: pkgutil.resolve_name(builder)(variant), capability)
     assert toolchain.assemble(ptx, capability).startswith(b"\x7fELF")
@@ -34,7 +35,7 @@ def compiled(builder, variant, capability=HOPPER, doubles=False):
 
 def elementwise(loop, capability=HOPPER, **changes):
     variant = tiling.plan_variant(loop)._replace(**changes)
-    builder = "minphi.kernels.cuda.elementwise_code:build"
+    builder = "minphi.kernels.cuda.map.loop_code:build"
     return compiled(builder, variant, capability, doubles=loop.body.dtype.name == "float64")
 
 
@@ -91,5 +92,5 @@ def test_a_formula_that_the_gpu_cannot_compile_names_its_line():
 
 
 def test_scatter_and_the_benchmarks_delay():
-    assert ".entry" in compiled("minphi.kernels.cuda.rows_code:build_scatter", (2, 1))
+    assert ".entry" in compiled("minphi.kernels.cuda.select.rows_code:build_scatter", (2, 1))
     assert "globaltimer" in compiled("minphi.bench.delay_code:build", None)

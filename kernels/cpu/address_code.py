@@ -13,8 +13,8 @@ from numba.extending import intrinsic
 
 from minphi.core.dtypes import DType
 from minphi.kernels.compile import scalar_code as scalar
+from minphi.kernels.compile.cpu_toolchain import inlined
 from minphi.kernels.compile.scalar_code import I32, I64, Value
-from minphi.kernels.cpu.jit import inlined
 
 _FILL_BYTES = 32
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from minphi.backends.cpu import address_of
 from minphi.core.kernel import Launch, PlannedKernel, Signature
-from minphi.kernels.cpu.native import load_kernel
+from minphi.kernels.compile.cpu import load_kernel
 from minphi.kernels.cpu.threads import runner, thread_count
 from minphi.kernels.plan.rows import Rows, plan_gradient, plan_rows
 from minphi.kernels.plan.sizes import ceil_div
@@ -67,7 +67,7 @@ class _Kthvalue(PlannedKernel):
         if rows.total == 0:
             return Launch(lambda *_: None)
         schedule, itemsize = plan_schedule(rows, thread_count()), signature.dtype.itemsize
-        module = "shared_row_code" if schedule.shares_rows else "kthvalue_code"
+        module = "select.shared_row_code" if schedule.shares_rows else "select.rows_code"
         kernel = load_kernel(f"minphi.kernels.cpu.{module}:build", signature.dtype)
         run, allocate = runner(kernel, schedule.tasks), signature.backend.allocate
 
@@ -99,7 +99,7 @@ class _KthvalueGrad(PlannedKernel):
     def plan(self, signature: Signature) -> Launch:
         fill, rows = plan_gradient(signature)
         itemsize = signature.dtype.itemsize
-        scatter = load_kernel("minphi.kernels.cpu.kthvalue_code:build_scatter", itemsize)
+        scatter = load_kernel("minphi.kernels.cpu.select.rows_code:build_scatter", itemsize)
         words = [rows.length, rows.step * itemsize, rows.total]
         words += space_words(rows.space, rows.itemsizes)
         pack = struct.Struct(f"3Q{len(words)}q").pack

@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any
 
 from minphi.core.settings import integer_setting
-from minphi.kernels.cpu.native import NativeKernel, load_kernel
+from minphi.kernels.compile.cpu import NativeKernel, load_kernel
 
 
 class Slot(IntEnum):

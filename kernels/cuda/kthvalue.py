@@ -7,8 +7,8 @@ import struct
 from typing import TYPE_CHECKING, cast
 
 from minphi.core.kernel import Launch, PlannedKernel, Signature
-from minphi.kernels.cuda.native import load_cubin
-from minphi.kernels.cuda.selection import Variant, plan_selection
+from minphi.kernels.compile.cuda import load_cubin
+from minphi.kernels.cuda.select.schedule import Variant, plan_selection
 from minphi.kernels.plan.rows import Rows, plan_gradient, plan_rows
 from minphi.kernels.plan.sizes import ceil_div
 from minphi.kernels.plan.spaces import divisor_words
@@ -65,7 +65,7 @@ class _KthvalueGrad(PlannedKernel):
             (signature.dtype.itemsize, len(rows.space)),
         )
         cubin = load_cubin(
-            "minphi.kernels.cuda.rows_code:build_scatter", variant, backend.capability
+            "minphi.kernels.cuda.select.rows_code:build_scatter", variant, backend.capability
         )
         grid = ceil_div(rows.total, SCATTER_THREADS), 1
         scatter = launcher(backend, cubin, grid, SCATTER_THREADS, "QQQ", _constants(rows))

@@ -5,8 +5,8 @@ from typing import Any
 from llvmlite import ir
 
 from minphi.kernels.compile import scalar_code as scalar
+from minphi.kernels.compile.cuda_toolchain import cgutils, intrinsic, target_capability, types
 from minphi.kernels.compile.scalar_code import F32, I16, I32, I64, Value
-from minphi.kernels.cuda.toolchain import cgutils, intrinsic, target_capability, types
 
 ALL_LANES = 0xFFFFFFFF
 _GLOBAL = 1  # the address space

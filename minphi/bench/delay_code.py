@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from minphi.kernels.compile.cuda_toolchain import Source, intrinsic, types
 from minphi.kernels.compile.scalar_code import I64
 from minphi.kernels.cuda.primitives_code import asm, wait_for_previous_kernel
-from minphi.kernels.cuda.toolchain import Source, intrinsic, types
 
 
 def _nanoseconds(_: Any) -> Any:

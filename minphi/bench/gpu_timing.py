@@ -10,7 +10,7 @@ from minphi.backends.cuda.driver import cu
 from minphi.backends.cuda.launch import launcher
 from minphi.bench.peers import Peer, Step
 from minphi.bench.timing import Timing, Trial
-from minphi.kernels.cuda.native import load_cubin
+from minphi.kernels.compile.cuda import load_cubin
 
 
 class QueuedTrial(Trial):

@@ -26,10 +26,10 @@ SHARED_ROW_TILES = 4  # below this, the extra launches cost more than sharing sa
 
 
 class Method(Enum):
-    BISECT = "minphi.kernels.cuda.bisect_code:build"
-    EXTREME = "minphi.kernels.cuda.extreme_code:build"
-    RADIX = "minphi.kernels.cuda.radix_code:build"
-    SHARED_RADIX = "minphi.kernels.cuda.radix_code:build_shared"
+    BISECT = "minphi.kernels.cuda.select.bisect_code:build"
+    EXTREME = "minphi.kernels.cuda.select.extreme_code:build"
+    RADIX = "minphi.kernels.cuda.select.radix_code:build"
+    SHARED_RADIX = "minphi.kernels.cuda.select.radix_code:build_shared"
 
 
 class Variant(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 from minphi.backends.cpu import address_of
 from minphi.core.backend import Backend
 from minphi.core.kernel import Launch
-from minphi.kernels.cpu.gathering import COLUMN_TILE, plan_gathering, runs_without_simd
-from minphi.kernels.cpu.native import load_kernel
+from minphi.kernels.compile.cpu import load_kernel
+from minphi.kernels.cpu.map.gathering import COLUMN_TILE, plan_gathering, runs_without_simd
 from minphi.kernels.cpu.threads import runner
 from minphi.kernels.plan.loops import Body, Loop
 from minphi.kernels.plan.sizes import ceil_div
@@ -57,7 +57,7 @@ class Schedule(NamedTuple):
 
 
 def bind_loop(loop: Loop, backend: Backend) -> Launch:
-    kernel = load_kernel("minphi.kernels.cpu.elementwise_code:build", _variant(loop))
+    kernel = load_kernel("minphi.kernels.cpu.map.loop_code:build", _variant(loop))
     loop, gathering = plan_gathering(loop)
     body, schedule = loop.body, plan_schedule(loop)
     tasks = ceil_div(schedule.units, schedule.units_per_task) * schedule.splits

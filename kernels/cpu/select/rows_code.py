@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from minphi.core.dtypes import DType
+from minphi.kernels.compile.cpu_toolchain import inlined, jitted, smaller
 from minphi.kernels.compile.keys_code import key_dtype
 from minphi.kernels.cpu.address_code import advance, divide, locate, pointer_like, stack_array
-from minphi.kernels.cpu.jit import inlined, jitted, smaller
-from minphi.kernels.cpu.quickselect_code import scans
-from minphi.kernels.cpu.vector_code import prefetch
+from minphi.kernels.cpu.select.quickselect_code import scans
+from minphi.kernels.cpu.select.vector_code import prefetch
 
 # The kernel's words.
 X, OUT, INDICES, SCRATCH, TALLY, PHASE, ROW, LENGTH, STEP, RANK, ROWS = range(11)

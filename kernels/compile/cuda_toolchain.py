@@ -14,8 +14,8 @@ from numba.cuda.np.numpy_support import from_dtype
 
 from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
+from minphi.kernels.compile.cuda import Capability
 from minphi.kernels.compile.formula_code import FormulaCompiler
-from minphi.kernels.cuda.native import Capability
 
 __all__ = ["Source", "cgutils", "cuda", "device", "formulas", "from_dtype", "intrinsic", "types"]
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from minphi.kernels.compile.cuda_toolchain import cuda, device, intrinsic, types
 from minphi.kernels.cuda.primitives_code import ALL_LANES, warp_total
-from minphi.kernels.cuda.selection import DIGIT_BITS
-from minphi.kernels.cuda.toolchain import cuda, device, intrinsic, types
+from minphi.kernels.cuda.select.schedule import DIGIT_BITS
 
 int32 = types.int32
 BINS = 1 << DIGIT_BITS

@@ -5,8 +5,10 @@ Numba widens all integer arithmetic to 64 bits; `narrow` brings an index back to
 
 from typing import Any
 
+from minphi.kernels.compile.cuda_toolchain import Source, cuda, device, from_dtype, types
 from minphi.kernels.compile.scalar_code import arithmetic_dtype
-from minphi.kernels.cuda.pack_code import pack_functions
+from minphi.kernels.cuda.map.pack_code import pack_functions
+from minphi.kernels.cuda.map.tiling import THREADS, Variant
 from minphi.kernels.cuda.primitives_code import (
     ALL_LANES,
     add_compensated,
@@ -15,8 +17,6 @@ from minphi.kernels.cuda.primitives_code import (
     settle,
     wait_for_previous_kernel,
 )
-from minphi.kernels.cuda.tiling import THREADS, Variant
-from minphi.kernels.cuda.toolchain import Source, cuda, device, from_dtype, types
 
 
 def build(variant: Variant) -> Source:

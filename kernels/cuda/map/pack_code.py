@@ -5,7 +5,9 @@ from typing import Any
 from llvmlite import ir
 
 from minphi.kernels.compile import scalar_code as scalar
+from minphi.kernels.compile.cuda_toolchain import cgutils, formulas, from_dtype, intrinsic, types
 from minphi.kernels.compile.scalar_code import Value
+from minphi.kernels.cuda.map.tiling import Access, Variant
 from minphi.kernels.cuda.primitives_code import (
     Converter,
     flat_offset,
@@ -14,8 +16,6 @@ from minphi.kernels.cuda.primitives_code import (
     store_pack,
     unpack_dims,
 )
-from minphi.kernels.cuda.tiling import Access, Variant
-from minphi.kernels.cuda.toolchain import cgutils, formulas, from_dtype, intrinsic, types
 
 
 class _Packs:

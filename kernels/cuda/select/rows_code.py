@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from minphi.core.dtypes import DType
+from minphi.kernels.compile.cuda_toolchain import Source, cuda, device, from_dtype, intrinsic, types
 from minphi.kernels.compile.keys_code import key_dtype, order_key
 from minphi.kernels.compile.scalar_code import Value, make_tuple
 from minphi.kernels.cuda.kthvalue import SCATTER_THREADS
@@ -14,8 +15,7 @@ from minphi.kernels.cuda.primitives_code import (
     unpack_dims,
     wait_for_previous_kernel,
 )
-from minphi.kernels.cuda.selection import Variant
-from minphi.kernels.cuda.toolchain import Source, cuda, device, from_dtype, intrinsic, types
+from minphi.kernels.cuda.select.schedule import Variant
 
 GROUP = 4  # items that a short tile skips together
 _TENSORS = 3

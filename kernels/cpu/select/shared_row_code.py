@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from minphi.core.dtypes import DType
+from minphi.kernels.compile.cpu_toolchain import jitted, smaller
 from minphi.kernels.compile.keys_code import key_dtype
 from minphi.kernels.cpu.address_code import pointer_like
-from minphi.kernels.cpu.jit import jitted, smaller
 from minphi.kernels.cpu.kthvalue import HIGH, LOW, PIECE, SKIP, TALLY_WORDS, Phase
-from minphi.kernels.cpu.kthvalue_code import (
+from minphi.kernels.cpu.select.quickselect_code import sample_position, scans
+from minphi.kernels.cpu.select.rows_code import (
     LENGTH,
     PHASE,
     RANK,
@@ -28,7 +29,6 @@ from minphi.kernels.cpu.kthvalue_code import (
     row_cursor,
     row_functions,
 )
-from minphi.kernels.cpu.quickselect_code import sample_position, scans
 
 # A piece's tally: keys below the bracket, at its low end, strictly inside, and at its high end.
 BELOW, AT_LOW, INSIDE, AT_HIGH = range(TALLY_WORDS)

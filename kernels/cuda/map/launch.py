@@ -9,12 +9,12 @@ from typing import Any
 from minphi.backends.cuda.backend import CudaBackend
 from minphi.backends.cuda.launch import launcher
 from minphi.core.kernel import Launch
-from minphi.kernels.cuda.native import load_cubin
-from minphi.kernels.cuda.tiling import THREADS, Access, plan_tiling, plan_variant, swept_space
+from minphi.kernels.compile.cuda import load_cubin
+from minphi.kernels.cuda.map.tiling import THREADS, Access, plan_tiling, plan_variant, swept_space
 from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import count, divisor_words
 
-BUILDER = "minphi.kernels.cuda.elementwise_code:build"
+BUILDER = "minphi.kernels.cuda.map.loop_code:build"
 
 
 def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:

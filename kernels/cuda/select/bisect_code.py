@@ -5,10 +5,10 @@ The work does not depend on the data or on k.
 
 from typing import Any
 
+from minphi.kernels.compile.cuda_toolchain import Source, cuda, types
 from minphi.kernels.cuda.primitives_code import ALL_LANES, pointer_to, wait_for_previous_kernel
-from minphi.kernels.cuda.rows_code import key_function, locate_row, selection_arguments
-from minphi.kernels.cuda.selection import BISECT_THREADS, Variant
-from minphi.kernels.cuda.toolchain import Source, cuda, types
+from minphi.kernels.cuda.select.rows_code import key_function, locate_row, selection_arguments
+from minphi.kernels.cuda.select.schedule import BISECT_THREADS, Variant
 
 int32, uint32 = types.int32, types.uint32
 

@@ -7,6 +7,7 @@ at or below that of pairwise summation.
 from collections.abc import Callable
 from typing import Any
 
+from minphi.kernels.compile.cpu_toolchain import inlined, larger, smaller
 from minphi.kernels.compile.scalar_code import arithmetic_dtype
 from minphi.kernels.cpu.address_code import (
     advance,
@@ -18,14 +19,13 @@ from minphi.kernels.cpu.address_code import (
     stack_array,
     words_from,
 )
-from minphi.kernels.cpu.element_code import (
+from minphi.kernels.cpu.map.element_code import (
     add_compensated,
     element_functions,
     settle,
 )
-from minphi.kernels.cpu.elementwise import COMBINE, Schedule, Step, Variant
-from minphi.kernels.cpu.gathering import COLUMN_TILE
-from minphi.kernels.cpu.jit import inlined, larger, smaller
+from minphi.kernels.cpu.map.gathering import COLUMN_TILE
+from minphi.kernels.cpu.map.launch import COMBINE, Schedule, Step, Variant
 
 _PLAIN_TERMS = 16  # added in sequence, in each SIMD lane, before a fold
 _SCHEDULE_WORDS = len(Schedule._fields)

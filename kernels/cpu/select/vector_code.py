@@ -8,9 +8,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from minphi.core.dtypes import DType
+from minphi.kernels.compile.cpu import has_feature
 from minphi.kernels.compile.keys_code import order_key
 from minphi.kernels.compile.scalar_code import I8, I32, I64, Value, make_tuple
-from minphi.kernels.cpu.native import has_feature
 
 BLOCK_BYTES = 64 if has_feature("avx512bw") else 32
 

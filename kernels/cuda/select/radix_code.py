@@ -12,7 +12,16 @@ leaves the state in the row's record.
 
 from typing import Any
 
-from minphi.kernels.cuda.histogram_code import (
+from minphi.kernels.compile.cuda_toolchain import Source, cuda, device, types
+from minphi.kernels.cuda.primitives_code import (
+    atomic_add,
+    atomic_or,
+    is_last_to_arrive,
+    pointer_to,
+    wait_for_previous_kernel,
+    warp_or,
+)
+from minphi.kernels.cuda.select.histogram_code import (
     BELOW,
     BIN,
     BINS,
@@ -26,22 +35,14 @@ from minphi.kernels.cuda.histogram_code import (
     digit_of,
     index_at_rank,
 )
-from minphi.kernels.cuda.primitives_code import (
-    atomic_add,
-    atomic_or,
-    is_last_to_arrive,
-    pointer_to,
-    wait_for_previous_kernel,
-    warp_or,
-)
-from minphi.kernels.cuda.rows_code import (
+from minphi.kernels.cuda.select.rows_code import (
     GROUP,
     key_function,
     locate_row,
     selection_arguments,
     tile_loader,
 )
-from minphi.kernels.cuda.selection import (
+from minphi.kernels.cuda.select.schedule import (
     DIGIT_BITS,
     RADIX_THREADS,
     RECORD_WORDS,
@@ -49,7 +50,6 @@ from minphi.kernels.cuda.selection import (
     THREADS_PER_CANDIDATE,
     Variant,
 )
-from minphi.kernels.cuda.toolchain import Source, cuda, device, types
 
 int32, uint32, int64 = types.int32, types.uint32, types.int64
 

@@ -5,10 +5,15 @@ For the maximum, every bit of both is flipped, which reverses their order.
 
 from typing import Any
 
+from minphi.kernels.compile.cuda_toolchain import Source, cuda, device, types
 from minphi.kernels.cuda.primitives_code import ALL_LANES, pointer_to, wait_for_previous_kernel
-from minphi.kernels.cuda.rows_code import key_function, locate_row, selection_arguments, tile_loader
-from minphi.kernels.cuda.selection import Variant
-from minphi.kernels.cuda.toolchain import Source, cuda, device, types
+from minphi.kernels.cuda.select.rows_code import (
+    key_function,
+    locate_row,
+    selection_arguments,
+    tile_loader,
+)
+from minphi.kernels.cuda.select.schedule import Variant
 
 int32 = types.int32
 _NO_INDEX = (1 << 31) - 1

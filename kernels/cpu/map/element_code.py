@@ -13,13 +13,13 @@ from numba.core import ir as numba_ir
 from numba.extending import intrinsic
 
 from minphi.kernels.compile import scalar_code as scalar
+from minphi.kernels.compile.cpu import has_feature
+from minphi.kernels.compile.cpu_toolchain import inlined
 from minphi.kernels.compile.formula_code import CompiledFormula, FormulaCompiler
 from minphi.kernels.compile.scalar_code import F32, I8, I16, Value
-from minphi.kernels.cpu import math_code
-from minphi.kernels.cpu.elementwise import Step, Variant
-from minphi.kernels.cpu.gathering import LONG_FUNCTIONS
-from minphi.kernels.cpu.jit import inlined
-from minphi.kernels.cpu.native import has_feature
+from minphi.kernels.cpu.map import math_code
+from minphi.kernels.cpu.map.gathering import LONG_FUNCTIONS
+from minphi.kernels.cpu.map.launch import Step, Variant
 
 
 class _HalfHardwareConverter(scalar.Converter):

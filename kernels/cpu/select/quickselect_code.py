@@ -11,10 +11,10 @@ import numpy as np
 from numba import int64, uint64
 
 from minphi.core.dtypes import DType
+from minphi.kernels.compile.cpu_toolchain import inlined, jitted, larger, smaller
 from minphi.kernels.compile.keys_code import key_dtype
 from minphi.kernels.cpu.address_code import is_same_pointer, stack_array
-from minphi.kernels.cpu.jit import inlined, jitted, larger, smaller
-from minphi.kernels.cpu.vector_code import (
+from minphi.kernels.cpu.select.vector_code import (
     BLOCK_BYTES,
     block_functions,
     count_ones,

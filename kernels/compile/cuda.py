@@ -14,7 +14,7 @@ def load_cubin(builder: str, variant: Hashable, capability: Capability) -> bytes
     """`builder` is the import path of a function from `variant` to a `toolchain.Source`."""
 
     def compile_cubin() -> bytes:
-        from minphi.kernels.cuda import toolchain
+        from minphi.kernels.compile import cuda_toolchain as toolchain
 
         build = partial(pkgutil.resolve_name(builder), variant)
         return toolchain.assemble(toolchain.compile_ptx(build, capability), capability)

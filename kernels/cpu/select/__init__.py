@@ -1,0 +1,1 @@
+"""Selection along rows: kthvalue, and its gradient."""

@@ -1,0 +1,1 @@
+"""Elementwise loops, and their sums."""
