@@ -3,28 +3,26 @@
 import linecache
 import pkgutil
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import lru_cache
 from types import FunctionType
-from typing import Any
 
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.kernels.compile.cache import fingerprint
 from minphi.kernels.compile.captures import FormulaError, frozen
 from minphi.kernels.plan.loops import Loop, plan_loops
-from minphi.kernels.plan.strips import in_strips
 
 ENGINES = {
     "CPU": "minphi.kernels.cpu.map.launch:bind_loop",
     "GPU": "minphi.kernels.cuda.map.launch:bind_loop",
 }
-_imported = cache(pkgutil.resolve_name)
+_imported = lru_cache(maxsize=len(ENGINES))(pkgutil.resolve_name)
 
 
 class ElementwiseKernel(PlannedKernel):
     elementwise = True
 
     def __init__(
-        self, formula: Callable[..., Any], align: Callable[[Signature], Signature] | None = None
+        self, formula: Callable[..., object], align: Callable[[Signature], Signature] | None = None
     ) -> None:
         """`align` restates a call whose tensors do not line up by broadcasting alone."""
         assert isinstance(formula, FunctionType)
@@ -76,23 +74,12 @@ class UserFormulaKernel(PlannedKernel):
 
 def _bind(loops: list[Loop], signature: Signature) -> Launch:
     bind_loop = _imported(ENGINES[signature.backend.name])
-    launches = [
-        _shifted(bind_loop(part, signature.backend), offsets)
-        for loop in loops
-        for part, offsets in in_strips(loop, signature.backend.name)
-    ]
+    launches: list[Launch] = [bind_loop(loop, signature.backend) for loop in loops]
     if len(launches) == 1:
         return launches[0]
 
-    def launch_all(*addresses: Any) -> None:
+    def launch_all(*addresses: object) -> None:
         for launch in launches:
             launch.run(*addresses)
 
     return Launch(launch_all)
-
-
-def _shifted(launch: Launch, offsets: dict[int, int]) -> Launch:
-    def launch_shifted(*addresses: Any) -> None:
-        launch.run(*[a + offsets[i] if i in offsets else a for i, a in enumerate(addresses)])
-
-    return Launch(launch_shifted) if offsets else launch

@@ -6,7 +6,6 @@ and sums any result whose output is smaller than they are.
 """
 
 import math
-from dataclasses import replace
 
 from minphi.core.dtypes import DTYPES, HALVES
 from minphi.core.kernel import Signature
@@ -160,7 +159,7 @@ def _with_summed_axes(meta: TensorMeta | None, signature: Signature) -> TensorMe
     for axis in sorted(axis % len(x.shape) for axis in axes):
         shape.insert(axis, 1)
         strides.insert(axis, 0)
-    return meta._replace(shape=tuple(shape), strides=tuple(strides))
+    return TensorMeta(tuple(shape), tuple(strides), meta.dtype, meta.device)
 
 
 def _copy_halves_as_bits(signature: Signature) -> Signature:
@@ -170,17 +169,18 @@ def _copy_halves_as_bits(signature: Signature) -> Signature:
         return signature
     bits = DTYPES["uint16"]
     x, out = x._replace(dtype=bits), out._replace(dtype=bits)
-    return replace(signature, dtype=bits, inputs={"x": x}, outputs=(out,))
+    return Signature(signature.backend, bits, {"x": x}, signature.attributes, (out,))
 
 
 def _align_sum(signature: Signature) -> Signature:
     out = _with_summed_axes(signature.outputs[0], signature)
-    return replace(signature, dtype=out.dtype, outputs=(out,))
+    return Signature(signature.backend, out.dtype, signature.inputs, signature.attributes, (out,))
 
 
 def _align_sum_grad(signature: Signature) -> Signature:
     out_grad = _with_summed_axes(signature.inputs["out_grad"], signature)
-    return replace(signature, inputs=signature.inputs | {"out_grad": out_grad})
+    inputs = signature.inputs | {"out_grad": out_grad}
+    return Signature(signature.backend, signature.dtype, inputs, {}, signature.outputs)
 
 
 cast = formula(_identity, align=_copy_halves_as_bits)

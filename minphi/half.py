@@ -12,6 +12,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from minphi.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from minphi.kernels.compile.aliases import Builder, Context, NumbaType, Typed, Value
+from minphi.kernels.compile.scalar_code import Converter
 
 __all__ = ["load", "store", "view"]
 
@@ -26,25 +28,25 @@ def view(tensor: Any) -> Any:
     return tensor.view(_BITS[tensor.dtype]) if is_half else tensor
 
 
-def _load(typing: Any, array: Any, index: Any) -> Any:
+def _load(_: Context, array: NumbaType, index: NumbaType) -> Typed:
     """`array[index]` of a `view`; float32 for a half type."""
     half = _HALVES.get(array.dtype)
     get = array.dtype(array, types.unliteral(index))
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Context, builder: Builder, signature: NumbaType, args: list[Value]) -> Value:
         value = context.get_function(operator.getitem, get)(builder, args)
         return _converter(builder).convert(value, half, FLOAT32) if half else value
 
     return (types.float32 if half else array.dtype)(*get.args), emit
 
 
-def _store(typing: Any, array: Any, index: Any, value: Any) -> Any:
+def _store(_: Context, array: NumbaType, index: NumbaType, value: NumbaType) -> Typed:
     """`array[index] = value` in a `view`, rounding once."""
     half = _HALVES.get(array.dtype)
     put = types.none(array, types.unliteral(index), array.dtype)
     wide = FLOAT32 if value == types.float32 else FLOAT64
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Context, builder: Builder, signature: NumbaType, args: list[Value]) -> Value:
         stored = _converter(builder).convert(args[2], wide, half) if half else args[2]
         context.get_function(operator.setitem, put)(builder, [*args[:2], stored])
         return context.get_dummy_value()
@@ -52,11 +54,11 @@ def _store(typing: Any, array: Any, index: Any, value: Any) -> Any:
     return types.none(*put.args[:2], getattr(types, wide.name) if half else array.dtype), emit
 
 
-def _converter(builder: Any) -> Any:
+def _converter(builder: Builder) -> Converter:
     if "nvptx" in builder.module.triple:
-        from minphi.kernels.cuda.primitives_code import Converter
+        from minphi.kernels.cuda.primitives_code import GpuConverter
 
-        return Converter(builder)
+        return GpuConverter(builder)
     from minphi.kernels.cpu.map.element_code import converter
 
     return converter(builder)

@@ -11,7 +11,9 @@ from minphi.core.dtypes import DTYPES, INT64
 from minphi.core.kernel import Signature
 from minphi.core.meta import dense_meta
 from minphi.kernels import formulas
-from minphi.kernels.cpu import kthvalue as cpu_kthvalue
+from minphi.kernels.compile.captures import frozen, functions_called
+from minphi.kernels.cpu.map.gathering import runs_without_simd
+from minphi.kernels.cpu.select import schedule as cpu_kthvalue
 from minphi.kernels.cuda.map.tiling import THREADS, Access, plan_tiling, plan_variant
 from minphi.kernels.cuda.select.schedule import Method, plan_selection
 from minphi.kernels.plan.loops import plan_loops
@@ -71,6 +73,35 @@ def test_packs_are_as_wide_as_the_rows_allow(x, y, dtype, width):
         width,
         Access.VECTOR if width > 1 else Access.SAME,
     )
+
+
+def _sigmoid(x):
+    return 1.0 / (1.0 + math.pow(math.e, -x))
+
+
+def _through(helper):
+    return lambda x: helper(x)
+
+
+def strided_loop(formula, length=64):
+    out = dense_meta((length,), DTYPES["float32"], "gpu")
+    (loop,) = plan_loops(
+        formula, Signature(None, out.dtype, {"x": out._replace(strides=(2,))}, {}, (out,))
+    )
+    return loop
+
+
+@pytest.mark.parametrize("formula", [_sigmoid, _through(_sigmoid), _through(_through(_sigmoid))])
+def test_a_formulas_cost_is_seen_through_helpers(formula):
+    costly, cheap = strided_loop(frozen(formula)), strided_loop(frozen(_through(abs)))
+    assert (runs_without_simd(costly), runs_without_simd(cheap)) == (False, True)
+    assert plan_variant(costly).unroll == 1 < plan_variant(cheap).unroll
+
+
+def test_a_formulas_cost_is_found_once_and_under_any_name():
+    formula, before = _through(math.exp), functions_called.cache_info().misses
+    assert all("exp" in strided_loop(formula, length).body.calls for length in (5, 6, 7))
+    assert functions_called.cache_info().misses == before + 1
 
 
 def test_indices_widen_for_huge_tensors():

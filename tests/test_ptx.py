@@ -70,7 +70,7 @@ def test_unaligned_and_64_bit_variants_on_the_oldest_gpu(y, access):
     ("dtype", "capability"), [("float16", HOPPER), ("float32", TURING), ("float64", HOPPER)]
 )
 def test_selection(method, dtype, capability):
-    variant = selection.Variant(DTYPES[dtype], 2, 16, 1024, contiguous=capability == HOPPER)
+    variant = selection.SelectVariant(DTYPES[dtype], 2, 16, 1024, contiguous=capability == HOPPER)
     assert ".entry" in compiled(method.value, variant, capability)
 
 

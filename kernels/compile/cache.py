@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType
 
@@ -80,7 +80,7 @@ def _digest(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
-@cache
+@lru_cache(maxsize=1)
 def _environment() -> str:
     digest = hashlib.sha256(repr(sys.version_info).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):

@@ -4,6 +4,7 @@ import builtins
 import dis
 import inspect
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 
@@ -31,7 +32,7 @@ def undecorated(value: Any) -> Any:
     return getattr(value, "py_func", None) or getattr(value, "formula", value)
 
 
-def with_captures(function: FunctionType, convert: Callable[[Any, str], Any]) -> FunctionType:
+def with_captures(function: FunctionType, convert: Callable[[object, str], object]) -> FunctionType:
     """A copy that sees `convert(value, name)` for each outside value that `function` names.
 
     A module is replaced by one that holds only the attributes that are named, each converted.
@@ -40,7 +41,7 @@ def with_captures(function: FunctionType, convert: Callable[[Any, str], Any]) ->
     attributes = {step.argval for step in _instructions(code) if step.opname.startswith("LOAD_")}
     attributes = {name for name in attributes if isinstance(name, str)}
 
-    def captured(value: Any, name: str, parents: tuple[ModuleType, ...] = ()) -> Any:
+    def captured(value: object, name: str, parents: tuple[ModuleType, ...] = ()) -> object:
         if not isinstance(value, ModuleType):
             return convert(value, name)
         module, members = ModuleType(value.__name__), vars(value)
@@ -63,7 +64,7 @@ def frozen(function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> Fu
     if function in callers:
         raise FormulaError(f"{function.__name__} calls itself")
 
-    def freeze(value: Any, name: str) -> Any:
+    def freeze(value: object, name: str) -> object:
         if is_helper(source := undecorated(value)):
             return frozen(source, (*callers, function))
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -79,16 +80,30 @@ def frozen(function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> Fu
     return with_captures(function, freeze)
 
 
-def map_tuple(values: tuple[Any, ...], convert: Callable[[Any], Any]) -> tuple[Any, ...]:
-    mapped: tuple[Any, ...] = getattr(values, "_make", tuple)(map(convert, values))
-    return mapped
+@lru_cache(maxsize=256)
+def functions_called(formula: FunctionType) -> tuple[str, ...]:
+    """The names of the library functions that a formula uses, itself or through its helpers."""
+    names: set[str] = set()
+
+    def note(value: object, name: str) -> None:
+        if is_helper(value):
+            names.update(functions_called(value))
+        elif callable(value):  # it may be imported under another name, or have two
+            names.update((getattr(value, "__name__", name), name.rpartition(".")[2]))
+
+    with_captures(formula, note)
+    return tuple(sorted(names))
+
+
+def map_tuple(values: tuple[object, ...], convert: Callable[[Any], object]) -> object:
+    return getattr(values, "_make", tuple)(map(convert, values))
 
 
 class Unusable(str):
     """Why a formula cannot take some value. It is a fault only if the value is really read."""
 
 
-def _contents(cell: CellType, name: str) -> Any:
+def _contents(cell: CellType, name: str) -> object:
     try:
         return cell.cell_contents
     except ValueError:

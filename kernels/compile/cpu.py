@@ -8,8 +8,7 @@ import os
 import pkgutil
 import re
 from collections.abc import Callable, Hashable
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
 
@@ -17,8 +16,8 @@ from minphi.kernels.compile.cache import cached_code, compile_lock
 from minphi.kernels.compile.captures import FormulaError
 
 ENTRY = "minphi_kernel"
-NativeKernel = Callable[[Any, int], None]
-_PROTOTYPE = ctypes.CFUNCTYPE(None)  # undeclared, bytes and a C int are passed sooner
+NativeKernel = Callable[..., None]  # of the words, as bytes or a ctypes array, and a task
+_PROTOTYPE = ctypes.CFUNCTYPE(None)  # ctypes is faster when it has no argument types to check
 # Numba's own C wrapper reports exceptions through its runtime, which may not be loaded.
 _WRAPPER = f"""
 declare i32 @body(ptr, ptr, ptr, i64)
@@ -31,7 +30,7 @@ define void @{ENTRY}(ptr %words, i32 %number) {{
 """
 
 
-@cache
+@cache  # one entry for each variant, for good, since its machine code is never freed
 def load_kernel(builder: str, variant: Hashable) -> NativeKernel:
     """`builder` is the import path of a function from `variant` to the kernel's Python source."""
     with compile_lock:
@@ -45,7 +44,7 @@ def load_kernel(builder: str, variant: Hashable) -> NativeKernel:
     return _PROTOTYPE(address)
 
 
-@cache
+@lru_cache(maxsize=1)
 def target() -> tuple[str, str]:
     """The CPU model and features that Numba compiles for, its environment variables included."""
     name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
@@ -61,7 +60,7 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in target()[1].split(",")
 
 
-def _target_machine() -> Any:
+def _target_machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name, features = target()
@@ -71,12 +70,11 @@ def _target_machine() -> Any:
 
 
 def _compile(function: Callable[..., None]) -> bytes:
-    import numba
+    from minphi.kernels.compile.cpu_toolchain import compile_ir
 
-    signature = numba.void(numba.types.CPointer(numba.int64), numba.int64)
-    compiled = numba.cfunc(signature, error_model="numpy")(function)
-    module = llvm.parse_assembly(compiled.inspect_llvm())
-    module.get_function(compiled.native_name.removeprefix("cfunc.")).name = "body"
+    text, name = compile_ir(function)
+    module = llvm.parse_assembly(text)
+    module.get_function(name).name = "body"
     module.link_in(llvm.parse_assembly(_WRAPPER))
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != ENTRY:

@@ -1,14 +1,23 @@
-"""Numba, set up to compile the CPU kernels' helpers quickly."""
+"""Python to LLVM IR. No other module imports Numba's private ones."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numba
 from numba import int64, types
+from numba.core import cgutils, ir, rewrites
 from numba.extending import intrinsic
 
+from minphi.kernels.compile.aliases import Builder, Context, IrType, Jitted, NumbaType, Typed, Value
+from minphi.kernels.compile.formula_code import FormulaCompiler
+from minphi.kernels.compile.scalar_code import primitive_decorator
 
-def jitted(function: Callable[..., Any], forceinline: bool = False) -> Any:
+__all__ = ["cgutils"]
+
+WORDS = types.CPointer(int64)
+primitive = primitive_decorator(intrinsic)
+
+
+def jitted(function: Callable[..., object], forceinline: bool = False) -> Jitted:
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     dispatcher = numba.njit(forceinline=forceinline, **options)(function)
     # Numba would compile it again for each constant that it is called with.
@@ -17,20 +26,42 @@ def jitted(function: Callable[..., Any], forceinline: bool = False) -> Any:
     return dispatcher
 
 
-def inlined(function: Callable[..., Any]) -> Any:
+def inlined(function: Callable[..., object]) -> Jitted:
     return jitted(function, forceinline=True)
 
 
-def _choice(test: str) -> Any:
-    @intrinsic
-    def choose(_: Any, a: Any, b: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.select(builder.icmp_signed(test, *args), *args)
+def formula_compiler(substitutes: dict[object, Jitted]) -> FormulaCompiler:
+    def compile_call(dispatcher: Jitted, arguments: tuple[NumbaType, ...]) -> object:
+        dispatcher.compile(arguments)
+        return dispatcher.overloads[arguments]
 
-        return int64(int64, int64), emit
-
-    return choose
+    return FormulaCompiler(inlined, compile_call, intrinsic, ir, rewrites, substitutes)
 
 
-# `min` and `max` of two integers. The built-in ones each cost a compilation.
-smaller, larger = _choice("<"), _choice(">")
+def compile_ir(kernel: Callable[..., None]) -> tuple[str, str]:
+    """A module's text, and the name in it of the kernel, which has Numba's calling convention."""
+    compiled = numba.cfunc(types.void(WORDS, int64), error_model="numpy")(kernel)
+    return compiled.inspect_llvm(), compiled.native_name.removeprefix("cfunc.")
+
+
+def on_stack(builder: Builder, kind: IrType, length: int) -> Value:
+    pointer = cgutils.alloca_once(builder, kind, size=length)
+    pointer.align = 64
+    return pointer
+
+
+@intrinsic(prefer_literal=True)
+def stack_array(_: Context, example: NumbaType, length: NumbaType) -> Typed:
+    signature = types.CPointer(example)(example, length)
+    return signature, lambda c, b, _, args: on_stack(b, args[0].type, length.literal_value)
+
+
+# The built-in `min` and `max` would each cost a compilation.
+@primitive(int64(int64, int64))
+def smaller(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
+@primitive(int64(int64, int64))
+def larger(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.select(builder.icmp_signed(">", a, b), a, b)

@@ -4,19 +4,18 @@ import pkgutil
 from collections.abc import Hashable
 from functools import cache, partial
 
+from minphi.kernels.compile.aliases import Capability
 from minphi.kernels.compile.cache import cached_code
 
-Capability = tuple[int, int]
 
-
-@cache
+@cache  # one entry for each variant, for good, like the modules that the driver loads from them
 def load_cubin(builder: str, variant: Hashable, capability: Capability) -> bytes:
-    """`builder` is the import path of a function from `variant` to a `toolchain.Source`."""
+    """`builder` is the import path of a function from `variant` to a `Source`."""
 
     def compile_cubin() -> bytes:
-        from minphi.kernels.compile import cuda_toolchain as toolchain
+        from minphi.kernels.compile import cuda_toolchain
 
         build = partial(pkgutil.resolve_name(builder), variant)
-        return toolchain.assemble(toolchain.compile_ptx(build, capability), capability)
+        return cuda_toolchain.assemble(cuda_toolchain.compile_ptx(build, capability), capability)
 
     return cached_code((builder, variant, capability), compile_cubin)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cuda.bindings import nvjitlink
 from numba import cuda
@@ -14,12 +14,14 @@ from numba.cuda.np.numpy_support import from_dtype
 
 from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
-from minphi.kernels.compile.cuda import Capability
+from minphi.kernels.compile.aliases import Builder, Capability, Context, NumbaType, Typed, Value
 from minphi.kernels.compile.formula_code import FormulaCompiler
+from minphi.kernels.compile.scalar_code import primitive_decorator
 
-__all__ = ["Source", "cgutils", "cuda", "device", "formulas", "from_dtype", "intrinsic", "types"]
+__all__ = ["cgutils", "from_dtype", "types"]
 
 restore_row_stack()
+primitive = primitive_decorator(intrinsic)
 # A device function keeps its first target's code, so one that depends on the target is made anew
 # for each kernel.
 device = cuda.jit(device=True, forceinline=True)
@@ -30,7 +32,7 @@ formulas = FormulaCompiler(
 
 class Source(NamedTuple):
     kernel: Callable[..., None]
-    argument_types: tuple[Any, ...]
+    argument_types: tuple[NumbaType, ...]
     threads: int  # the most in a block
 
 
@@ -38,6 +40,18 @@ def target_capability() -> Capability:
     """Valid while `compile_ptx` runs, which is when intrinsics emit their code."""
     capability: Capability = dispatcher.get_current_device().compute_capability
     return capability
+
+
+@intrinsic
+def pointer_to(_: Context, memory: NumbaType, offset: NumbaType) -> Typed:
+    """A pointer into an array or past another pointer. Unlike arrays, pointers index directly."""
+
+    def emit(context: Context, b: Builder, signature: NumbaType, args: list[Value]) -> Value:
+        is_array = isinstance(memory, types.Array)
+        start = context.make_array(memory)(context, b, args[0]).data if is_array else args[0]
+        return b.gep(start, [args[1]])
+
+    return types.CPointer(memory.dtype)(memory, types.int64), emit
 
 
 def compile_ptx(build: Callable[[], Source], capability: Capability) -> str:

@@ -1,7 +1,8 @@
 """Compiles a scalar formula for either backend, keeping its arithmetic in one dtype.
 
 Left alone, Numba would widen float32 to float64 at the first literal, loop counter or `math.pi`.
-A rewrite of the formula's IR therefore retypes its constants and casts its operands.
+A rewrite of the formula's IR therefore retypes its constants and casts its operands. It is
+the one user of that IR, of which each toolchain passes in its own copy.
 """
 
 import math
@@ -16,14 +17,9 @@ import numpy as np
 from numba import types
 
 from minphi.core.dtypes import FLOATS, DType
-from minphi.kernels.compile.captures import (
-    FormulaError,
-    Unusable,
-    is_helper,
-    map_tuple,
-    with_captures,
-)
-from minphi.kernels.compile.scalar_code import Value
+from minphi.kernels.compile import captures
+from minphi.kernels.compile.aliases import Builder, Context, Jitted, Node, NumbaType, Typed, Value
+from minphi.kernels.compile.captures import FormulaError, Unusable, map_tuple
 
 _DTYPE = "minphi_dtype"  # the attribute that marks a function for the rewrite
 _REAL = (types.Float, types.Integer, types.Boolean)
@@ -57,7 +53,7 @@ def _sign(x: float) -> float:
 
 
 # Functions that one backend lacks for scalars, or on whose NaN the two would differ.
-_PORTABLE: dict[Any, Any] = {
+_PORTABLE: dict[object, Jitted] = {
     **{getattr(np, name): getattr(math, name) for name in ("exp", "expm1", "log1p", "sqrt")},
     **{getattr(np, name): getattr(math, name) for name in ("floor", "ceil", "trunc", "copysign")},
     **{getattr(np, name): getattr(math, name) for name in ("fabs", "isinf", "isfinite")},
@@ -71,22 +67,19 @@ _PORTABLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class CompiledFormula:
-    result: Any  # Numba's record of the compilation
-    value_type: Any
+    result: Node  # Numba's record of the compilation
+    value_type: NumbaType
 
-    def call(self, context: Any, builder: Any, values: list[Value]) -> list[Value]:
+    def call(self, context: Context, builder: Builder, values: list[Value]) -> list[Value]:
         """Emits a call, and returns each result as the value type."""
         signature, value_type = self.result.signature, self.value_type
         context.add_linking_libs([self.result.library])
         status, returned = context.call_internal_no_propagate(
             builder, self.result.fndesc, signature, values
         )
-        if isinstance(signature.return_type, types.BaseTuple):
-            parts = [
-                (builder.extract_value(returned, i), t) for i, t in enumerate(signature.return_type)
-            ]
-        else:
-            parts = [(returned, signature.return_type)]
+        parts = [(returned, signature.return_type)]
+        if isinstance(kinds := signature.return_type, types.BaseTuple):
+            parts = [(builder.extract_value(returned, i), kind) for i, kind in enumerate(kinds)]
         results = [context.cast(builder, value, kind, value_type) for value, kind in parts]
         if isinstance(value_type, types.Float):  # a kernel cannot raise, as a bad index would
             results = [builder.select(status.is_error, r.type(math.nan), r) for r in results]
@@ -98,18 +91,18 @@ class FormulaCompiler:
 
     def __init__(
         self,
-        jit: Callable[[FunctionType], Any],
-        compile_call: Callable[[Any, tuple[Any, ...]], Any],
-        intrinsic: Any,
-        ir: Any,
-        rewrites: Any,
-        substitutes: dict[Any, Any],
+        jit: Callable[[FunctionType], Jitted],
+        compile_call: Callable[[Jitted, tuple[NumbaType, ...]], Node],
+        intrinsic: Jitted,
+        ir: ModuleType,
+        rewrites: ModuleType,
+        substitutes: dict[object, Jitted],
     ) -> None:
         self._jit, self._compile_call, self._substitutes = jit, compile_call, substitutes
-        rewrite = _rewrite(ir, rewrites, _beside(intrinsic), substitutes)
+        rewrite = _rewrite(ir, rewrites, _promotion(intrinsic), substitutes)
         rewrites.register_rewrite("before-inference")(rewrite)
 
-    def compile(self, formula: Any, dtype: DType, results: int) -> CompiledFormula:
+    def compile(self, formula: Jitted, dtype: DType, results: int) -> CompiledFormula:
         value_type, code = getattr(types, dtype.name), formula.__code__
         files: set[str] = set()
         try:
@@ -126,16 +119,16 @@ class FormulaCompiler:
             raise FormulaError(f"it returns {returned}, but every path must return {wanted}")
         return CompiledFormula(compiled, value_type)
 
-    def _jitted(self, function: FunctionType, dtype: DType, files: set[str]) -> Any:
-        def specialise(value: Any, name: str = "") -> Any:
+    def _jitted(self, function: FunctionType, dtype: DType, files: set[str]) -> Jitted:
+        def specialise(value: object, name: str = "") -> object:
             if callable(value):
                 value = _PORTABLE.get(value, value)
                 value = self._substitutes.get(value, value)
-            if is_helper(value):
+            if captures.is_helper(value):
                 return self._jitted(value, dtype, files)
             return _retyped(value, dtype) if dtype in FLOATS else value
 
-        copy = with_captures(function, specialise)
+        copy = captures.with_captures(function, specialise)
         if function.__code__.co_filename != __file__:
             files.add(function.__code__.co_filename)
         if dtype in FLOATS:
@@ -143,7 +136,7 @@ class FormulaCompiler:
         return self._jit(copy)
 
 
-def _retyped(value: Any, dtype: DType) -> Any:
+def _retyped(value: Any, dtype: DType) -> object:
     if isinstance(value, tuple):  # a loop over a tuple needs all its items of one type
         numbers = all(isinstance(item, int | float | np.number) for item in value)
         mixed = numbers and any(isinstance(item, float | np.floating) for item in value)
@@ -158,34 +151,33 @@ def _retyped(value: Any, dtype: DType) -> Any:
     return value
 
 
-def _beside(intrinsic: Any) -> Any:
+def _promotion(intrinsic: Jitted) -> Jitted:
     @intrinsic
-    def beside(_: Any, value: Any, other: Any, model: Any) -> Any:
+    def promote(_: Context, value: NumbaType, other: NumbaType, model: NumbaType) -> Typed:
         """`value` in the type of `model` if it or `other` is a float, and otherwise as it is."""
         has_float = isinstance(value, types.Float) or isinstance(other, types.Float)
         target = model if has_float and isinstance(value, _REAL) else value
+        signature = target(value, other, model)
+        return signature, lambda context, b, _, args: context.cast(b, args[0], value, target)
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-            return context.cast(builder, args[0], value, target)
-
-        return target(value, other, model), emit
-
-    return beside
+    return promote
 
 
-def _rewrite(ir: Any, rewrites: Any, beside: Any, substitutes: dict[Any, Any]) -> type:
-    class KeepDtype(rewrites.Rewrite):  # type: ignore[misc]
+def _rewrite(
+    ir: ModuleType, rewrites: ModuleType, promote: Jitted, substitutes: dict[object, Jitted]
+) -> type:
+    class KeepDtype(rewrites.Rewrite):  # type: ignore[misc, name-defined]
         """Numba offers it every block of every function; it takes those of marked ones, once."""
 
-        def __init__(self, state: Any) -> None:
-            self.dtype: Any = getattr(state.func_ir.func_id.func, _DTYPE, None)
+        def __init__(self, state: Node) -> None:
+            self.dtype: Node = getattr(state.func_ir.func_id.func, _DTYPE, None)
             self.done: set[int] = set()
 
-        def match(self, func_ir: Any, block: Any, *_: Any) -> bool:
+        def match(self, func_ir: Node, block: Node, *_: Node) -> bool:
             self.func_ir, self.block = func_ir, block
             return self.dtype is not None and id(block) not in self.done
 
-        def apply(self) -> Any:
+        def apply(self) -> Node:
             statements, self.block.body = self.block.body, []
             for statement in statements:
                 self.loc = statement.loc
@@ -197,7 +189,7 @@ def _rewrite(ir: Any, rewrites: Any, beside: Any, substitutes: dict[Any, Any]) -
             self.done.add(id(self.block))
             return self.block
 
-        def retype(self, node: Any) -> None:
+        def retype(self, node: Node) -> None:
             kind = getattr(node, "op", None)
             if isinstance(node, ir.Const):
                 node.value = _retyped(node.value, self.dtype)
@@ -217,7 +209,7 @@ def _rewrite(ir: Any, rewrites: Any, beside: Any, substitutes: dict[Any, Any]) -
             elif isinstance(value := self.captured(node), Unusable):
                 self.refuse(value)
 
-        def retype_call(self, call: Any, function: Any) -> None:
+        def retype_call(self, call: Node, function: Jitted) -> None:
             takes_reals = isinstance(function, np.ufunc) and "f->f" in function.types
             takes_reals |= getattr(function, "__module__", "") == "math"
             takes_reals |= any(function is substitute for substitute in substitutes.values())
@@ -230,7 +222,7 @@ def _rewrite(ir: Any, rewrites: Any, beside: Any, substitutes: dict[Any, Any]) -
             while is_extreme and len(call.args) > 2:
                 call.args[:2] = [self.assign(ir.Expr.call(call.func, call.args[:2], (), self.loc))]
 
-        def captured(self, node: Any) -> Any:
+        def captured(self, node: Node) -> Node:
             if getattr(node, "op", None) != "getattr":
                 return node.value if isinstance(node, ir.Global | ir.FreeVar) else None
             module = self.captured(self.definition(node.value))
@@ -238,20 +230,20 @@ def _rewrite(ir: Any, rewrites: Any, beside: Any, substitutes: dict[Any, Any]) -
                 return None
             return getattr(module, node.attr, Unusable(f"{module.__name__} has no {node.attr!r}"))
 
-        def definition(self, variable: Any) -> Any:
+        def definition(self, variable: Node) -> Node:
             return self.func_ir._definitions[variable.name][0]
 
         def refuse(self, reason: str) -> None:
             raise FormulaError(reason, (self.loc.filename, self.loc.line))
 
-        def cast(self, value: Any, other: Any) -> Any:
-            function = self.assign(ir.Global("beside", beside, self.loc))
+        def cast(self, value: Node, other: Node) -> Node:
+            function = self.assign(ir.Global("promote", promote, self.loc))
             return self.assign(ir.Expr.call(function, [value, other, self.model()], (), self.loc))
 
-        def model(self) -> Any:
+        def model(self) -> Node:
             return self.assign(ir.Const(self.dtype.type(0), self.loc))
 
-        def assign(self, node: Any) -> Any:
+        def assign(self, node: Node) -> Node:
             variable = self.block.scope.make_temp(self.loc)
             self.block.append(ir.Assign(node, variable, self.loc))
             self.func_ir._definitions[variable.name].append(node)

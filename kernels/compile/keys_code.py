@@ -1,26 +1,29 @@
 """The order that kthvalue selects in, as plain signed integers, on either backend."""
 
-from typing import Any
-
 import numpy as np
 
 from minphi.core.dtypes import FLOATS, DType
-from minphi.kernels.compile.scalar_code import Value
+from minphi.kernels.compile.aliases import Builder, Value
 
 
 def key_dtype(dtype: DType) -> DType:
     return np.dtype(f"i{dtype.itemsize}")
 
 
-def order_key(builder: Any, bits: Value, dtype: DType) -> Value:
+def key_range(dtype: DType) -> tuple[int, int]:
+    limits = np.iinfo(key_dtype(dtype))
+    return int(limits.min), int(limits.max)
+
+
+def order_key(builder: Builder, bits: Value, dtype: DType) -> Value:
     """Keys for the bits of a value or a vector, which may be sign-extended.
 
     Both zeros give 0, and every NaN gives the greatest key.
     """
     if dtype not in FLOATS:
         return bits
-    kind, integer = bits.type, key_dtype(dtype)
-    most, infinity = int(np.iinfo(integer).max), int(np.array(np.inf, dtype).view(integer))
+    kind, most = bits.type, key_range(dtype)[1]
+    infinity = int(np.array(np.inf, dtype).view(key_dtype(dtype)))
     magnitude = builder.and_(bits, kind(most))
     signed = builder.select(
         builder.icmp_signed("<", bits, kind(0)), builder.neg(magnitude), magnitude

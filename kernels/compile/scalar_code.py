@@ -4,20 +4,39 @@ Numba has no half types on the CPU, so on both backends they are held as 16-bit 
 """
 
 import math
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from functools import partial, update_wrapper
 
 import numpy as np
 from llvmlite import ir
 
 from minphi.core.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, DType
-
-Value: TypeAlias = Any  # an llvmlite value
+from minphi.kernels.compile.aliases import Builder, Context, IrType, Jitted, NumbaType, Typed, Value
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
+Emitter = Callable[..., Value]
 
 
-def storage_type(dtype: DType) -> Any:
+def primitive_decorator(intrinsic: Jitted) -> Callable[..., Callable[[Emitter], Jitted]]:
+    """Makes `@primitive(signature)` from the CPU's or the GPU's own `intrinsic`.
+
+    It turns a function of a builder and values into one that kernels can call. The signature may
+    be a function of the arguments' types. With `context=True`, Numba's context is passed first.
+    """
+
+    def decorate(signature: NumbaType, emit: Emitter, context: bool) -> Jitted:
+        def typing(_: Context, *kinds: NumbaType) -> Typed:
+            found = signature(*kinds) if callable(signature) else signature
+            return found, lambda c, b, _, args: emit(c, b, *args) if context else emit(b, *args)
+
+        # Numba reads the parameters' names, and takes the first for its own.
+        return intrinsic(update_wrapper(typing, partial(emit, None) if context else emit))
+
+    return lambda signature, context=False: partial(decorate, signature, context=context)
+
+
+def storage_type(dtype: DType) -> IrType:
     return {FLOAT32: F32, FLOAT64: F64}.get(dtype) or ir.IntType(8 * dtype.itemsize)
 
 
@@ -26,14 +45,25 @@ def arithmetic_dtype(dtype: DType) -> DType:
     return np.dtype(np.uint8) if dtype == BOOL else dtype
 
 
-def make_tuple(builder: Any, values: list[Value]) -> Value:
+def make_tuple(builder: Builder, values: list[Value]) -> Value:
     result = ir.ArrayType(values[0].type, len(values))(ir.Undefined)
     for i, value in enumerate(values):
         result = builder.insert_value(result, value, i)
     return result
 
 
-def from_word(builder: Any, word: Value, dtype: DType) -> Value:
+def call_function(builder: Builder, name: str, returns: IrType, *args: Value) -> Value:
+    """Calls an LLVM intrinsic or a C function, and declares it if that is still to do."""
+    module, kind = builder.module, ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(module.globals.get(name) or ir.Function(module, kind, name), args)
+
+
+def splat(builder: Builder, value: Value, lanes: int) -> Value:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
+
+
+def from_word(builder: Builder, word: Value, dtype: DType) -> Value:
     """A number that was passed by value in a 64-bit integer's place."""
     return builder.bitcast(word, F64) if dtype == FLOAT64 else word
 
@@ -41,7 +71,7 @@ def from_word(builder: Any, word: Value, dtype: DType) -> Value:
 class Converter:
     """Converts between dtypes with integer arithmetic. Backends override what hardware can do."""
 
-    def __init__(self, builder: Any) -> None:
+    def __init__(self, builder: Builder) -> None:
         self.builder = builder
 
     def convert(self, value: Value, source: DType, target: DType) -> Value:
@@ -132,18 +162,18 @@ class Converter:
         return b.select(b.fcmp_unordered("uno", value, value), kind(0), result)
 
 
-def _add_compensated(builder: Any, total: Value, error: Value, term: Value) -> list[Value]:
+def _add_compensated(builder: Builder, total: Value, error: Value, term: Value) -> Value:
     """Knuth's two-sum: the new total, and `error` plus what rounding took from that total."""
     if isinstance(total.type, ir.IntType):
-        return [builder.add(total, term), error]
+        return make_tuple(builder, [builder.add(total, term), error])
     new_total = builder.fadd(total, term)
     from_term = builder.fsub(new_total, total)
     from_total = builder.fsub(new_total, from_term)
     lost = builder.fadd(builder.fsub(total, from_total), builder.fsub(term, from_term))
-    return [new_total, builder.fadd(error, lost)]
+    return make_tuple(builder, [new_total, builder.fadd(error, lost)])
 
 
-def _settle(builder: Any, total: Value, error: Value) -> Value:
+def _settle(builder: Builder, total: Value, error: Value) -> Value:
     """The value of a compensated sum. Once the total is infinite, the error is NaN."""
     if isinstance(total.type, ir.IntType):
         return total
@@ -151,18 +181,7 @@ def _settle(builder: Any, total: Value, error: Value) -> Value:
     return builder.select(is_nan, total, builder.fadd(total, error))
 
 
-def compensated_sum_functions(intrinsic: Any, types: Any) -> tuple[Any, Any]:
-    """`add_compensated` and `settle`, made with the CPU's or the GPU's own `intrinsic`."""
-
-    @intrinsic
-    def add_compensated(_: Any, total: Any, error: Any, term: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-            return make_tuple(builder, _add_compensated(builder, *args))
-
-        return types.UniTuple(total, 2)(total, total, total), emit
-
-    @intrinsic
-    def settle(_: Any, total: Any, error: Any) -> Any:
-        return total(total, total), lambda context, builder, _, args: _settle(builder, *args)
-
-    return add_compensated, settle
+def compensated_sum_functions(primitive: Jitted, types: NumbaType) -> tuple[Jitted, Jitted]:
+    """`add_compensated` and `settle`, for the CPU or the GPU."""
+    add = primitive(lambda total, *_: types.UniTuple(total, 2)(total, total, total))
+    return add(_add_compensated), primitive(lambda total, _: total(total, total))(_settle)

@@ -9,27 +9,17 @@ and never waits for a sleeper. Tasks are cut by shape alone, so the thread count
 import ctypes
 import os
 import threading
-from enum import IntEnum
-from functools import cache
-from typing import Any
+from functools import lru_cache
 
 from minphi.core.settings import integer_setting
 from minphi.kernels.compile.cpu import NativeKernel, load_kernel
 
-
-class Slot(IntEnum):
-    """Words of the state that the threads share. Contended ones have a cache line each."""
-
-    KERNEL = 0
-    WORDS = 1
-    UNCLAIMED = 8
-    UNFINISHED = 16
-
-
+# Words of the state that the threads share. Contended ones have a cache line each.
+KERNEL, ARGUMENT, UNCLAIMED, UNFINISHED, _STATE_WORDS = 0, 1, 8, 16, 24
 WORKER = 0  # given to the native loop in place of a task count
 
 
-@cache
+@lru_cache(maxsize=1)
 def thread_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return integer_setting("MINPHI_NUM_THREADS", cores or 1, minimum=1)
@@ -37,9 +27,9 @@ def thread_count() -> int:
 
 class _Team:
     def __init__(self) -> None:
-        self.state = (ctypes.c_int64 * 24)()
-        self.kernel = ctypes.c_void_p.from_buffer(self.state, 8 * Slot.KERNEL)
-        self.words = ctypes.c_char_p.from_buffer(self.state, 8 * Slot.WORDS)
+        self.state = (ctypes.c_int64 * _STATE_WORDS)()
+        self.kernel = ctypes.c_void_p.from_buffer(self.state, 8 * KERNEL)
+        self.words = ctypes.c_char_p.from_buffer(self.state, 8 * ARGUMENT)
         self.in_use = threading.Lock()
         self.sleepers: list[threading.Lock] = []
         self.started = 0
@@ -63,7 +53,7 @@ class _Team:
             alarm.acquire()
 
 
-_team = cache(_Team)
+_team = lru_cache(maxsize=1)(_Team)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_team.cache_clear)
 
@@ -74,7 +64,7 @@ def runner(kernel: NativeKernel, tasks: int) -> NativeKernel:
     serve = load_kernel("minphi.kernels.cpu.threads_code:build", None)
     if tasks == 1:
         return kernel
-    address: Any = ctypes.cast(kernel, ctypes.c_void_p).value  # type: ignore[arg-type]
+    address = ctypes.cast(kernel, ctypes.c_void_p).value  # type: ignore[arg-type]
     helpers = min(tasks, thread_count()) - 1
 
     def run(words: bytes, _: int) -> None:

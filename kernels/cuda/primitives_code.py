@@ -1,49 +1,48 @@
 """GPU instructions that Numba does not offer."""
 
-from typing import Any
-
 from llvmlite import ir
 
 from minphi.kernels.compile import scalar_code as scalar
-from minphi.kernels.compile.cuda_toolchain import cgutils, intrinsic, target_capability, types
-from minphi.kernels.compile.scalar_code import F32, I16, I32, I64, Value
+from minphi.kernels.compile.aliases import Builder, IrType, Jitted, Value
+from minphi.kernels.compile.cuda_toolchain import cgutils, primitive, target_capability, types
+from minphi.kernels.compile.scalar_code import F32, I16, I32, I64
 
 ALL_LANES = 0xFFFFFFFF
 _GLOBAL = 1  # the address space
 
 
-def asm(builder: Any, returns: Any, text: str, constraints: str, *args: Value) -> Value:
+def asm(builder: Builder, returns: IrType, text: str, constraints: str, *args: Value) -> Value:
     """Inline PTX. One that names memory among its constraints is neither moved nor dropped."""
     kind = ir.FunctionType(returns, [arg.type for arg in args])
     return builder.asm(kind, text, constraints, args, side_effect="memory" in constraints)
 
 
-def global_pointer(builder: Any, address: Value, kind: Any, offset: Value) -> Value:
+def global_pointer(builder: Builder, address: Value, kind: IrType, offset: Value) -> Value:
     return builder.gep(builder.inttoptr(address, kind.as_pointer(_GLOBAL)), [offset], inbounds=True)
 
 
-def unpack_dims(builder: Any, geometry: Value, tensors: int) -> list[list[Value]]:
+def unpack_dims(builder: Builder, geometry: Value, tensors: int) -> list[list[Value]]:
     """The words of `spaces.divisor_words`, one list for each dimension."""
     words = cgutils.unpack_tuple(builder, geometry)
     return [words[start : start + 3 + tensors] for start in range(0, len(words), 3 + tensors)]
 
 
-def flat_offset(builder: Any, dims: list[list[Value]], index: Value, tensor: int) -> Value:
+def flat_offset(builder: Builder, dims: list[list[Value]], index: Value, tensor: int) -> Value:
     """Each tensor repeats the same divisions here; the optimiser keeps one copy."""
     kind = index.type
     name = "llvm.nvvm.mulhi." + ("ui" if kind == I32 else "ull")
-    high = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind, kind]), name)
     offset = kind(0)
     for axis, (size, multiplier, shift, *strides) in enumerate(dims):
         position = index
         if axis < len(dims) - 1:
-            index = builder.lshr(builder.add(builder.call(high, [index, multiplier]), index), shift)
+            high = scalar.call_function(builder, name, kind, index, multiplier)
+            index = builder.lshr(builder.add(high, index), shift)
             position = builder.sub(position, builder.mul(index, size))
         offset = builder.add(offset, builder.mul(position, strides[tensor]))
     return offset
 
 
-def load_pack(builder: Any, pointer: Value, width: int) -> list[Value]:
+def load_pack(builder: Builder, pointer: Value, width: int) -> list[Value]:
     """`width` consecutive values by one aligned access."""
     vector = ir.VectorType(pointer.type.pointee, width)
     if _needs_ptx(vector):
@@ -57,7 +56,7 @@ def load_pack(builder: Any, pointer: Value, width: int) -> list[Value]:
     return _lanes(builder, builder.bitcast(pack, vector))
 
 
-def store_pack(builder: Any, pointer: Value, values: list[Value]) -> None:
+def store_pack(builder: Builder, pointer: Value, values: list[Value]) -> None:
     pack = _vector(builder, values)
     if _needs_ptx(pack.type):
         words = _lanes(builder, builder.bitcast(pack, ir.VectorType(I32, 4)))
@@ -68,28 +67,28 @@ def store_pack(builder: Any, pointer: Value, values: list[Value]) -> None:
         builder.store(pack, target, align=_size(pack.type))
 
 
-def _needs_ptx(vector: Any) -> bool:
+def _needs_ptx(vector: IrType) -> bool:
     """NVVM splits a vector of eight halves into two 8-byte accesses."""
     return bool(vector == ir.VectorType(I16, 8))
 
 
-def _size(vector: Any) -> int:
+def _size(vector: IrType) -> int:
     bits = getattr(vector.element, "width", 32 if vector.element == F32 else 64)
     return int(vector.count * bits // 8)
 
 
-def _vector(builder: Any, values: list[Value]) -> Value:
+def _vector(builder: Builder, values: list[Value]) -> Value:
     vector = ir.VectorType(values[0].type, len(values))(ir.Undefined)
     for lane, value in enumerate(values):
         vector = builder.insert_element(vector, value, I32(lane))
     return vector
 
 
-def _lanes(builder: Any, vector: Value) -> list[Value]:
+def _lanes(builder: Builder, vector: Value) -> list[Value]:
     return [builder.extract_element(vector, I32(lane)) for lane in range(vector.type.count)]
 
 
-class Converter(scalar.Converter):
+class GpuConverter(scalar.Converter):
     def from_float16(self, bits: Value) -> Value:
         return asm(self.builder, F32, "cvt.f32.f16 $0, $1;", "=f,h", bits)
 
@@ -102,71 +101,43 @@ class Converter(scalar.Converter):
         return asm(self.builder, I16, "cvt.rn.bf16.f32 $0, $1;", "=h,f", value)
 
 
-@intrinsic
-def wait_for_previous_kernel(_: Any) -> Any:
+@primitive(types.void())
+def wait_for_previous_kernel(builder: Builder) -> None:
     """Starts every kernel: from sm_90, a launch may overlap the end of the one before it."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        if target_capability() >= (9, 0):
-            text = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
-            asm(builder, ir.VoidType(), text, "~{memory}")
-
-    return types.void(), emit
+    if target_capability() >= (9, 0):
+        text = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+        asm(builder, ir.VoidType(), text, "~{memory}")
 
 
-@intrinsic
-def is_last_to_arrive(_: Any, counters: Any, index: Any, expected: Any) -> Any:
+@primitive(types.boolean(types.int64, types.int64, types.int64))
+def is_last_to_arrive(builder: Builder, counters: Value, index: Value, expected: Value) -> Value:
     """Counts this block in; the last arrival resets the counter, and sees what the others wrote.
 
     Call it from one thread, between two barriers.
     """
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-        address = builder.add(args[0], builder.mul(args[1], I64(4)))
-        last = builder.sub(builder.trunc(args[2], I32), I32(1))
-        text = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
-        ticket = asm(builder, I32, text, "=r,l,r,~{memory}", address, last)
-        return builder.icmp_unsigned("==", ticket, last)
-
-    return types.boolean(types.int64, types.int64, types.int64), emit
+    address = builder.add(counters, builder.mul(index, I64(4)))
+    last = builder.sub(builder.trunc(expected, I32), I32(1))
+    text = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
+    ticket = asm(builder, I32, text, "=r,l,r,~{memory}", address, last)
+    return builder.icmp_unsigned("==", ticket, last)
 
 
-@intrinsic
-def pointer_to(_: Any, memory: Any, offset: Any) -> Any:
-    """A pointer into an array or past another pointer. Unlike arrays, pointers index directly."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        is_array = isinstance(memory, types.Array)
-        start = context.make_array(memory)(context, builder, args[0]).data if is_array else args[0]
-        return builder.gep(start, [args[1]])
-
-    return types.CPointer(memory.dtype)(memory, types.int64), emit
+@primitive(lambda pointer, *_: pointer.dtype(pointer, types.int32, pointer.dtype))
+def atomic_add(builder: Builder, pointer: Value, index: Value, value: Value) -> Value:
+    return builder.atomic_rmw("add", builder.gep(pointer, [index]), value, "monotonic")
 
 
-@intrinsic
-def atomic_add(_: Any, pointer: Any, index: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[2], "monotonic")
-
-    return pointer.dtype(pointer, types.int32, pointer.dtype), emit
-
-
-@intrinsic
-def atomic_or(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+@primitive(lambda pointer, *_: types.void(pointer, types.int32, types.int64))
+def atomic_or(builder: Builder, pointer: Value, index: Value, value: Value) -> None:
     """Sets bits of a 64-bit word, by halves: in shared memory, a whole word takes a retry loop."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        halves = builder.bitcast(builder.gep(args[0], [args[1]]), I32.as_pointer())
-        for i, half in enumerate(_lanes(builder, builder.bitcast(args[2], ir.VectorType(I32, 2)))):
-            builder.atomic_rmw("or", builder.gep(halves, [I32(i)]), half, "monotonic")
-
-    return types.void(pointer, types.int32, types.int64), emit
+    halves = builder.bitcast(builder.gep(pointer, [index]), I32.as_pointer())
+    for i, half in enumerate(_lanes(builder, builder.bitcast(value, ir.VectorType(I32, 2)))):
+        builder.atomic_rmw("or", builder.gep(halves, [I32(i)]), half, "monotonic")
 
 
-def _across_warp(operation: str) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-        (value,) = args
-
+def _across_warp(operation: str) -> Jitted:
+    @primitive(lambda value: value(value))
+    def combine(builder: Builder, value: Value) -> Value:
         def wordwise(text: str, value: Value) -> Value:
             words = builder.bitcast(value, ir.VectorType(I32, value.type.width // 32))
             results = [asm(builder, I32, text, "=r,r,~{memory}", w) for w in _lanes(builder, words)]
@@ -180,12 +151,8 @@ def _across_warp(operation: str) -> Any:
             value = (builder.or_ if operation == "or" else builder.add)(value, other)
         return value
 
-    @intrinsic
-    def combine(_: Any, value: Any) -> Any:
-        return value(value), emit
-
     return combine
 
 
 warp_total, warp_or = _across_warp("add"), _across_warp("or")
-add_compensated, settle = scalar.compensated_sum_functions(intrinsic, types)
+add_compensated, settle = scalar.compensated_sum_functions(primitive, types)

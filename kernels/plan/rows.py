@@ -2,10 +2,7 @@
 
 from typing import NamedTuple
 
-from minphi.core.dtypes import INT64
-from minphi.core.kernel import Launch, Signature
-from minphi.core.meta import TensorMeta, number_meta
-from minphi.kernels.formulas import cast
+from minphi.core.meta import TensorMeta
 from minphi.kernels.plan.spaces import Dim, Space, count, merge
 
 
@@ -36,12 +33,3 @@ def plan_rows(axis: int, whole: TensorMeta | None, *per_row: TensorMeta | None) 
     return Rows(
         length, step if length > 1 else 1, space or (Dim(1, (0,) * len(columns)),), itemsizes
     )
-
-
-def plan_gradient(signature: Signature) -> tuple[Launch, Rows]:
-    """kthvalue_grad fills x_grad with a number, then scatters out_grad along these rows."""
-    (x_grad,), inputs = signature.outputs, signature.inputs
-    zero: dict[str, TensorMeta | None] = {"x": number_meta(INT64)}
-    fill = cast.plan(Signature(signature.backend, signature.dtype, zero, {}, (x_grad,)))
-    axis = signature.attributes["axis"]
-    return fill, plan_rows(axis, x_grad, inputs["indices"], inputs["out_grad"])

@@ -6,4 +6,4 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def ceil_power_of_two(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
+    return 1 << (n - 1).bit_length() if n > 0 else 1

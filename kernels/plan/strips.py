@@ -1,44 +1,45 @@
 """Reorders a loop whose input is transposed, so that it uses whole cache lines on both sides."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
 
+from minphi.core.kernel import Launch
 from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import Dim
 
 _LINE_BYTES = 64
 _CACHED_BYTES = 1 << 20  # a smaller input stays in cache in any order
-STRIP_BYTES = {"CPU": 256, "GPU": 32}
 
 
-def in_strips(loop: Loop, backend: str) -> list[tuple[Loop, dict[int, int]]]:
-    """Loops that do the same work, each with the byte offsets to add to the launch's addresses.
+def bind_in_strips(loop: Loop, strip_bytes: int, bind: Callable[[Loop], Launch]) -> Launch:
+    """One launch runs down strips of a few columns, and a second does the columns left over."""
+    rows = None if loop.body.sums or len(loop.swept) < 2 else _transposed_dimension(loop)
+    width = strip_bytes // loop.body.itemsizes[loop.lead]
+    if rows is None or loop.swept[0].size < 2 * width:
+        return bind(loop)
+    columns, *outer = loop.swept
+    down, (strips, left) = outer.pop(rows - 1), divmod(columns.size, width)
+    across = Dim(strips, columns.strides_times(width))
+    whole = bind(loop._replace(swept=(Dim(width, columns.strides), down, across, *outer)))
+    if not left:
+        return whole
+    rest = bind(loop._replace(swept=(Dim(left, columns.strides), down, *outer)))
+    steps = zip(loop.positions, across.strides, loop.body.itemsizes, strict=True)
+    offsets = {position: strips * step * itemsize for position, step, itemsize in steps if step}
 
-    The first runs down strips of a few columns. The second does the columns left over.
-    """
-    (columns, *outer), operands = loop.swept, loop.body.operands
-    rows = None if loop.body.sums else _transposed_dimension(loop)
-    width = STRIP_BYTES[backend] // operands[loop.lead].dtype.itemsize
-    if rows is None or columns.size < 2 * width:
-        return [(loop, {})]
-    outer = [outer.pop(rows - 1), *outer]
-    strips, left = divmod(columns.size, width)
-    across = Dim(strips, tuple(width * stride for stride in columns.strides))
-    loops: list[tuple[Loop, dict[int, int]]] = [
-        (replace(loop, swept=(columns._replace(size=width), outer[0], across, *outer[1:])), {})
-    ]
-    if left:
-        steps = zip(loop.positions, across.strides, operands, strict=True)
-        offsets = {p: strips * step * one.dtype.itemsize for p, step, one in steps if step}
-        loops.append((replace(loop, swept=(columns._replace(size=left), *outer)), offsets))
-    return loops
+    def launch(*addresses: int) -> None:
+        whole.run(*addresses)
+        rest.run(*[a + offsets[i] if i in offsets else a for i, a in enumerate(addresses)])
+
+    return Launch(launch)
 
 
 def _transposed_dimension(loop: Loop) -> int | None:
     """That along which a large input is dense, while each column takes it to another cache line."""
-    for n, operand in enumerate(loop.body.operands):
-        steps = [abs(dim.strides[n]) * operand.dtype.itemsize for dim in loop.swept]
-        size = math.prod(dim.size for dim in loop.swept if dim.strides[n]) * operand.dtype.itemsize
-        if steps[0] >= _LINE_BYTES and size >= _CACHED_BYTES and operand.dtype.itemsize in steps:
-            return steps.index(operand.dtype.itemsize)
+    for n, itemsize in enumerate(loop.body.itemsizes):
+        if abs(loop.swept[0].strides[n]) * itemsize >= _LINE_BYTES:
+            steps = [abs(dim.strides[n]) for dim in loop.swept]
+            size = math.prod(dim.size for dim in loop.swept if dim.strides[n]) * itemsize
+            if size >= _CACHED_BYTES and 1 in steps:
+                return steps.index(1)
     return None

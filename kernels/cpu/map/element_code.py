@@ -2,24 +2,21 @@
 
 import math
 import platform
-from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import int64, types, void
-from numba.core import cgutils, rewrites
-from numba.core import ir as numba_ir
-from numba.extending import intrinsic
 
 from minphi.kernels.compile import scalar_code as scalar
+from minphi.kernels.compile.aliases import Builder, Context, Jitted, Value
 from minphi.kernels.compile.cpu import has_feature
-from minphi.kernels.compile.cpu_toolchain import inlined
-from minphi.kernels.compile.formula_code import CompiledFormula, FormulaCompiler
-from minphi.kernels.compile.scalar_code import F32, I8, I16, Value
+from minphi.kernels.compile.cpu_toolchain import cgutils, formula_compiler, primitive
+from minphi.kernels.compile.formula_code import CompiledFormula
+from minphi.kernels.compile.scalar_code import F32, I8, I16
 from minphi.kernels.cpu.map import math_code
 from minphi.kernels.cpu.map.gathering import LONG_FUNCTIONS
-from minphi.kernels.cpu.map.launch import Step, Variant
+from minphi.kernels.cpu.map.schedule import ANY, NONE, UNIT, CpuVariant
 
 
 class _HalfHardwareConverter(scalar.Converter):
@@ -30,79 +27,67 @@ class _HalfHardwareConverter(scalar.Converter):
         return self.builder.bitcast(self.builder.fptrunc(value, ir.HalfType()), I16)
 
 
-def converter(builder: Any) -> scalar.Converter:
+def converter(builder: Builder) -> scalar.Converter:
     in_hardware = has_feature("f16c") or platform.machine().lower() in ("aarch64", "arm64")
     return _HalfHardwareConverter(builder) if in_hardware else scalar.Converter(builder)
 
 
-add_compensated, settle = scalar.compensated_sum_functions(intrinsic, types)
-
-
-def _compile_call(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
-    dispatcher.compile(arguments)
-    return dispatcher.overloads[arguments]
-
-
+add_compensated, settle = scalar.compensated_sum_functions(primitive, types)
 # `math` rounds to an integer, which cannot be NaN or huge. The GPU's result is a float.
-_ROUNDING = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc}
+_ROUNDING: dict[object, Jitted] = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc}
 _SUBSTITUTES = _ROUNDING | (math_code.substitutes() if has_feature("fma") else {})
-_formulas = FormulaCompiler(inlined, _compile_call, intrinsic, numba_ir, rewrites, _SUBSTITUTES)
+_formulas = formula_compiler(_SUBSTITUTES)
 
 
-def element_functions(variant: Variant) -> tuple[Any, Any]:
+def element_functions(variant: CpuVariant) -> tuple[Jitted, Jitted]:
     """`evaluate` and `store_sum` for one variant."""
     body, dtype = variant.body, scalar.arithmetic_dtype(variant.body.dtype)
-    value_type = numba.from_dtype(dtype)
     formula = _formulas.compile(body.formula, dtype, body.results)
     steps = [
-        Step.UNIT if step is Step.NONE and not (operand.by_value or operand.summed) else step
-        for step, operand in zip(variant.steps, body.operands, strict=True)
+        UNIT if step is NONE and not (operand.by_value or operand.summed) else step
+        for step, operand in zip(variant.strides, body.operands, strict=True)
     ]
-    gathered = variant._replace(steps=tuple(steps))
+    gathered = variant._replace(strides=tuple(steps))
 
-    @intrinsic
+    @primitive(lambda cursor, *rest: void(cursor, cursor, *[int64] * 3, rest[-1]), context=True)
     def evaluate(
-        _: Any, cursor: Any, strides: Any, chosen: Any, start: Any, stop: Any, sums: Any
-    ) -> Any:
+        context: Context, b: Builder,
+        cursor: Value, strides: Value, chosen: Value, start: Value, stop: Value, sums: Value,
+    ) -> None:  # fmt: skip
         """Runs the formula on a range of elements, and stores the full outputs.
 
         Element i's term is added to `sums[i]` for column sums, and otherwise to `sums[0]`.
         """
+        args = [cursor, strides, start, stop, sums]
+        if gathered == variant:
+            return _emit_loop(context, b, variant, formula, args)
+        with b.if_else(cgutils.is_not_null(b, chosen)) as branches:
+            for branch, form in zip(branches, (gathered, variant), strict=True):
+                with branch:
+                    _emit_loop(context, b, form, formula, args)
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            if gathered == variant:
-                _emit_loop(context, builder, variant, formula, args)
-                return
-            with builder.if_else(cgutils.is_not_null(builder, args[2])) as branches:
-                for branch, form in zip(branches, (gathered, variant), strict=True):
-                    with branch:
-                        _emit_loop(context, builder, form, formula, args)
-
-        return void(cursor, cursor, int64, int64, int64, sums), emit
-
-    @intrinsic
-    def store_sum(_: Any, address: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            stored = converter(builder).convert(args[1], body.dtype, body.operands[-1].dtype)
-            builder.store(stored, builder.inttoptr(args[0], stored.type.as_pointer()), align=1)
-
-        return void(int64, value_type), emit
+    @primitive(void(int64, numba.from_dtype(dtype)))
+    def store_sum(builder: Builder, address: Value, value: Value) -> None:
+        stored = converter(builder).convert(value, body.dtype, body.operands[-1].dtype)
+        builder.store(stored, builder.inttoptr(address, stored.type.as_pointer()), align=1)
 
     return evaluate, store_sum
 
 
-def _emit_loop(context: Any, b: Any, variant: Variant, formula: CompiledFormula, args: Any) -> None:
+def _emit_loop(
+    context: Context, b: Builder, variant: CpuVariant, formula: CompiledFormula, args: list[Value]
+) -> None:
     body, convert = variant.body, converter(b).convert
     addresses, byte_strides = (cgutils.unpack_tuple(b, arg) for arg in args[:2])
-    start, stop, sums = args[3:]
+    start, stop, sums = args[2:]
 
     def pointer(n: int, i: Value) -> Value:
-        kind, step = scalar.storage_type(body.operands[n].dtype), variant.steps[n]
-        if step is Step.ANY:
+        kind, step = scalar.storage_type(body.operands[n].dtype), variant.strides[n]
+        if step is ANY:
             found = b.gep(b.inttoptr(addresses[n], I8.as_pointer()), [b.mul(i, byte_strides[n])])
             return b.bitcast(found, kind.as_pointer())
         first = b.inttoptr(addresses[n], kind.as_pointer())
-        return b.gep(first, [i], inbounds=True) if step is Step.UNIT else first
+        return first if step is NONE else b.gep(first, [i], inbounds=True)
 
     with cgutils.for_range(b, stop, start) as loop:
         values = []
@@ -117,20 +102,17 @@ def _emit_loop(context: Any, b: Any, variant: Variant, formula: CompiledFormula,
         results = formula.call(context, b, values)
         for n, operand in enumerate(body.operands):
             if operand.summed:
-                _add_to(
-                    b,
-                    b.gep(sums, [loop.index]) if variant.by_columns else sums,
-                    results[operand.result or 0],
-                )
+                total = b.gep(sums, [loop.index]) if variant.by_columns else sums
+                _add_to(b, total, results[operand.result or 0])
             elif operand.result is not None:
                 value = convert(results[operand.result], body.dtype, operand.dtype)
                 _independent(b, b.store(value, pointer(n, loop.index), align=1), n, variant)
         last_block = b.block
-    if body.calls_any(LONG_FUNCTIONS):
+    if not LONG_FUNCTIONS.isdisjoint(body.calls):
         _interleave(b.module, last_block.terminator)
 
 
-def _add_to(builder: Any, total: Value, term: Value) -> None:
+def _add_to(builder: Builder, total: Value, term: Value) -> None:
     """LLVM may spread the additions over SIMD lanes. Their order is fixed once compiled."""
     if isinstance(term.type, ir.IntType):
         builder.store(builder.add(builder.load(total), term), total)
@@ -138,7 +120,7 @@ def _add_to(builder: Any, total: Value, term: Value) -> None:
         builder.store(builder.fadd(builder.load(total), term, flags=("reassoc", "nsz")), total)
 
 
-def _interleave(module: Any, loop_branch: Any) -> None:
+def _interleave(module: ir.Module, loop_branch: Value) -> None:
     """Several vectors at a time, or each step of a long formula would wait for the last."""
     hint = module.add_metadata(["llvm.loop.interleave.count", scalar.I32(4)])
     loop = module.add_metadata([f"loop {len(module.metadata)}"])
@@ -146,14 +128,14 @@ def _interleave(module: Any, loop_branch: Any) -> None:
     loop_branch.set_metadata("llvm.loop", loop)
 
 
-def _independent(builder: Any, access: Value, operand: int, variant: Variant) -> Value:
+def _independent(builder: Builder, access: Value, operand: int, variant: CpuVariant) -> Value:
     """Tells LLVM that operands do not overlap, or it would run an in-place op without SIMD.
 
     An in-place store stays after the load that it overwrites, because it depends on its value.
     """
     metadata = builder.module.add_metadata
     domain = metadata(["operands"])
-    scopes = [metadata([f"operand {n}", domain]) for n in range(len(variant.steps))]
+    scopes = [metadata([f"operand {n}", domain]) for n in range(len(variant.strides))]
     access.set_metadata("alias.scope", metadata([scopes.pop(operand)]))
     access.set_metadata("noalias", metadata(scopes))
     return access

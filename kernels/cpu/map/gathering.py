@@ -4,11 +4,9 @@ An input is awkward if it is strided, or if rows are so short that a block spans
 input does not run straight through them. A table gives each element's offset within a block.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from minphi.kernels.plan.loops import Body, Loop
 from minphi.kernels.plan.spaces import Dim, Space, count
@@ -20,36 +18,32 @@ SHORT_ROW = 128
 LONG_FUNCTIONS = frozenset({"pow", "exp", "log", "tanh"})
 # Starting a row, and its end that fills no vector, take as long as copying this many elements.
 _ROW_COST, _HALF_ROW_COST, _LONG_ROW_COST = 12, 40, 400
+_INDICES = np.arange(COLUMN_TILE, dtype=np.int64)
 
 
 class Gathering(NamedTuple):
     inputs: int  # a bit for each operand that is gathered
     block: int  # elements, or for column sums the rows of a block
-    offsets: NDArray[np.int64]  # for each operand: how often its elements repeat, then byte offsets
+    pitch: int  # the words of the table for each input
+    table: bytes  # for each input: how often its elements repeat, then their byte offsets
 
 
-_NONE = Gathering(0, 1, np.zeros((0, 0), np.int64))
+NO_GATHERING = Gathering(0, 1, 0, b"")
 
 
 def runs_without_simd(loop: Loop) -> bool:
     """True for a strided output, and for a cheap formula that has no dense input."""
-    inner, operands = (loop.kept if loop.inner_is_kept else loop.swept)[:1], loop.body.operands
-    steps = {
-        step for step, one in zip(inner[0].strides, operands, strict=True) if one.result is None
-    }
-    is_strided = 1 not in steps and steps != {0}
-    is_cheap = _row_cost(loop.body) == _ROW_COST
-    return (
-        not _writes_densely(loop, inner)
-        or (is_strided and is_cheap)
-        or len(operands) > _MOST_OPERANDS
-    )
+    body, inner = loop.body, loop.inner
+    steps = inner.strides[: body.inputs]
+    if 1 not in steps and any(steps) and _row_cost(body) == _ROW_COST:
+        return True
+    return not _writes_densely(body, (inner,)) or len(body.operands) > _MOST_OPERANDS
 
 
 def _row_cost(body: Body) -> int:
-    if body.calls_any(LONG_FUNCTIONS):
+    if not LONG_FUNCTIONS.isdisjoint(body.calls):
         return _LONG_ROW_COST
-    return _HALF_ROW_COST if any(one.dtype.itemsize <= 2 for one in body.operands) else _ROW_COST
+    return _HALF_ROW_COST if min(body.itemsizes) <= 2 else _ROW_COST
 
 
 def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
@@ -57,73 +51,73 @@ def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
 
     A gathered operand's stride there is from one block to the next.
     """
-    if runs_without_simd(loop):
-        return loop, _NONE
     if loop.inner_is_kept:
         return loop, _down_columns(loop)
-    depth, swept = 1, loop.swept
-    while depth < len(swept) and _is_worth_joining(loop, swept[: depth + 1]):
+    depth, body, swept = 1, loop.body, loop.swept
+    while depth < len(swept) and _is_worth_joining(body, swept[: depth + 1]):
         depth += 1
     *whole, last = swept[:depth]
-    rows = min(_BLOCK // count(tuple(whole)), last.size)
-    gathering = _gathering(loop, (*whole, last._replace(size=rows)))
-    if gathering is _NONE:
-        return loop, _NONE
-    strides = tuple(
-        rows * outer if gathering.inputs >> n & 1 else inner
-        for n, (inner, outer) in enumerate(zip(swept[0].strides, last.strides, strict=True))
-    )
-    return replace(loop, swept=(Dim(count(swept[:depth]), strides), *swept[depth:])), gathering
+    rows = min(_BLOCK // count(whole), last.size)
+    gathering = _gathering(body, (*whole, Dim(rows, last.strides)))
+    if gathering is NO_GATHERING:
+        return loop, gathering
+    strides = [
+        rows * last.strides[n] if gathering.inputs >> n & 1 else inner
+        for n, inner in enumerate(swept[0].strides)
+    ]
+    swept = (Dim(count(swept[:depth]), tuple(strides)), *swept[depth:])
+    return Loop(body, loop.positions, loop.lead, loop.kept, swept, False), gathering
 
 
 def _down_columns(loop: Loop) -> Gathering:
-    columns, rows = loop.kept[0], loop.swept[0]
-    block = (columns._replace(size=min(columns.size, COLUMN_TILE)),)
-    folded = (columns, rows._replace(size=min(_BLOCK // columns.size, rows.size // 2)))
-    if folded[1].size > 1 and _is_worth_joining(loop, folded):
-        return _gathering(loop, folded)._replace(block=folded[1].size)
-    return _gathering(loop, block)._replace(block=1)
+    body, columns, down = loop.body, loop.kept[0], loop.swept[0]
+    rows = min(_BLOCK // columns.size, down.size // 2)
+    block: Space = (columns, Dim(rows, down.strides))
+    if rows < 2 or not _is_worth_joining(body, block):
+        rows, block = 1, (Dim(min(columns.size, COLUMN_TILE), columns.strides),)
+    inputs, _, pitch, table = _gathering(body, block)
+    return Gathering(inputs, rows, pitch, table)
 
 
-def _is_worth_joining(loop: Loop, block: Space) -> bool:
+def _is_worth_joining(body: Body, block: Space) -> bool:
     """Whether rows should span the last of these dimensions too."""
-    body, length = loop.body, count(block[:-1])
-    if not 0 < length < SHORT_ROW or not _writes_densely(loop, block):
+    length = count(block[:-1])
+    if not 0 < length < SHORT_ROW or not _writes_densely(body, block):
         return False
-
-    def copied(block: Space) -> int:
-        """An input that repeats from block to block is copied once, and filling rows is cheap."""
-        inputs = [n for n, operand in enumerate(body.operands) if operand.result is None]
-        return sum(
-            bool(block[0].strides[n] and block[-1].strides[n]) and not _is_dense(block, n)
-            for n in inputs
-        )
-
-    return length * (copied(block) - copied(block[:-1])) <= _row_cost(body) * (1 + body.sums)
+    copies = _copies(body, block) - _copies(body, block[:-1])
+    return copies <= 0 or length * copies <= _row_cost(body) * (1 + body.sums)
 
 
-def _gathering(loop: Loop, block: Space) -> Gathering:
-    operands = loop.body.operands
-    inputs = [n for n, one in enumerate(operands) if one.result is None and not one.by_value]
-    if not count(block) or (len(block) == 1 and all(block[0].strides[n] in (0, 1) for n in inputs)):
-        return _NONE
-    offsets = np.zeros((len(operands), 1), np.int64)
-    for size, strides in block:
-        steps = np.array([s * one.dtype.itemsize for s, one in zip(strides, operands, strict=True)])
-        offsets = (steps[:, None, None] * np.arange(size)[:, None] + offsets[:, None]).reshape(
-            len(operands), -1
-        )
-    repeats = [[1 if stride else block[0].size] for stride in block[0].strides]
-    offsets = np.hstack([repeats, offsets])
-    return Gathering(sum(1 << n for n in inputs if not _is_dense(block, n)), count(block), offsets)
+def _copies(body: Body, block: Space) -> int:
+    """An input that repeats from block to block is copied once, and filling rows is cheap."""
+    first, last = block[0].strides, block[-1].strides
+    return len([n for n in range(body.inputs) if first[n] and last[n] and not _is_dense(block, n)])
 
 
-def _writes_densely(loop: Loop, block: Space) -> bool:
-    operands = enumerate(loop.body.operands)
-    return all(
-        _is_dense(block, n) for n, one in operands if one.result is not None and not one.summed
-    )
+def _gathering(body: Body, block: Space) -> Gathering:
+    length = count(block)
+    if not length or (len(block) == 1 and {0, 1}.issuperset(block[0].strides[: body.inputs])):
+        return NO_GATHERING
+    inputs, table = 0, np.zeros((body.inputs, 1 + length), np.int64)
+    for n in range(body.inputs):
+        if not body.operands[n].by_value and not _is_dense(block, n):
+            inputs |= 1 << n
+            offsets = _INDICES[: block[0].size] * (block[0].strides[n] * body.itemsizes[n])
+            for size, strides in block[1:]:
+                starts = _INDICES[:size, None] * (strides[n] * body.itemsizes[n])
+                offsets = (starts + offsets).ravel()
+            table[n, 0], table[n, 1:] = 1 if block[0].strides[n] else block[0].size, offsets
+    return Gathering(inputs, length, 1 + length, table.tobytes())
+
+
+def _writes_densely(body: Body, block: Space) -> bool:
+    return all([_is_dense(block, n) for n in range(body.inputs, len(body.operands) - body.sums)])
 
 
 def _is_dense(block: Space, operand: int) -> bool:
-    return all(dim.strides[operand] == count(block[:axis]) for axis, dim in enumerate(block))
+    step = 1
+    for size, strides in block:
+        if strides[operand] != step:
+            return False
+        step *= size
+    return True

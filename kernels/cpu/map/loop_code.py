@@ -1,90 +1,91 @@
-"""The CPU engine's two loops. LLVM vectorises the innermost one, which is `evaluate`.
+"""The CPU engine's loops. LLVM vectorises the innermost one, which is `evaluate`.
 
 Short stretches are added plainly and then folded into a compensated total, which keeps the error
 at or below that of pairwise summation.
 """
 
 from collections.abc import Callable
-from typing import Any
 
-from minphi.kernels.compile.cpu_toolchain import inlined, larger, smaller
+from minphi.kernels.compile.aliases import Pointer
+from minphi.kernels.compile.cpu_toolchain import inlined, larger, smaller, stack_array
 from minphi.kernels.compile.scalar_code import arithmetic_dtype
-from minphi.kernels.cpu.address_code import (
-    advance,
-    divide,
-    gather_function,
-    locate,
-    moved,
-    pointer_like,
-    stack_array,
-    words_from,
-)
-from minphi.kernels.cpu.map.element_code import (
-    add_compensated,
-    element_functions,
-    settle,
-)
+from minphi.kernels.cpu.address_code import advance, divide, locate, moved, pointer_like, remaining
+from minphi.kernels.cpu.map import schedule
+from minphi.kernels.cpu.map.copy_code import gather_function, transpose_function
+from minphi.kernels.cpu.map.element_code import add_compensated, element_functions, settle
 from minphi.kernels.cpu.map.gathering import COLUMN_TILE
-from minphi.kernels.cpu.map.launch import COMBINE, Schedule, Step, Variant
+from minphi.kernels.cpu.map.schedule import ANY, COMBINE, TILE_COLUMNS, TILE_ROWS, TRANSPOSED
+from minphi.kernels.cpu.words import STRIDES, WordLayout
 
 _PLAIN_TERMS = 16  # added in sequence, in each SIMD lane, before a fold
-_SCHEDULE_WORDS = len(Schedule._fields)
+_count_tiles = inlined(schedule.count_tiles)
 
 
 @inlined
-def _share(words: Any, at: int, task: int) -> tuple[int, int, int, int, int]:
+def _share(words: Pointer, at: schedule.LoopSchedule, task: int) -> tuple[int, int, int, int, int]:
     """A task's range of units, its split, and that split's range of swept indices."""
-    units, per_task, splits, length, swept = (
-        words[at], words[at + 1], words[at + 2], words[at + 3], words[at + 4]
-    )  # fmt: skip
-    group, split = divide(task, splits)
-    first, start = group * per_task, split * length
-    return first, smaller(first + per_task, units), split, start, smaller(start + length, swept)
+    group, split = divide(task, words[at.splits])
+    first, start = group * words[at.units_per_task], split * words[at.split_length]
+    last = smaller(first + words[at.units_per_task], words[at.units])
+    return first, last, split, start, smaller(start + words[at.split_length], words[at.swept])
 
 
 @inlined
-def _gathering(words: Any, at: int, swept_at: int, operands: int, seen: Any) -> Any:
-    """The arguments of `gather`. Its table follows the swept space."""
-    for i in range(2 * operands):
-        seen[i] = 0
-    table = words_from(words, swept_at + words[swept_at - 1] * (operands + 1))
-    return words[at], words[at + 1], words[at + 2], table, seen
+def _tile_range(index: int, size: int, side: int) -> tuple[int, int, int]:
+    """Splits a flat index of tiles into the rest, and the tile's start and length on one axis."""
+    tiles = _count_tiles(size, side)
+    rest, tile = divide(index, tiles)
+    return rest, tile * side, side if tile < tiles - 1 else size - tile * side
 
 
-def build(variant: Variant) -> Callable[..., None]:
+def build(variant: schedule.CpuVariant) -> Callable[..., None]:
     evaluate, store_sum = element_functions(variant)
-    sums, by_columns, n = variant.body.sums, variant.by_columns, len(variant.steps)
-    zero, origin = arithmetic_dtype(variant.body.dtype).type(0), (0,) * n
-    stretch = _PLAIN_TERMS * (2 if Step.ANY in variant.steps else 64) if sums else 1 << 62
-    gathering_at, schedule_at, slots = n + 1, n + 4, 2 * n
-    inputs = [(i, one) for i, one in enumerate(variant.body.operands) if one.result is None]
-    gather = gather_function(
-        {i: one.dtype for i, one in inputs if not one.by_value and Step.ANY not in variant.steps},
-        COLUMN_TILE,
-    )
-    kept_at = schedule_at + _SCHEDULE_WORDS + 1
+    body, sums, n = variant.body, variant.body.sums, len(variant.strides)
+    zero, origin = arithmetic_dtype(body.dtype).type(0), (0,) * n
+    stretch = _PLAIN_TERMS * (2 if ANY in variant.strides else 64) if sums else 1 << 62
+    layout = WordLayout(schedule.LoopSchedule, n)
+    at, partials_at, kept_at, dim_words = layout.at, layout.scratch, layout.dims, layout.dim_words
+    inputs = enumerate(body.operands[: body.inputs])
+    arrays = {i: one.dtype for i, one in inputs if not one.by_value}
+    transposed = {i: dtype for i, dtype in arrays.items() if variant.strides[i] is TRANSPOSED}
+    gather = gather_function({} if ANY in variant.strides else arrays, COLUMN_TILE)
+    transpose = transpose_function(transposed)
 
-    def by_row(words: Any, task: int) -> None:
+    def by_tile(words: Pointer, task: int) -> None:
+        """Plain work with transposed inputs. The first two dimensions are the columns and rows."""
+        base, rows_at = advance(origin, words, 0, 1), kept_at + dim_words
+        across = advance(origin, words, kept_at + STRIDES, 1)
+        down, unused = advance(origin, words, rows_at + STRIDES, 1), stack_array(zero, 1)
+        first, last = _share(words, at, task)[:2]
+        for unit in range(first, last):
+            rest, column, width = _tile_range(unit, words[kept_at], TILE_COLUMNS)
+            rest, row, height = _tile_range(rest, words[rows_at], TILE_ROWS)
+            cursor = locate(base, words, rows_at + dim_words, words[at.swept_rank] - 2, rest)
+            cursor = advance(cursor, words, kept_at + STRIDES, column)
+            cursor = advance(cursor, words, rows_at + STRIDES, row)
+            run, next_row = transpose(cursor, across, down, height, width, words[at.pitch])
+            if width == words[at.pitch]:
+                height, width = 1, height * width
+            for _ in range(height):
+                evaluate(run, across, 0, 0, width, unused)
+                run = moved(run, next_row)
+
+    def by_row(words: Pointer, task: int) -> None:
         """The innermost dimension is swept: plain elementwise work, and sums along rows."""
-        base, kept_rank = advance(origin, words, 0, 1), words[kept_at - 1]
-        swept_at = kept_at + kept_rank * (n + 1) + 1
-        outer_at, outer_rank, width = swept_at + n + 1, words[swept_at - 1] - 1, words[swept_at]
-        strides = advance(origin, words, swept_at + 1, 1)
-        first, last, split, start, stop = _share(words, schedule_at, task)
-        chosen, block, pitch, table, seen = _gathering(
-            words, gathering_at, swept_at, n, stack_array(words[0], slots)
-        )
+        base, kept_rank = advance(origin, words, 0, 1), words[at.kept_rank]
+        swept_at = kept_at + kept_rank * dim_words
+        outer_at, outer_rank = swept_at + dim_words, words[at.swept_rank] - 1
+        width, strides = words[swept_at], advance(origin, words, swept_at + STRIDES, 1)
+        first, last, split, start, stop = _share(words, at, task)
+        chosen, block, pitch = words[at.gathered], words[at.block], words[at.pitch]
+        table = swept_at + words[at.swept_rank] * dim_words
         first_row, first_column = divide(start, larger(width, 1))
         height, plain = words[outer_at] if outer_rank else 1, stack_array(zero, 1)
         # Where each sum is one whole row, the loop over rows runs from sum to sum.
-        is_row_a_sum = (
-            sums
-            and kept_rank > 0
-            and not (outer_rank or chosen or words[n])
-            and 0 < width <= stretch
-        )
+        is_plain = not (outer_rank or chosen or words[partials_at])
+        is_row_a_sum = sums and kept_rank > 0 and is_plain and 0 < width <= stretch
         down_at = kept_at if is_row_a_sum else outer_at if outer_rank else swept_at
-        down, unit = advance(origin, words, down_at + 1, 1), first
+        down, unit = advance(origin, words, down_at + STRIDES, 1), first
         while unit < last:
             cursor = locate(base, words, kept_at, kept_rank, unit)
             total = error = zero
@@ -95,19 +96,10 @@ def build(variant: Variant) -> Callable[..., None]:
                 if chosen:
                     number, within = divide(column, block)
                     length = smaller(length, block - within)
-                    run = gather(
-                        run,
-                        strides,
-                        chosen,
-                        table,
-                        pitch,
-                        seen,
-                        number,
-                        column - within,
-                        within + length,
-                    )
+                    begin, end = column - within, within + length
+                    run = gather(run, strides, chosen, words, table, pitch, number, begin, end)
                 elif is_row_a_sum:
-                    rows = smaller(last - unit, words[kept_at] - divide(unit, words[kept_at])[1])
+                    rows = smaller(last - unit, remaining(words, kept_at, unit))
                 elif length == width < left:
                     rows = smaller(divide(left, width)[0], height - divide(row, height)[1])
                 for _ in range(rows):
@@ -121,24 +113,23 @@ def build(variant: Variant) -> Callable[..., None]:
                 left, column = left - length * rows, column + length
                 if column == width:
                     row, column = row + rows, 0
-            if sums and words[n]:
-                partials = pointer_like(zero, words[n])
-                partials[split * words[kept_at - 2] + unit] = settle(total, error)
+            if sums and words[partials_at]:
+                partials = pointer_like(zero, words[partials_at])
+                partials[split * words[at.kept] + unit] = settle(total, error)
             elif sums and not is_row_a_sum:
                 store_sum(cursor[n - 1], settle(total, error))
             unit += rows if is_row_a_sum else 1
 
-    def by_column(words: Any, task: int) -> None:
+    def by_column(words: Pointer, task: int) -> None:
         """The innermost dimension is kept: a tile of sums advances one row at a time."""
-        base, kept_rank, width = advance(origin, words, 0, 1), words[kept_at - 1], words[kept_at]
-        swept_at = kept_at + kept_rank * (n + 1) + 1
-        strides = advance(origin, words, kept_at + 1, 1)
+        base, kept_rank, width = advance(origin, words, 0, 1), words[at.kept_rank], words[kept_at]
+        swept_at = kept_at + kept_rank * dim_words
+        strides = advance(origin, words, kept_at + STRIDES, 1)
         plain, totals = stack_array(zero, COLUMN_TILE), stack_array(zero, COLUMN_TILE)
         errors = stack_array(zero, COLUMN_TILE)
-        first, last, split, start, stop = _share(words, schedule_at, task)
-        chosen, block, pitch, table, seen = _gathering(
-            words, gathering_at, swept_at, n, stack_array(words[0], slots)
-        )
+        first, last, split, start, stop = _share(words, at, task)
+        chosen, block, pitch = words[at.gathered], words[at.block], words[at.pitch]
+        table = swept_at + words[at.swept_rank] * dim_words
         for unit in range(first, last):
             outer, tile = divide(unit, (width + COLUMN_TILE - 1) // COLUMN_TILE)
             length = smaller(width - tile * COLUMN_TILE, COLUMN_TILE)
@@ -148,14 +139,11 @@ def build(variant: Variant) -> Callable[..., None]:
                 plain[i] = totals[i] = errors[i] = zero
             row, terms = start, 0
             while row < stop:
-                run, rows = locate(cursor, words, swept_at, words[swept_at - 1], row), 1
+                run, rows = locate(cursor, words, swept_at, words[at.swept_rank], row), 1
                 if block > 1:
-                    rows = smaller(
-                        smaller(block, stop - row),
-                        words[swept_at] - divide(row, words[swept_at])[1],
-                    )
+                    rows = smaller(smaller(block, stop - row), remaining(words, swept_at, row))
                 if chosen:
-                    run = gather(run, strides, chosen, table, pitch, seen, 0, 0, length * rows)
+                    run = gather(run, strides, chosen, words, table, pitch, 0, 0, length * rows)
                 evaluate(run, strides, chosen, 0, length * rows, plain)
                 row, terms = row + rows, terms + 1
                 if terms % _PLAIN_TERMS == 0 or row == stop:
@@ -165,29 +153,29 @@ def build(variant: Variant) -> Callable[..., None]:
             for i in range(length * block - 1, length - 1, -1):  # a block's rows into its first
                 total, error = add_compensated(totals[i - length], errors[i - length], totals[i])
                 totals[i - length], errors[i - length] = total, error + errors[i]
-            if words[n]:
-                partials = pointer_like(zero, words[n])
+            if words[partials_at]:
+                partials = pointer_like(zero, words[partials_at])
                 for i in range(length):
-                    partials[split * words[kept_at - 2] + index + i] = settle(totals[i], errors[i])
+                    partials[split * words[at.kept] + index + i] = settle(totals[i], errors[i])
             else:
                 for i in range(length):
                     store_sum(cursor[n - 1] + i * strides[n - 1], settle(totals[i], errors[i]))
 
     if not sums:
-        return by_row
-    sweep = inlined(by_column if by_columns else by_row)
+        return by_tile if transposed else by_row
+    sweep = inlined(by_column if variant.by_columns else by_row)
 
-    def sweep_or_combine(words: Any, task: int) -> None:
+    def sweep_or_combine(words: Pointer, task: int) -> None:
         if task != COMBINE:
             sweep(words, task)
             return
-        base, partials = advance(origin, words, 0, 1), pointer_like(zero, words[n])
-        splits, kept = words[schedule_at + 2], words[kept_at - 2]
+        base, partials = advance(origin, words, 0, 1), pointer_like(zero, words[partials_at])
+        splits, kept = words[at.splits], words[at.kept]
         for index in range(kept):
             total = error = zero
             for split in range(splits):
                 total, error = add_compensated(total, error, partials[split * kept + index])
-            cursor = locate(base, words, kept_at, words[kept_at - 1], index)
+            cursor = locate(base, words, kept_at, words[at.kept_rank], index)
             store_sum(cursor[n - 1], settle(total, error))
 
     return sweep_or_combine

@@ -9,26 +9,22 @@ import math
 import struct
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from minphi.kernels.compile.scalar_code import F64, I64, Value
+from minphi.kernels.compile.aliases import Builder, Context, Jitted, NumbaType, Typed, Value
+from minphi.kernels.compile.cpu_toolchain import cgutils
+from minphi.kernels.compile.scalar_code import F64, I64, call_function
 
-_LN2_HIGH, _LN2_LOW = (
-    6.93147180369123816490e-01,
-    1.90821492927058770002e-10,
-)  # 32 bits, and the rest
+_LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10  # 32 bits; the rest
 _TWO_THIRDS_LOW = float(Fraction(2, 3) - Fraction(2 / 3))
 _ROUNDER = 1.5 * 2.0**52  # added to a number, it leaves the nearest integer in the low bits
 (_SQRT_HALF_BITS,) = struct.unpack("q", struct.pack("d", math.sqrt(0.5)))
 
 
-def _operator(method: str, *first: str, swap: bool = False) -> Callable[..., Any]:
-    def apply(self: "_Real", other: Any) -> Any:
+def _operator(method: str, *first: str, swap: bool = False) -> Callable[..., Value]:
+    def apply(self: "_Real", other: Value) -> Value:
         pair = self.value, self.of(other).value
         result = getattr(self.builder, method)(*first, *(pair[::-1] if swap else pair))
         return result if first else self.of(result)
@@ -39,7 +35,7 @@ def _operator(method: str, *first: str, swap: bool = False) -> Callable[..., Any
 class _Real:
     """A float64 in LLVM IR, with operators."""
 
-    def __init__(self, builder: Any, value: Value) -> None:
+    def __init__(self, builder: Builder, value: Value) -> None:
         self.builder, self.value = builder, value
 
     __add__, __mul__, __truediv__ = _operator("fadd"), _operator("fmul"), _operator("fdiv")
@@ -47,21 +43,19 @@ class _Real:
     __lt__, __gt__ = _operator("fcmp_ordered", "<"), _operator("fcmp_ordered", ">")
     equals, differs = _operator("fcmp_ordered", "=="), _operator("fcmp_unordered", "!=")
 
-    def of(self, other: Any) -> "_Real":
+    def of(self, other: Value) -> "_Real":
         if isinstance(other, _Real):
             return other
         return _Real(self.builder, F64(other) if isinstance(other, int | float) else other)
 
-    def call(self, name: str, *others: Any) -> "_Real":
+    def call(self, name: str, *others: Value) -> "_Real":
         values = [self.of(one).value for one in (self, *others)]
-        kind = ir.FunctionType(F64, [F64] * len(values))
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.of(self.builder.call(function, values))
+        return self.of(call_function(self.builder, name, F64, *values))
 
-    def fma(self, factor: Any, term: Any) -> "_Real":
+    def fma(self, factor: Value, term: Value) -> "_Real":
         return self.call("llvm.fma.f64", factor, term)
 
-    def unless(self, condition: Value, instead: Any) -> "_Real":
+    def unless(self, condition: Value, instead: Value) -> "_Real":
         return self.of(self.builder.select(condition, self.of(instead).value, self.value))
 
     def with_bits(self, change: Callable[[Value], Value]) -> "_Real":
@@ -82,7 +76,7 @@ def _sum(larger: _Real, smaller: _Real) -> tuple[_Real, _Real]:
     return total, smaller - (total - larger)
 
 
-def _product(a: _Real, b: Any) -> tuple[_Real, _Real]:
+def _product(a: _Real, b: _Real | float) -> tuple[_Real, _Real]:
     product = a * b
     return product, a.fma(b, product * -1)
 
@@ -111,14 +105,12 @@ def _log_words(x: _Real, is_double: bool) -> tuple[_Real, _Real]:
         high, low = _sum(high, (low + term_low) + rest)
     else:
         s = f / (f + 2)
-        high, low = (
-            s.fma((s * s).polynomial([2 / n for n in range(1, 15, 2)]), k * math.log(2)),
-            x.of(0),
-        )
+        series = (s * s).polynomial([2 / n for n in range(1, 15, 2)])
+        high, low = s.fma(series, k * math.log(2)), x.of(0)
     return high.unless(x.equals(0), -math.inf).unless(b.not_(x < math.inf), x), low
 
 
-def _exp(x: _Real, is_double: bool, low: Any = 0) -> _Real:
+def _exp(x: _Real, is_double: bool, low: Value = 0) -> _Real:
     """e^x = 2^n e^r, where n is an integer and r is small."""
     b, limit = x.builder, 750 if is_double else 120
     low = x.of(low).unless(b.not_(x.call("llvm.fabs.f64") < limit), 0)
@@ -163,12 +155,12 @@ def _tanh(x: _Real, is_double: bool) -> _Real:
     return ((e - 1) / (e + 1)).unless(x.call("llvm.fabs.f64") < 1e-4, x)
 
 
-def _typed(function: Callable[..., _Real], *kinds: Any) -> Any:
+def _typed(function: Callable[..., _Real], *kinds: NumbaType) -> Typed:
     if not all(isinstance(kind, types.Float | types.Integer | types.Boolean) for kind in kinds):
         return None
     is_double = types.float64 in kinds or types.float32 not in kinds
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
+    def emit(context: Context, builder: Builder, signature: NumbaType, args: list[Value]) -> Value:
         pairs = zip(args, kinds, strict=True)
         reals = [_Real(builder, context.cast(builder, *pair, types.float64)) for pair in pairs]
         result = function(*reals, is_double).value
@@ -177,19 +169,11 @@ def _typed(function: Callable[..., _Real], *kinds: Any) -> Any:
     return (types.float64 if is_double else types.float32)(*kinds), emit
 
 
-def substitutes() -> dict[Any, Any]:
+def substitutes() -> dict[object, Jitted]:
     """For a formula's compiler. They rely on a fused multiply-add instruction."""
 
-    def pow(_: Any, x: Any, y: Any) -> Any:
-        return _typed(_pow, x, y)
+    def unary(function: Callable[..., _Real]) -> Jitted:
+        return intrinsic(lambda _, x: _typed(function, x))
 
-    def exp(_: Any, x: Any) -> Any:
-        return _typed(_exp, x)
-
-    def log(_: Any, x: Any) -> Any:
-        return _typed(_log, x)
-
-    def tanh(_: Any, x: Any) -> Any:
-        return _typed(_tanh, x)
-
-    return {getattr(math, one.__name__): intrinsic(one) for one in (pow, exp, log, tanh)}
+    power = intrinsic(lambda _, x, y: _typed(_pow, x, y))
+    return {math.pow: power, math.exp: unary(_exp), math.log: unary(_log), math.tanh: unary(_tanh)}

@@ -4,34 +4,29 @@ A round counts the keys below and equal to a pivot, then copies out the side tha
 Only keys move: the index is found afterwards, as the right occurrence of the selected key.
 """
 
-from functools import cache
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
-import numpy as np
 from numba import int64, uint64
 
-from minphi.core.dtypes import DType
-from minphi.kernels.compile.cpu_toolchain import inlined, jitted, larger, smaller
-from minphi.kernels.compile.keys_code import key_dtype
-from minphi.kernels.cpu.address_code import is_same_pointer, stack_array
-from minphi.kernels.cpu.select.vector_code import (
-    BLOCK_BYTES,
-    block_functions,
-    count_ones,
-    lowest_one,
-    ranking_function,
-)
+from minphi.core.dtypes import DTYPES, DType
+from minphi.kernels.compile.aliases import Jitted, Pointer
+from minphi.kernels.compile.cpu_toolchain import inlined, jitted, larger, smaller, stack_array
+from minphi.kernels.compile.keys_code import key_dtype, key_range
+from minphi.kernels.cpu.address_code import is_same_pointer
+from minphi.kernels.cpu.select import vector_code
+from minphi.kernels.cpu.select.vector_code import BLOCK_BYTES, count_ones, lowest_one
 
 _SAMPLES = 16
 _SAMPLE_ROOM = _SAMPLES + 3
 
 
 class Scans(NamedTuple):
-    key_of: Any
-    tally: Any
-    keep: Any
-    find: Any
-    select: Any
+    key_of: Jitted
+    tally: Jitted
+    keep: Jitted
+    find: Jitted
+    select: Jitted
 
 
 @inlined
@@ -42,17 +37,17 @@ def sample_position(sample: int, samples: int, count: int, seed: int) -> int:
     return sample * stretch + (int64(noise) * stretch >> 24)
 
 
-@cache
+@lru_cache(maxsize=len(DTYPES))
 def scans(dtype: DType) -> Scans:
     """The scans over memory that holds `dtype`. Integers are their own keys."""
-    key_of, compare, keep_between = block_functions(dtype)
+    key_of, compare, keep_between = vector_code.block_functions(dtype)
     integer, lanes = key_dtype(dtype), BLOCK_BYTES // dtype.itemsize
-    least, most = int(np.iinfo(integer).min), int(np.iinfo(integer).max)
+    least, most = key_range(dtype)
     zero, few = integer.type(0), min(64, 8 * lanes)
-    largest_within_rank = ranking_function(integer)
+    largest_within_rank = vector_code.ranking_function(integer)
 
     @inlined
-    def tally(source: Any, count: int, key: int) -> tuple[int, int]:
+    def tally(source: Pointer, count: int, key: int) -> tuple[int, int]:
         less = same = start = 0
         while start < count:
             below, equal = compare(source, start, count, key)
@@ -60,14 +55,14 @@ def scans(dtype: DType) -> Scans:
         return less, same
 
     @inlined
-    def keep(source: Any, count: int, low: int, high: int, keys: Any) -> int:
+    def keep(source: Pointer, count: int, low: int, high: int, keys: Pointer) -> int:
         kept = start = 0
         while start < count:
             kept, start = keep_between(source, start, count, low, high, keys, kept), start + lanes
         return kept
 
     @inlined
-    def find(source: Any, count: int, key: int, skip: int) -> int:
+    def find(source: Pointer, count: int, key: int, skip: int) -> int:
         """The index of the occurrence of `key` that has `skip` others before it."""
         start = 0
         while start < count:
@@ -80,7 +75,7 @@ def scans(dtype: DType) -> Scans:
         return 0  # only if another thread is changing the input
 
     @inlined
-    def select_among_few(keys: Any, count: int, rank: int) -> tuple[int, bool]:
+    def select_among_few(keys: Pointer, count: int, rank: int) -> tuple[int, bool]:
         """The key at `rank`, and whether it is known to be the first of its equals."""
         keys[count] = keys[count + 1] = keys[count + 2] = most
         best, start = least, 0
@@ -92,7 +87,9 @@ def scans(dtype: DType) -> Scans:
         return best, False
 
     @jitted
-    def narrow(source: Any, count: int, rank: int, keys: Any, seed: int) -> tuple[int, int, int]:
+    def narrow(
+        source: Pointer, count: int, rank: int, keys: Pointer, seed: int
+    ) -> tuple[int, int, int]:
         """One round. Returns the keys left, the rank among them, and the pivot: the answer if 0."""
         samples = stack_array(zero, _SAMPLE_ROOM)
         for i in range(_SAMPLES):
@@ -117,7 +114,9 @@ def scans(dtype: DType) -> Scans:
     if dtype == integer:
 
         @jitted
-        def select(source: Any, count: int, rank: int, keys: Any, seed: int) -> tuple[int, int]:
+        def select(
+            source: Pointer, count: int, rank: int, keys: Pointer, seed: int
+        ) -> tuple[int, int]:
             """The key at `rank`, and its rank among its equals. `keys` is scratch, or `source`."""
             while count > few:
                 count, rank, pivot = narrow(source, count, rank, keys, seed)
@@ -132,7 +131,9 @@ def scans(dtype: DType) -> Scans:
         select_key = scans(integer).select
 
         @jitted
-        def select(source: Any, count: int, rank: int, keys: Any, seed: int) -> tuple[int, int]:
+        def select(
+            source: Pointer, count: int, rank: int, keys: Pointer, seed: int
+        ) -> tuple[int, int]:
             if count <= few:
                 keep(source, count, least, most, keys)
             else:

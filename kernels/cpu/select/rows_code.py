@@ -1,42 +1,43 @@
 """The CPU kernels in which a task takes whole rows: kthvalue, and its gradient's scatter."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
-from minphi.core.dtypes import DType
-from minphi.kernels.compile.cpu_toolchain import inlined, jitted, smaller
-from minphi.kernels.compile.keys_code import key_dtype
-from minphi.kernels.cpu.address_code import advance, divide, locate, pointer_like, stack_array
+from minphi.core.dtypes import DTYPES, DType
+from minphi.kernels.compile.aliases import Integers, Jitted, Pointer
+from minphi.kernels.compile.cpu_toolchain import inlined, jitted, smaller, stack_array
+from minphi.kernels.compile.keys_code import key_dtype, key_range
+from minphi.kernels.cpu import address_code
+from minphi.kernels.cpu.address_code import advance, divide, locate, pointer_like, remaining
 from minphi.kernels.cpu.select.quickselect_code import scans
-from minphi.kernels.cpu.select.vector_code import prefetch
+from minphi.kernels.cpu.select.schedule import RowWords
+from minphi.kernels.cpu.words import STRIDES, WordLayout
 
-# The kernel's words.
-X, OUT, INDICES, SCRATCH, TALLY, PHASE, ROW, LENGTH, STEP, RANK, ROWS = range(11)
-TASKS, TILE, REGION, SPACE_RANK, SPACE = range(11, 16)
+_LAYOUT, _ORIGIN = WordLayout(RowWords, 3), (0, 0, 0)
+AT, SCRATCH, SPACE = _LAYOUT.at, _LAYOUT.scratch, _LAYOUT.dims
 _PREFETCH_DISTANCE = 16
 _TINY = 4
 
 
 @inlined
-def row_cursor(words: Any, row: int) -> Any:
-    return locate((words[X], words[OUT], words[INDICES]), words, SPACE, words[SPACE_RANK], row)
+def row_cursor(words: Pointer, row: int) -> Integers:
+    return locate(advance(_ORIGIN, words, 0, 1), words, SPACE, words[AT.space_rank], row)
 
 
-@cache
-def row_functions(dtype: DType) -> tuple[Any, Any, Any]:
+@lru_cache(maxsize=len(DTYPES))
+def row_functions(dtype: DType) -> tuple[Jitted, Jitted, Jitted]:
     """`at`, which makes an address a pointer to values' bits; `write_result`; and `gather`."""
     zero = key_dtype(dtype).type(0)
 
     @inlined
-    def at(address: int) -> Any:
+    def at(address: int) -> Pointer:
         return pointer_like(zero, address)
 
     @inlined
-    def write_result(words: Any, cursor: Any, index: int) -> None:
-        at(cursor[1])[0] = at(cursor[0] + index * words[STEP])[0]
+    def write_result(words: Pointer, cursor: Integers, index: int) -> None:
+        at(cursor[1])[0] = at(cursor[0] + index * words[AT.step])[0]
         pointer_like(0, cursor[2])[0] = index
 
     @jitted
@@ -45,7 +46,7 @@ def row_functions(dtype: DType) -> tuple[Any, Any, Any]:
     ) -> None:
         """Copies strided rows, `gap` bytes apart, together: they share their cache lines."""
         for i in range(length):
-            prefetch(source + (i + _PREFETCH_DISTANCE) * step)
+            address_code.prefetch(source + (i + _PREFETCH_DISTANCE) * step)
             for row in range(rows):
                 at(target)[row * region + i] = at(source + i * step + row * gap)[0]
 
@@ -54,17 +55,17 @@ def row_functions(dtype: DType) -> tuple[Any, Any, Any]:
 
 def build(dtype: DType) -> Callable[..., None]:
     at, write_result, gather = row_functions(dtype)
-    select, find, itemsize = scans(dtype).select, scans(dtype).find, dtype.itemsize
-
-    key_of, most = scans(dtype).key_of, int(np.iinfo(key_dtype(dtype)).max)
+    key_of, _, _, find, select = scans(dtype)
+    itemsize, most = dtype.itemsize, key_range(dtype)[1]
 
     @inlined
-    def tiny_rows(words: Any, row: int, last: int) -> None:
+    def tiny_rows(words: Pointer, row: int, last: int) -> None:
         """Ranks each element against the others, with no branch and no call."""
-        length, step, rank, keys = words[LENGTH], words[STEP], words[RANK], stack_array(row, _TINY)
+        length, step, rank = words[AT.length], words[AT.step], words[AT.rank]
+        keys = stack_array(row, _TINY)
         while row < last:
             cursor = row_cursor(words, row)
-            together = smaller(last - row, words[SPACE] - divide(row, words[SPACE])[1])
+            together = smaller(last - row, remaining(words, SPACE, row))
             for _ in range(together):
                 for i in range(_TINY):
                     key = key_of(at(cursor[0] + smaller(i, length - 1) * step)[0])
@@ -76,31 +77,28 @@ def build(dtype: DType) -> Callable[..., None]:
                         before += keys[j] <= keys[i] if j < i else keys[j] < keys[i]
                     index += i * (before == rank)
                 write_result(words, cursor, index)
-                cursor = advance(cursor, words, SPACE + 1, 1)
+                cursor = advance(cursor, words, SPACE + STRIDES, 1)
             row += together
 
-    def whole_rows(words: Any, task: int) -> None:
-        length, tile, region_bytes = words[LENGTH], words[TILE], words[REGION] * itemsize
+    def whole_rows(words: Pointer, task: int) -> None:
+        length, tile, region = words[AT.length], words[AT.tile], words[AT.region]
+        region_bytes = region * itemsize
         scratch = words[SCRATCH] + task * (tile + 1) * region_bytes
-        share = divide(words[ROWS] + words[TASKS] - 1, words[TASKS])[0]
-        row, last = task * share, smaller((task + 1) * share, words[ROWS])
+        share = divide(words[AT.rows] + words[AT.tasks] - 1, words[AT.tasks])[0]
+        row, last = task * share, smaller((task + 1) * share, words[AT.rows])
         if length <= _TINY:
             tiny_rows(words, row, last)
             return
         while row < last:
             together = 1
             if tile:
-                together = smaller(
-                    smaller(tile, last - row), words[SPACE] - divide(row, words[SPACE])[1]
-                )
-                first, gap = row_cursor(words, row)[0], words[SPACE + 1]
-                gather(
-                    first, length, words[STEP], together, gap, scratch + region_bytes, words[REGION]
-                )
+                together = smaller(smaller(tile, last - row), remaining(words, SPACE, row))
+                first, gap = row_cursor(words, row)[0], words[SPACE + STRIDES]
+                gather(first, length, words[AT.step], together, gap, scratch + region_bytes, region)
             for i in range(together):
                 cursor = row_cursor(words, row + i)
                 source = at(scratch + (i + 1) * region_bytes if tile else cursor[0])
-                key, skip = select(source, length, words[RANK], at(scratch), cursor[0])
+                key, skip = select(source, length, words[AT.rank], at(scratch), cursor[0])
                 write_result(words, cursor, find(source, length, key, skip))
             row += together
 
@@ -110,12 +108,10 @@ def build(dtype: DType) -> Callable[..., None]:
 def build_scatter(itemsize: int) -> Callable[..., None]:
     zero = np.dtype(f"i{itemsize}").type(0)
 
-    def scatter(words: Any, task: int) -> None:
-        length, step, rows = words[3], words[4], words[5]
-        for row in range(rows):
-            x_grad, indices, out_grad = locate(
-                (words[0], words[1], words[2]), words, 7, words[6], row
-            )
+    def scatter(words: Pointer, task: int) -> None:
+        length, step = words[AT.length], words[AT.step]
+        for row in range(words[AT.rows]):
+            x_grad, indices, out_grad = row_cursor(words, row)
             index = pointer_like(0, indices)[0]
             if 0 <= index < length:
                 pointer_like(zero, x_grad + index * step)[0] = pointer_like(zero, out_grad)[0]

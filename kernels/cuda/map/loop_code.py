@@ -3,23 +3,20 @@
 Numba widens all integer arithmetic to 64 bits; `narrow` brings an index back to its own width.
 """
 
-from typing import Any
+from collections.abc import Callable
 
-from minphi.kernels.compile.cuda_toolchain import Source, cuda, device, from_dtype, types
+from numba import cuda
+
+from minphi.kernels.compile.aliases import Integers, NumbaType, Pointer
+from minphi.kernels.compile.cuda_toolchain import Source, device, from_dtype, pointer_to, types
 from minphi.kernels.compile.scalar_code import arithmetic_dtype
+from minphi.kernels.cuda import primitives_code as primitives
 from minphi.kernels.cuda.map.pack_code import pack_functions
-from minphi.kernels.cuda.map.tiling import THREADS, Variant
-from minphi.kernels.cuda.primitives_code import (
-    ALL_LANES,
-    add_compensated,
-    is_last_to_arrive,
-    pointer_to,
-    settle,
-    wait_for_previous_kernel,
-)
+from minphi.kernels.cuda.map.tiling import THREADS, GpuVariant
+from minphi.kernels.cuda.primitives_code import add_compensated, settle
 
 
-def build(variant: Variant) -> Source:
+def build(variant: GpuVariant) -> Source:
     count, index = len(variant.body.operands), types.Integer.from_bitwidth(variant.index_bits)
     operands = types.UniTuple(types.int64, count)
     geometry = types.UniTuple(index, (variant.kept_rank + variant.swept_rank) * (3 + count))
@@ -32,14 +29,16 @@ def build(variant: Variant) -> Source:
     return Source(_sum_kernel(variant, index), (operands, *scratch, *constants), THREADS)
 
 
-def _map_kernel(variant: Variant, narrow: Any) -> Any:
+def _map_kernel(variant: GpuVariant, narrow: NumbaType) -> Callable[..., None]:
     sweep, sweep_one, _ = pack_functions(variant)
     width, unroll = variant.width, variant.unroll
 
-    def kernel(operands: Any, kept: int, swept: int, lane_bits: int, geometry: Any) -> None:
+    def kernel(
+        operands: Integers, kept: int, swept: int, lane_bits: int, geometry: Integers
+    ) -> None:
         thread, whole = cuda.threadIdx.x, narrow(swept & -width)
         start = narrow((cuda.blockIdx.x * (THREADS * unroll) + thread) * width)
-        wait_for_previous_kernel()
+        primitives.wait_for_previous_kernel()
         if start < whole:
             sweep(operands, geometry, 0, start, THREADS * width, whole)
         if width > 1 and cuda.blockIdx.x == 0 and narrow(whole + thread) < swept:
@@ -48,25 +47,25 @@ def _map_kernel(variant: Variant, narrow: Any) -> Any:
     return kernel
 
 
-def _short_rows_kernel(variant: Variant, narrow: Any) -> Any:
+def _short_rows_kernel(variant: GpuVariant, narrow: NumbaType) -> Callable[..., None]:
     sweep, sweep_one, store_sums = pack_functions(variant)
     width, unroll, dtype = variant.width, variant.unroll, arithmetic_dtype(variant.body.dtype)
     value_type, zero = from_dtype(dtype), dtype.type(0)
     shared_size = THREADS * unroll * width * 33 // 32
 
     @device
-    def padded(position: int) -> Any:
+    def padded(position: int) -> int:
         """A gap after every 32 terms keeps neighbouring threads in different banks."""
         return types.int32(position + (position >> 5))
 
-    def kernel(operands: Any, kept: int, length: int, rows: int, geometry: Any) -> None:
+    def kernel(operands: Integers, kept: int, length: int, rows: int, geometry: Integers) -> None:
         terms = pointer_to(cuda.shared.array(shared_size, value_type), 0)
         total = cuda.local.array(1, value_type)
         thread, first = cuda.threadIdx.x & (THREADS - 1), narrow(cuda.blockIdx.x * rows)
         present = types.int32(min(rows, narrow(kept - first)))
         base, size = narrow(first * length), types.int32(present * length)
         whole = types.int32(size & -width)
-        wait_for_previous_kernel()
+        primitives.wait_for_previous_kernel()
         if thread * width < whole:
             found = sweep(
                 operands, geometry, 0, base + thread * width, THREADS * width, base + whole
@@ -89,13 +88,13 @@ def _short_rows_kernel(variant: Variant, narrow: Any) -> Any:
                 running, error = add_compensated(running, error, terms[padded(position)])
                 position = types.int32(position + 1)
             total[0] = settle(running, error)
-            store_sums(operands, geometry, first + row, total)
+            store_sums(operands, geometry, first + row, pointer_to(total, 0))
             row = types.int32(row + THREADS)
 
     return kernel
 
 
-def _sum_kernel(variant: Variant, narrow: Any) -> Any:
+def _sum_kernel(variant: GpuVariant, narrow: NumbaType) -> Callable[..., None]:
     sweep, sweep_one, store_sums = pack_functions(variant)
     by_columns, unroll = variant.by_columns, variant.unroll
     dtype = arithmetic_dtype(variant.body.dtype)
@@ -105,7 +104,9 @@ def _sum_kernel(variant: Variant, narrow: Any) -> Any:
     shared_size = sums * THREADS
 
     @device
-    def add_across_lanes(totals: Any, errors: Any, shared: Any, lane_bits: int, lane: int) -> None:
+    def add_across_lanes(
+        totals: Pointer, errors: Pointer, shared: Pointer, lane_bits: int, lane: int
+    ) -> None:
         """Leaves each output's total with its lane 0. Its lanes are `gap` threads apart."""
         thread = cuda.threadIdx.x & (THREADS - 1)
         gap, end = (THREADS >> lane_bits, THREADS) if by_columns else (1, 1 << lane_bits)
@@ -116,7 +117,7 @@ def _sum_kernel(variant: Variant, narrow: Any) -> Any:
         for level in range(5):
             if gap <= 1 << level < end:
                 for i in range(sums):
-                    totals[i] += cuda.shfl_xor_sync(ALL_LANES, totals[i], 1 << level)
+                    totals[i] += cuda.shfl_xor_sync(primitives.ALL_LANES, totals[i], 1 << level)
         if end > 32:
             for i in range(sums):
                 shared[i * THREADS + thread] = totals[i]
@@ -128,14 +129,9 @@ def _sum_kernel(variant: Variant, narrow: Any) -> Any:
                             totals[i] += shared[i * THREADS + thread + 32 * warp]
 
     def kernel(
-        operands: Any,
-        partials: Any,
-        counters: int,
-        kept: int,
-        swept: int,
-        lane_bits: int,
-        geometry: Any,
-    ) -> None:
+        operands: Integers, partials: Pointer, counters: int,
+        kept: int, swept: int, lane_bits: int, geometry: Integers,
+    ) -> None:  # fmt: skip
         totals, errors = cuda.local.array(sums, value_type), cuda.local.array(sums, value_type)
         shared = cuda.shared.array(shared_size, value_type)
         is_last = cuda.shared.array(1, types.int32)
@@ -150,7 +146,7 @@ def _sum_kernel(variant: Variant, narrow: Any) -> Any:
         index = narrow((cuda.blockIdx.x * kept_lanes + kept_lane) * sums)
         for i in range(sums):
             totals[i] = errors[i] = zero
-        wait_for_previous_kernel()
+        primitives.wait_for_previous_kernel()
 
         if index < kept:
             whole, position = narrow(swept & -span), narrow((split * lanes * unroll + lane) * span)
@@ -172,7 +168,7 @@ def _sum_kernel(variant: Variant, narrow: Any) -> Any:
                     partials[narrow(index * splits + split * sums) + i] = totals[i]
             cuda.syncthreads()
             if thread == 0:
-                is_last[0] = is_last_to_arrive(counters, cuda.blockIdx.x, splits)
+                is_last[0] = primitives.is_last_to_arrive(counters, cuda.blockIdx.x, splits)
             cuda.syncthreads()
             if not is_last[0]:
                 return
@@ -186,6 +182,6 @@ def _sum_kernel(variant: Variant, narrow: Any) -> Any:
                 other = narrow(other + lanes)
             add_across_lanes(totals, errors, shared, bits, lane)
         if lane == 0 and index < kept:
-            store_sums(operands, geometry, index, totals)
+            store_sums(operands, geometry, index, pointer_to(totals, 0))
 
     return kernel

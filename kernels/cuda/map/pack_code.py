@@ -1,31 +1,25 @@
 """Intrinsics with which the GPU loops handle any number of operands, a pack at a time."""
 
-from typing import Any
-
 from llvmlite import ir
 
 from minphi.kernels.compile import scalar_code as scalar
-from minphi.kernels.compile.cuda_toolchain import cgutils, formulas, from_dtype, intrinsic, types
-from minphi.kernels.compile.scalar_code import Value
-from minphi.kernels.cuda.map.tiling import Access, Variant
-from minphi.kernels.cuda.primitives_code import (
-    Converter,
-    flat_offset,
-    global_pointer,
-    load_pack,
-    store_pack,
-    unpack_dims,
-)
+from minphi.kernels.compile.aliases import Builder, Context, Jitted, NumbaType, Value
+from minphi.kernels.compile.cuda_toolchain import cgutils, formulas, from_dtype, primitive, types
+from minphi.kernels.compile.formula_code import CompiledFormula
+from minphi.kernels.cuda import primitives_code as primitives
+from minphi.kernels.cuda.map.tiling import Access, GpuVariant
+from minphi.kernels.cuda.primitives_code import flat_offset, load_pack, store_pack
 
 
 class _Packs:
     """Emits the loads and stores of the packs at one kept index."""
 
-    def __init__(self, builder: Any, variant: Variant, args: list[Value]) -> None:
+    def __init__(self, builder: Builder, variant: GpuVariant, args: list[Value]) -> None:
         self.builder, self.variant = builder, variant
-        self.index_type, self.convert = ir.IntType(variant.index_bits), Converter(builder).convert
+        self.index_type = ir.IntType(variant.index_bits)
+        self.convert = primitives.GpuConverter(builder).convert
         self.addresses = cgutils.unpack_tuple(builder, args[0])
-        dims = unpack_dims(builder, args[1], len(self.addresses))
+        dims = primitives.unpack_dims(builder, args[1], len(self.addresses))
         self.kept_dims, self.swept_dims = dims[: variant.kept_rank], dims[variant.kept_rank :]
         self.kept = builder.trunc(args[2], self.index_type)
 
@@ -62,43 +56,47 @@ class _Packs:
         if variant.swept_moves[n]:
             offset = b.add(offset, flat_offset(b, self.swept_dims, swept, n))
         kind = scalar.storage_type(variant.body.operands[n].dtype)
-        return global_pointer(b, self.addresses[n], kind, offset)
+        return primitives.global_pointer(b, self.addresses[n], kind, offset)
 
 
-def pack_functions(variant: Variant) -> tuple[Any, Any, Any]:
+def pack_functions(variant: GpuVariant) -> tuple[Jitted, Jitted, Jitted]:
     """`sweep`, `sweep_one` (for the elements after the last whole pack) and `store_sums`."""
     body, dtype = variant.body, scalar.arithmetic_dtype(variant.body.dtype)
     formula = formulas.compile(body.formula, dtype, body.results)
     single = variant._replace(width=1, unroll=1, access=(Access.SAME,) * len(body.operands))
 
-    @intrinsic
-    def store_sums(_: Any, operands: Any, geometry: Any, kept: Any, totals: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            array = context.make_array(totals)(context, builder, args[3])
-            lanes = range(variant.width if variant.by_columns else 1)
-            values = [builder.load(builder.gep(array.data, [scalar.I32(lane)])) for lane in lanes]
-            packs = _Packs(builder, variant, args)
-            packs.store(len(body.operands) - 1, packs.index_type(0), values)
-
-        return types.void(operands, geometry, types.int64, totals), emit
+    @primitive(lambda *kinds: types.void(*kinds[:2], types.int64, kinds[3]))
+    def store_sums(b: Builder, operands: Value, geometry: Value, kept: Value, sums: Value) -> None:
+        lanes = range(variant.width if variant.by_columns else 1)
+        values = [b.load(b.gep(sums, [scalar.I32(lane)])) for lane in lanes]
+        packs = _Packs(b, variant, [operands, geometry, kept])
+        packs.store(len(body.operands) - 1, packs.index_type(0), values)
 
     value_type = from_dtype(dtype)
     return _sweep(variant, formula, value_type), _sweep(single, formula, value_type), store_sums
 
 
-def _sweep(variant: Variant, formula: Any, value_type: Any) -> Any:
+def _sweep(variant: GpuVariant, formula: CompiledFormula, value_type: NumbaType) -> Jitted:
     body, width = variant.body, variant.width
-    inputs = [n for n, operand in enumerate(body.operands) if operand.result is None]
+    inputs = range(body.inputs)
+    count = width * variant.unroll if variant.short_rows else width if variant.by_columns else 1
+    returns = types.UniTuple(value_type, count)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-        packs = _Packs(builder, variant, args)
-        start, step, stop = (builder.trunc(arg, packs.index_type) for arg in args[3:])
-        indices = [
-            builder.add(start, builder.mul(step, step.type(u))) for u in range(variant.unroll)
-        ]
-        inside = [cgutils.true_bit] + [builder.icmp_signed("<", i, stop) for i in indices[1:]]
+    @primitive(lambda *kinds: returns(*kinds[:2], *[types.int64] * 4), context=True)
+    def sweep(
+        context: Context, b: Builder,
+        operands: Value, geometry: Value, kept: Value, start: Value, step: Value, stop: Value,
+    ) -> Value:  # fmt: skip
+        """Runs the packs at start, start + step, ... below stop. Returns their terms.
+
+        Those of one sum are added up, except for short rows, where a pack may span several sums.
+        """
+        packs = _Packs(b, variant, [operands, geometry, kept])
+        start, step, stop = (b.trunc(arg, packs.index_type) for arg in (start, step, stop))
+        indices = [b.add(start, b.mul(step, step.type(u))) for u in range(variant.unroll)]
+        inside = [cgutils.true_bit] + [b.icmp_signed("<", i, stop) for i in indices[1:]]
         # A pack past the end reads the first one again, so all loads can be in flight together.
-        safe = [builder.select(ok, index, start) for ok, index in zip(inside, indices, strict=True)]
+        safe = [b.select(ok, index, start) for ok, index in zip(inside, indices, strict=True)]
         first = [packs.load(n, start) for n in inputs]
         loaded = [first] + [
             [packs.load(n, index) if variant.swept_moves[n] else first[n] for n in inputs]
@@ -112,8 +110,8 @@ def _sweep(variant: Variant, formula: Any, value_type: Any) -> Any:
                 values = [
                     packs.convert(pack[n][lane], body.operands[n].dtype, body.dtype) for n in inputs
                 ]
-                results.append(formula.call(context, builder, values))
-            with builder.if_then(ok):
+                results.append(formula.call(context, b, values))
+            with b.if_then(ok):
                 for n, operand in enumerate(body.operands):
                     if operand.result is not None and not operand.summed:
                         packs.store(n, index, [result[operand.result] for result in results])
@@ -121,33 +119,19 @@ def _sweep(variant: Variant, formula: Any, value_type: Any) -> Any:
             if variant.short_rows:
                 terms.append(summed)
                 continue
-            summed = summed if variant.by_columns else [_add_pairwise(builder, summed)]
-            terms.append([builder.select(ok, term, term.type(0)) for term in summed])
+            summed = summed if variant.by_columns else [_add_pairwise(b, summed)]
+            terms.append([b.select(ok, term, term.type(0)) for term in summed])
         if variant.short_rows:
-            return scalar.make_tuple(builder, [term for pack in terms for term in pack])
-        sums = [_add_pairwise(builder, list(column)) for column in zip(*terms, strict=True)]
-        return scalar.make_tuple(builder, sums)
-
-    @intrinsic
-    def sweep(
-        _: Any, operands: Any, geometry: Any, kept: Any, start: Any, step: Any, stop: Any
-    ) -> Any:
-        """Runs the packs at start, start + step, ... below stop. Returns their terms.
-
-        Those of one sum are added up, except for short rows, where a pack may span several sums.
-        """
-        count = width * variant.unroll if variant.short_rows else width if variant.by_columns else 1
-        sums = types.UniTuple(value_type, count)
-        return sums(operands, geometry, *[types.int64] * 4), emit
+            return scalar.make_tuple(b, [term for pack in terms for term in pack])
+        sums = [_add_pairwise(b, list(column)) for column in zip(*terms, strict=True)]
+        return scalar.make_tuple(b, sums)
 
     return sweep
 
 
-def _add_pairwise(builder: Any, values: list[Value]) -> Value:
+def _add_pairwise(builder: Builder, values: list[Value]) -> Value:
     if len(values) == 1:
         return values[0]
-    add, half = (
-        builder.add if isinstance(values[0].type, ir.IntType) else builder.fadd,
-        len(values) // 2,
-    )
+    add = builder.add if isinstance(values[0].type, ir.IntType) else builder.fadd
+    half = len(values) // 2
     return add(_add_pairwise(builder, values[:half]), _add_pairwise(builder, values[half:]))

@@ -9,8 +9,8 @@ sum, and then adds each row's terms from shared memory.
 None of it depends on addresses, so the order of a sum does not either.
 """
 
-from dataclasses import replace
-from enum import Enum
+from enum import StrEnum
+from itertools import compress
 from typing import NamedTuple
 
 from minphi.kernels.plan.loops import Body, Loop
@@ -33,7 +33,7 @@ _MAX_PARTIAL_BYTES = 1 << 19
 _NARROW_LIMIT = 1 << 30  # leaves 32-bit indices room to overshoot the end
 
 
-class Access(Enum):
+class Access(StrEnum):
     """How a thread reaches one operand's share of a pack."""
 
     VECTOR = "one aligned access"
@@ -42,7 +42,10 @@ class Access(Enum):
     SCATTERED = "each element is located by itself"
 
 
-class Variant(NamedTuple):
+VECTOR, ADJACENT, SAME, SCATTERED = Access
+
+
+class GpuVariant(NamedTuple):
     """All that the machine code depends on. Sizes and strides are run-time arguments."""
 
     body: Body
@@ -63,41 +66,58 @@ class Tiling(NamedTuple):
     lanes: int  # for short rows, the rows of a block instead
 
 
-def swept_space(loop: Loop) -> Space:
+def swept_space(loop: Loop, variant: GpuVariant) -> Space:
     """What the kernel's swept index runs through."""
-    return loop.swept + loop.kept if _has_short_rows(loop) else loop.swept
+    return loop.swept + loop.kept if variant.short_rows else loop.swept
 
 
-def _has_short_rows(loop: Loop) -> bool:
-    is_along_rows = bool(loop.kept) and not loop.inner_is_kept and len(loop.swept) == 1
-    return is_along_rows and 1 < count(loop.swept) <= SHORT_ROW
+def plan_variant(loop: Loop) -> GpuVariant:
+    body, _, lead, kept, swept, by_columns = loop
+    operands, kept_rank = range(len(body.operands)), len(kept)
+    is_along_rows = bool(kept) and not by_columns and len(swept) == 1
+    if short_rows := is_along_rows and 1 < swept[0].size <= SHORT_ROW:
+        kept, swept = (), swept + kept
+    along, across = (kept, swept) if by_columns else (swept, kept)  # packs run along the first
 
-
-def plan_variant(loop: Loop) -> Variant:
-    body, operands, short_rows = loop.body, range(len(loop.body.operands)), _has_short_rows(loop)
-    kept_rank = len(loop.kept)
-    if short_rows:
-        loop = replace(loop, kept=(), swept=swept_space(loop))
+    # A costly formula is bound by arithmetic, so it is faster with more threads that each do less.
+    is_costly = not _COSTLY_FUNCTIONS.isdisjoint(body.calls)
     # Packs of eight need too many registers where there is much else to do.
-    width = _width(loop, _WIDEST_PACK // 2 if short_rows or _is_costly(body) else _WIDEST_PACK)
-    reach = [
-        sum(dim.size * abs(dim.strides[n]) for dim in loop.kept + loop.swept) for n in operands
-    ]
-    return Variant(
-        body=body,
-        width=width,
-        unroll=_unroll(body, width, short_rows),
-        access=tuple(_access(loop, n, width) for n in operands),
-        swept_moves=tuple(any(dim.strides[n] for dim in loop.swept) for n in operands),
-        kept_rank=kept_rank,
-        swept_rank=len(loop.swept),
-        by_columns=loop.inner_is_kept,
-        short_rows=short_rows,
-        index_bits=32 if max(*reach, count(loop.kept), count(loop.swept)) < _NARROW_LIMIT else 64,
+    widest = _WIDEST_PACK // 2 if short_rows or is_costly else _WIDEST_PACK
+    moving = list(compress(body.itemsizes, along[0].strides)) or [PACK_BYTES]
+    width = min(PACK_BYTES // max(moving), widest)
+    while width > 1 and (
+        (by_columns and count(along) % width) or _access(along, across, lead, width) is not VECTOR
+    ):
+        width //= 2
+    if body.sums and not short_rows:
+        unroll = SUM_UNROLL
+    elif is_costly:
+        unroll = 1
+    else:
+        unroll = SUM_UNROLL if width == 1 else SHORT_ROW_UNROLL if short_rows else MAP_UNROLL
+
+    reach = [0] * len(operands)
+    for size, strides in kept + swept:
+        for n in operands:
+            reach[n] += size * abs(strides[n])
+    index_bits = 32 if max(*reach, count(kept), count(swept)) < _NARROW_LIMIT else 64
+    access = tuple([_access(along, across, n, width) for n in operands])
+    moves = tuple(map(any, zip(*[dim.strides for dim in swept], strict=True)))
+    return GpuVariant(
+        body,
+        width,
+        unroll,
+        access,
+        moves,
+        kept_rank,
+        len(swept),
+        by_columns,
+        short_rows,
+        index_bits,
     )
 
 
-def plan_tiling(loop: Loop, variant: Variant, multiprocessors: int) -> Tiling:
+def plan_tiling(loop: Loop, variant: GpuVariant, multiprocessors: int) -> Tiling:
     kept, swept = count(loop.kept), count(loop.swept)
     if variant.short_rows:
         rows = THREADS * variant.unroll // swept * variant.width  # so that each starts on a pack
@@ -109,16 +129,15 @@ def plan_tiling(loop: Loop, variant: Variant, multiprocessors: int) -> Tiling:
     if not loop.body.sums:
         return Tiling(ceil_div(rounds, THREADS), 1, THREADS)
 
-    def lanes_for(side_by_side: int) -> int:
-        """Enough lanes to fill the GPU, while `side_by_side` outputs still share a block."""
-        most = THREADS // min(side_by_side, ceil_power_of_two(outputs))
-        enough = ceil_power_of_two(ceil_div(_BUSY_THREADS * multiprocessors, outputs))
-        return min(max(enough, 1 if variant.by_columns else _WARP), most, ceil_power_of_two(rounds))
-
+    # Enough lanes to fill the GPU, but no more than have work.
+    enough = ceil_power_of_two(ceil_div(_BUSY_THREADS * multiprocessors, outputs))
+    enough = min(max(enough, 1 if variant.by_columns else _WARP), ceil_power_of_two(rounds))
     # Neighbouring outputs go to one block where they share memory, the more the better.
-    itemsize = loop.body.operands[loop.lead].dtype.itemsize
-    run_bytes = max((variant.width if variant.by_columns else loop.swept[0].size) * itemsize, 1)
-    choices = [lanes_for(min(ceil_power_of_two(n // run_bytes), 8)) for n in _SHARED_BYTES]
+    itemsize, most = loop.body.itemsizes[loop.lead], min(ceil_power_of_two(outputs), 8)
+    run_bytes = (variant.width if variant.by_columns else loop.swept[0].size) * itemsize or 1
+    choices = [
+        min(enough, THREADS // min(ceil_power_of_two(n // run_bytes), most)) for n in _SHARED_BYTES
+    ]
     for lanes in choices:
         blocks = ceil_div(outputs, THREADS // lanes)
         if blocks >= 0.9 * multiprocessors and rounds <= _FEW_ROUNDS * lanes:
@@ -134,49 +153,18 @@ def plan_tiling(loop: Loop, variant: Variant, multiprocessors: int) -> Tiling:
     return Tiling(blocks, ceil_div(rounds, ceil_div(rounds, max(splits, 1))), lanes)
 
 
-def _unroll(body: Body, width: int, short_rows: bool) -> int:
-    if body.sums and not short_rows:
-        return SUM_UNROLL
-    if _is_costly(body):
-        return 1
-    return SUM_UNROLL if width == 1 else SHORT_ROW_UNROLL if short_rows else MAP_UNROLL
-
-
-def _is_costly(body: Body) -> bool:
-    """Arithmetic then takes the time, so more threads with less each finish sooner."""
-    return body.calls_any(_COSTLY_FUNCTIONS)
-
-
-def _width(loop: Loop, widest: int) -> int:
-    along, _ = _spaces(loop)
-    moving = [op for op, step in zip(loop.body.operands, along[0].strides, strict=True) if step]
-    itemsize = max((op.dtype.itemsize for op in moving), default=PACK_BYTES)
-    width = min(PACK_BYTES // itemsize, widest)
-    while width > 1:
-        whole_packs = not loop.inner_is_kept or count(along) % width == 0
-        if whole_packs and _access(loop, loop.lead, width) is Access.VECTOR:
-            break
-        width //= 2
-    return width
-
-
-def _access(loop: Loop, operand: int, width: int) -> Access:
-    along, across = _spaces(loop)
-    step = along[0].strides[operand]
+def _access(along: Space, across: Space, operand: int, width: int) -> Access:
+    if width == 1:
+        return SAME
     # The leading dimensions over which the operand advances by `step` for each element.
-    run, rank = 1, 0
+    step, run, rank = along[0].strides[operand], along[0].size, 1
     while rank < len(along) and along[rank].strides[operand] == step * run:
         run, rank = run * along[rank].size, rank + 1
-    if width == 1:
-        return Access.SAME
     if step not in (0, 1) or (rank < len(along) and run % width):
-        return Access.SCATTERED
+        return SCATTERED
     if step == 0:
-        return Access.SAME
-    aligned = all(dim.strides[operand] % width == 0 for dim in along[rank:] + across)
-    return Access.VECTOR if aligned else Access.ADJACENT
-
-
-def _spaces(loop: Loop) -> tuple[Space, Space]:
-    """The space that packs run along, and the other."""
-    return (loop.kept, loop.swept) if loop.inner_is_kept else (loop.swept, loop.kept)
+        return SAME
+    for dim in along[rank:] + across:
+        if dim.strides[operand] % width:
+            return ADJACENT
+    return VECTOR

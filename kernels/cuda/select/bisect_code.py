@@ -3,23 +3,24 @@
 The work does not depend on the data or on k.
 """
 
-from typing import Any
+from numba import cuda
 
-from minphi.kernels.compile.cuda_toolchain import Source, cuda, types
-from minphi.kernels.cuda.primitives_code import ALL_LANES, pointer_to, wait_for_previous_kernel
+from minphi.kernels.compile.aliases import Integers, Pointer
+from minphi.kernels.compile.cuda_toolchain import Source, pointer_to, types
+from minphi.kernels.cuda.primitives_code import ALL_LANES, wait_for_previous_kernel
 from minphi.kernels.cuda.select.rows_code import key_function, locate_row, selection_arguments
-from minphi.kernels.cuda.select.schedule import BISECT_THREADS, Variant
+from minphi.kernels.cuda.select.schedule import BISECT_THREADS, SelectVariant
 
 int32, uint32 = types.int32, types.uint32
 
 
-def build(variant: Variant) -> Source:
+def build(variant: SelectVariant) -> Source:
     key_of, key_type, least, most = key_function(variant.dtype)
     items, key_bits, contiguous = variant.items, 8 * variant.dtype.itemsize, variant.contiguous
 
     def kernel(
-        x: Any, out: Any, indices: Any, records: Any, counters: int, stage: int,
-        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Any,
+        x: Pointer, out: Pointer, indices: Pointer, records: Pointer, counters: int, stage: int,
+        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Integers,
     ) -> None:  # fmt: skip
         thread, lanes = cuda.blockIdx.x * BISECT_THREADS + cuda.threadIdx.x, int32(1 << lane_bits)
         row, lane = thread >> lane_bits, int32(thread & (lanes - 1))

@@ -3,17 +3,14 @@
 For the maximum, every bit of both is flipped, which reverses their order.
 """
 
-from typing import Any
+from numba import cuda
 
-from minphi.kernels.compile.cuda_toolchain import Source, cuda, device, types
-from minphi.kernels.cuda.primitives_code import ALL_LANES, pointer_to, wait_for_previous_kernel
-from minphi.kernels.cuda.select.rows_code import (
-    key_function,
-    locate_row,
-    selection_arguments,
-    tile_loader,
-)
-from minphi.kernels.cuda.select.schedule import Variant
+from minphi.kernels.compile.aliases import Integers, Pointer
+from minphi.kernels.compile.cuda_toolchain import Source, device, pointer_to, types
+from minphi.kernels.cuda.primitives_code import ALL_LANES, wait_for_previous_kernel
+from minphi.kernels.cuda.select import rows_code
+from minphi.kernels.cuda.select.rows_code import key_function, locate_row, tile_loader
+from minphi.kernels.cuda.select.schedule import SelectVariant
 
 int32 = types.int32
 _NO_INDEX = (1 << 31) - 1
@@ -35,21 +32,19 @@ def _least_in_warp(key: int, index: int, levels: int) -> tuple[int, int]:
     return key, index
 
 
-def build(variant: Variant) -> Source:
+def build(variant: SelectVariant) -> Source:
     _, key_type, _, most = key_function(variant.dtype)
     load_tile, items, threads = tile_loader(variant), variant.items, variant.threads
     warps = threads // 32
     warp_bits = warps.bit_length() - 1
 
     def kernel(
-        x: Any, out: Any, indices: Any, records: Any, counters: int, stage: int,
-        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Any,
+        x: Pointer, out: Pointer, indices: Pointer, records: Pointer, counters: int, stage: int,
+        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Integers,
     ) -> None:  # fmt: skip
         keys, thread = cuda.local.array(items, key_type), cuda.threadIdx.x & (threads - 1)
-        warp_keys, warp_indices = (
-            cuda.shared.array(warps, key_type),
-            cuda.shared.array(warps, int32),
-        )
+        warp_keys = cuda.shared.array(warps, key_type)
+        warp_indices = cuda.shared.array(warps, int32)
         row_at, out_at, index_at = locate_row(geometry, cuda.blockIdx.x)
         row, flip = pointer_to(x, row_at), -1 if rank else 0
         key, index, start = key_type(most), int32(_NO_INDEX), 0
@@ -72,4 +67,4 @@ def build(variant: Variant) -> Source:
             if thread == 0:
                 out[out_at], indices[index_at] = row[found * step], found
 
-    return Source(kernel, selection_arguments(variant), threads)
+    return Source(kernel, rows_code.selection_arguments(variant), threads)

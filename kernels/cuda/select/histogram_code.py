@@ -1,8 +1,9 @@
 """Block-wide steps of radix select."""
 
-from typing import Any
+from numba import cuda
 
-from minphi.kernels.compile.cuda_toolchain import cuda, device, intrinsic, types
+from minphi.kernels.compile.aliases import Builder, Integers, Jitted, NumbaType, Pointer, Value
+from minphi.kernels.compile.cuda_toolchain import device, primitive, types
 from minphi.kernels.cuda.primitives_code import ALL_LANES, warp_total
 from minphi.kernels.cuda.select.schedule import DIGIT_BITS
 
@@ -13,21 +14,17 @@ BINS = 1 << DIGIT_BITS
 ONES, ZEROS, BIN, BELOW, INSIDE, SEEN_ONES, SEEN_ZEROS, NOTES = range(32, 40)
 
 
-@intrinsic
-def digit_of(_: Any, key: Any, base: Any, shift: Any) -> Any:
+@primitive(lambda key, *_: types.Integer.from_bitwidth(key.bitwidth, signed=False)(key, key, key))
+def digit_of(builder: Builder, key: Value, base: Value, shift: Value) -> Value:
     """(key - base) >> shift, unsigned and at the key's width: huge for a key below `base`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.lshr(builder.sub(args[0], args[1]), args[2])
-
-    return types.Integer.from_bitwidth(key.bitwidth, signed=False)(key, key, key), emit
+    return builder.lshr(builder.sub(key, base), shift)
 
 
-def bin_chooser(count_type: Any, threads: int) -> Any:
+def bin_chooser(count_type: NumbaType, threads: int) -> Jitted:
     share = BINS // threads
 
     @device
-    def choose_bin(histogram: Any, notes: Any, rank: int) -> None:
+    def choose_bin(histogram: Pointer, notes: Pointer, rank: int) -> None:
         """Notes the bin that holds `rank`, with the counts below and inside it. Clears the bins."""
         thread = cuda.threadIdx.x & (threads - 1)
         first, lane, own = thread * share, thread & 31, count_type(0)
@@ -58,7 +55,24 @@ def bin_chooser(count_type: Any, threads: int) -> Any:
     return choose_bin
 
 
-def index_at_rank(candidates: Any, count: int, rank: int) -> int:
+@device
+def narrowed(state: Integers, notes: Pointer) -> Integers:
+    """The state of the search, as `radix_code` lays it out, within the chosen bin."""
+    base, key_bits, first, index_bits, rank, _ = state
+    if key_bits:
+        key_bits = max(key_bits - DIGIT_BITS, 0)
+        base += notes[BIN] << key_bits
+        ones, zeros = notes[SEEN_ONES], notes[SEEN_ZEROS]
+        varying = types.int64(64 - cuda.clz(ones & zeros))
+        if ones | zeros and varying < key_bits:
+            base, key_bits = ones >> varying << varying, varying
+    else:
+        index_bits = max(index_bits - DIGIT_BITS, 0)
+        first += notes[BIN] << index_bits
+    return base, key_bits, first, index_bits, rank - notes[BELOW], notes[INSIDE]
+
+
+def index_at_rank(candidates: Pointer, count: int, rank: int) -> int:
     """Of (key, index) pairs, the index at `rank`, in one lane of the block; -1 in the others."""
     found, mine = -1, int32(cuda.threadIdx.x >> 5)
     while mine < int32(count):

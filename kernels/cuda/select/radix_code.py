@@ -10,46 +10,16 @@ Blocks that share a row take one step a launch: the last of them to finish choos
 leaves the state in the row's record.
 """
 
-from typing import Any
+from numba import cuda
 
-from minphi.kernels.compile.cuda_toolchain import Source, cuda, device, types
-from minphi.kernels.cuda.primitives_code import (
-    atomic_add,
-    atomic_or,
-    is_last_to_arrive,
-    pointer_to,
-    wait_for_previous_kernel,
-    warp_or,
-)
-from minphi.kernels.cuda.select.histogram_code import (
-    BELOW,
-    BIN,
-    BINS,
-    INSIDE,
-    NOTES,
-    ONES,
-    SEEN_ONES,
-    SEEN_ZEROS,
-    ZEROS,
-    bin_chooser,
-    digit_of,
-    index_at_rank,
-)
-from minphi.kernels.cuda.select.rows_code import (
-    GROUP,
-    key_function,
-    locate_row,
-    selection_arguments,
-    tile_loader,
-)
-from minphi.kernels.cuda.select.schedule import (
-    DIGIT_BITS,
-    RADIX_THREADS,
-    RECORD_WORDS,
-    STATE_WORDS,
-    THREADS_PER_CANDIDATE,
-    Variant,
-)
+from minphi.kernels.compile.aliases import Integers, Jitted, NumbaType, Pointer
+from minphi.kernels.compile.cuda_toolchain import Source, device, pointer_to, types
+from minphi.kernels.cuda import primitives_code as primitives
+from minphi.kernels.cuda.primitives_code import atomic_add, atomic_or, warp_or
+from minphi.kernels.cuda.select import histogram_code, rows_code, schedule
+from minphi.kernels.cuda.select.histogram_code import BINS, NOTES, ONES, ZEROS, digit_of
+from minphi.kernels.cuda.select.rows_code import GROUP, locate_row
+from minphi.kernels.cuda.select.schedule import DIGIT_BITS, RADIX_THREADS, SelectVariant
 
 int32, uint32, int64 = types.int32, types.uint32, types.int64
 
@@ -59,40 +29,20 @@ BASE, KEY_BITS, FIRST, INDEX_BITS, RANK, COUNT = range(6)
 GATHERED, ALL_ONES, ALL_ZEROS = range(6, 9)
 
 
-@device
-def _narrowed(state: Any, notes: Any) -> Any:
-    base, key_bits, first, index_bits, rank, _ = state
-    if key_bits:
-        key_bits = max(key_bits - DIGIT_BITS, 0)
-        base += notes[BIN] << key_bits
-        ones, zeros = notes[SEEN_ONES], notes[SEEN_ZEROS]
-        varying = int64(64 - cuda.clz(ones & zeros))
-        if ones | zeros and varying < key_bits:
-            base, key_bits = ones >> varying << varying, varying
-    else:
-        index_bits = max(index_bits - DIGIT_BITS, 0)
-        first += notes[BIN] << index_bits
-    return base, key_bits, first, index_bits, rank - notes[BELOW], notes[INSIDE]
-
-
-def _steps(variant: Variant) -> tuple[Any, Any, Any, Any]:
-    _, key_type, least, _ = key_function(variant.dtype)
+def _steps(variant: SelectVariant) -> tuple[NumbaType, Jitted, Jitted, Jitted]:
+    _, key_type, least, _ = rows_code.key_function(variant.dtype)
     items, threads = variant.items, variant.threads
     all_key_bits, tile = 8 * variant.dtype.itemsize, items * threads
 
     @device
-    def whole_row(length: int, rank: int) -> Any:
-        return (
-            int64(least),
-            int64(all_key_bits),
-            int64(0),
-            int64(64 - cuda.clz(length - 1)),
-            rank,
-            length,
-        )
+    def whole_row(length: int, rank: int) -> Integers:
+        index_bits = int64(64 - cuda.clz(length - 1))
+        return int64(least), int64(all_key_bits), int64(0), index_bits, rank, length
 
     @device
-    def note_bits(keys: Any, base: int, shift: int, bins: int, left: int, notes: Any) -> None:
+    def note_bits(
+        keys: Pointer, base: int, shift: int, bins: int, left: int, notes: Pointer
+    ) -> None:
         ones = zeros = key_type(0)
         for j in range(items):
             if (digit_of(keys[j], base, shift) < bins) & (j * threads < left):
@@ -104,18 +54,15 @@ def _steps(variant: Variant) -> tuple[Any, Any, Any, Any]:
 
     @device
     def scan_tile(
-        keys: Any,
-        start: int,
-        length: int,
-        state: Any,
-        histogram: Any,
-        notes: Any,
-        gathered: Any,
-        candidates: Any,
-    ) -> None:
+        keys: Pointer, start: int, length: int, state: Integers,
+        histogram: Pointer, notes: Pointer, gathered: Pointer, candidates: Pointer,
+    ) -> None:  # fmt: skip
         """Counts the tile's candidates into the histogram, or gathers them if they are few."""
         base, key_bits, first, index_bits, _, count = state
-        shift, gathers = max(key_bits - DIGIT_BITS, 0), count <= threads // THREADS_PER_CANDIDATE
+        shift, gathers = (
+            max(key_bits - DIGIT_BITS, 0),
+            count <= threads // schedule.THREADS_PER_CANDIDATE,
+        )
         bins, thread = uint32(1 << (key_bits - shift)), cuda.threadIdx.x & (threads - 1)
         size = int32(min(length - start, tile))
         left = int32(size - thread)
@@ -155,24 +102,26 @@ def _steps(variant: Variant) -> tuple[Any, Any, Any, Any]:
                 if matches >> j & 1:
                     atomic_add(histogram, (start - first + j * threads + thread) >> index_shift, 1)
 
-    return key_type, whole_row, tile_loader(variant), scan_tile
+    return key_type, whole_row, rows_code.tile_loader(variant), scan_tile
 
 
-def build(variant: Variant) -> Source:
+def build(variant: SelectVariant) -> Source:
     key_type, whole_row, load_tile, scan_tile = _steps(variant)
-    rank_directly = device(index_at_rank)
-    items, threads, choose_bin = variant.items, variant.threads, bin_chooser(int32, variant.threads)
-    tile, few = items * threads, threads // THREADS_PER_CANDIDATE
+    rank_directly = device(histogram_code.index_at_rank)
+    items, threads, choose_bin = (
+        variant.items,
+        variant.threads,
+        histogram_code.bin_chooser(int32, variant.threads),
+    )
+    tile, few = items * threads, threads // schedule.THREADS_PER_CANDIDATE
     candidate_words = 2 * few
 
     def kernel(
-        x: Any, out: Any, indices: Any, records: Any, counters: int, stage: int,
-        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Any,
+        x: Pointer, out: Pointer, indices: Pointer, records: Pointer, counters: int, stage: int,
+        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Integers,
     ) -> None:  # fmt: skip
-        keys, notes = (
-            cuda.local.array(items, key_type),
-            pointer_to(cuda.shared.array(NOTES, int64), 0),
-        )
+        keys = cuda.local.array(items, key_type)
+        notes = pointer_to(cuda.shared.array(NOTES, int64), 0)
         histogram = pointer_to(cuda.shared.array(BINS, int32), 0)
         candidates = pointer_to(cuda.shared.array(candidate_words, int64), 0)
         gathered = pointer_to(cuda.shared.array(1, int32), 0)
@@ -183,7 +132,7 @@ def build(variant: Variant) -> Source:
         if cuda.threadIdx.x == 0:
             gathered[0] = notes[ONES] = notes[ZEROS] = 0
         cuda.syncthreads()
-        wait_for_previous_kernel()
+        primitives.wait_for_previous_kernel()
 
         loaded = -1
         while True:
@@ -197,43 +146,42 @@ def build(variant: Variant) -> Source:
             if state[COUNT] <= few:
                 break
             choose_bin(histogram, notes, state[RANK])
-            state = _narrowed(state, notes)
+            state = histogram_code.narrowed(state, notes)
         index = rank_directly(candidates, min(gathered[0], state[COUNT]), state[RANK])
         if index >= 0:
             out[out_at], indices[index_at] = row[index * step], index
 
-    return Source(kernel, selection_arguments(variant), variant.threads)
+    return Source(kernel, rows_code.selection_arguments(variant), variant.threads)
 
 
-def build_shared(variant: Variant) -> Source:
+def build_shared(variant: SelectVariant) -> Source:
     key_type, whole_row, load_tile, scan_tile = _steps(variant)
-    rank_directly = device(index_at_rank)
-    items, tile, choose_bin = (
-        variant.items,
-        variant.items * RADIX_THREADS,
-        bin_chooser(int64, RADIX_THREADS),
-    )
+    rank_directly = device(histogram_code.index_at_rank)
+    items, tile = variant.items, variant.items * RADIX_THREADS
+    choose_bin = histogram_code.bin_chooser(int64, RADIX_THREADS)
 
     @device
-    def save(record: Any, state: Any) -> None:
+    def save(record: Pointer, state: Integers) -> None:
         if cuda.threadIdx.x == 0:
             record[BASE], record[KEY_BITS], record[FIRST] = state[:3]
             record[INDEX_BITS], record[RANK], record[COUNT] = state[3:]
 
     def kernel(
-        x: Any, out: Any, indices: Any, records: Any, counters: int, stage: int,
-        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Any,
+        x: Pointer, out: Pointer, indices: Pointer, records: Pointer, counters: int, stage: int,
+        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Integers,
     ) -> None:  # fmt: skip
-        keys, notes = (
-            cuda.local.array(items, key_type),
-            pointer_to(cuda.shared.array(NOTES, int64), 0),
+        keys = cuda.local.array(items, key_type)
+        notes = pointer_to(cuda.shared.array(NOTES, int64), 0)
+        histogram = pointer_to(cuda.shared.array(BINS, int32), 0)
+        is_last = cuda.shared.array(1, int32)
+        record, thread = (
+            pointer_to(records, cuda.blockIdx.x * schedule.RECORD_WORDS),
+            cuda.threadIdx.x,
         )
-        histogram, is_last = (
-            pointer_to(cuda.shared.array(BINS, int32), 0),
-            cuda.shared.array(1, int32),
+        totals, candidates = (
+            pointer_to(record, schedule.STATE_WORDS),
+            pointer_to(record, schedule.STATE_WORDS + BINS),
         )
-        record, thread = pointer_to(records, cuda.blockIdx.x * RECORD_WORDS), cuda.threadIdx.x
-        totals, candidates = pointer_to(record, STATE_WORDS), pointer_to(record, STATE_WORDS + BINS)
         row_at, out_at, index_at = locate_row(geometry, cuda.blockIdx.x)
         row = pointer_to(x, row_at)
         for j in range(BINS // RADIX_THREADS):
@@ -241,39 +189,27 @@ def build_shared(variant: Variant) -> Source:
         if thread == 0:
             notes[ONES] = notes[ZEROS] = 0
         cuda.syncthreads()
-        wait_for_previous_kernel()
+        primitives.wait_for_previous_kernel()
 
         if stage == 0:
             if cuda.blockIdx.y == 0:
                 for j in range(BINS // RADIX_THREADS):
                     totals[j * RADIX_THREADS + thread] = 0
-                if thread < STATE_WORDS - GATHERED:
+                if thread < schedule.STATE_WORDS - GATHERED:
                     record[GATHERED + thread] = 0
                 save(record, whole_row(length, rank))
             return
         state = (
-            record[BASE],
-            record[KEY_BITS],
-            record[FIRST],
-            record[INDEX_BITS],
-            record[RANK],
-            record[COUNT],
-        )
+            record[BASE], record[KEY_BITS], record[FIRST],
+            record[INDEX_BITS], record[RANK], record[COUNT],
+        )  # fmt: skip
         if state[COUNT] == 0:  # an earlier launch found the answer
             return
         start = (state[FIRST] & -tile) + cuda.blockIdx.y * tile
         while start < min(state[FIRST] + (1 << state[INDEX_BITS]), length):
             load_tile(keys, row, step, start, length)
-            scan_tile(
-                keys,
-                start,
-                length,
-                state,
-                histogram,
-                notes,
-                pointer_to(record, GATHERED),
-                candidates,
-            )
+            gathered = pointer_to(record, GATHERED)
+            scan_tile(keys, start, length, state, histogram, notes, gathered, candidates)
             start += cuda.gridDim.y * tile
         cuda.syncthreads()
         for j in range(BINS // RADIX_THREADS):
@@ -286,20 +222,20 @@ def build_shared(variant: Variant) -> Source:
             if notes[ONES] | notes[ZEROS]:
                 atomic_or(record, ALL_ONES, notes[ONES])
                 atomic_or(record, ALL_ZEROS, notes[ZEROS])
-            is_last[0] = is_last_to_arrive(counters, cuda.blockIdx.x, cuda.gridDim.y)
+            is_last[0] = primitives.is_last_to_arrive(counters, cuda.blockIdx.x, cuda.gridDim.y)
         cuda.syncthreads()
         if not is_last[0]:
             return
 
-        if state[COUNT] > RADIX_THREADS // THREADS_PER_CANDIDATE:
+        if state[COUNT] > RADIX_THREADS // schedule.THREADS_PER_CANDIDATE:
             if thread == 0:
                 notes[ONES], notes[ZEROS] = record[ALL_ONES], record[ALL_ZEROS]
                 record[ALL_ONES] = record[ALL_ZEROS] = 0
             choose_bin(totals, notes, state[RANK])
-            save(record, _narrowed(state, notes))
+            save(record, histogram_code.narrowed(state, notes))
             return
         index = rank_directly(candidates, min(record[GATHERED], state[COUNT]), state[RANK])
         if index >= 0:
             out[out_at], indices[index_at], record[COUNT] = row[index * step], index, 0
 
-    return Source(kernel, selection_arguments(variant), variant.threads)
+    return Source(kernel, rows_code.selection_arguments(variant), variant.threads)

@@ -14,6 +14,7 @@ from minphi.kernels.plan.rows import Rows
 from minphi.kernels.plan.sizes import ceil_div, ceil_power_of_two
 
 BISECT_THREADS = 128
+SCATTER_THREADS = 256
 LONGEST_BISECTED = 1024
 RADIX_THREADS = 1024  # at most
 RADIX_ITEMS = 16  # keys that a thread holds
@@ -32,7 +33,7 @@ class Method(Enum):
     SHARED_RADIX = "minphi.kernels.cuda.select.radix_code:build_shared"
 
 
-class Variant(NamedTuple):
+class SelectVariant(NamedTuple):
     dtype: DType
     rank: int  # of the rows' space
     items: int
@@ -40,7 +41,7 @@ class Variant(NamedTuple):
     contiguous: bool
 
 
-class Selection(NamedTuple):
+class SelectSchedule(NamedTuple):
     method: Method
     items: int
     grid: tuple[int, int]
@@ -53,14 +54,14 @@ class Selection(NamedTuple):
         return 8 * RECORD_WORDS * self.grid[0] if self.method is Method.SHARED_RADIX else 0
 
 
-def plan_selection(rows: Rows, k: int, multiprocessors: int) -> Selection:
+def plan_selection(rows: Rows, k: int, multiprocessors: int) -> SelectSchedule:
     length, total = rows.length, rows.total
     # Bisection is a long chain of dependent steps, which only many rows can hide.
     if length <= (LONGEST_BISECTED if total > 2 * multiprocessors else 32):
         items = 4 if length <= 4 else 16 if length <= 512 else 32
         lanes = ceil_power_of_two(ceil_div(length, items))
         grid = ceil_div(total * lanes, BISECT_THREADS), 1
-        return Selection(Method.BISECT, items, grid, BISECT_THREADS, lanes)
+        return SelectSchedule(Method.BISECT, items, grid, BISECT_THREADS, lanes)
 
     tiles = ceil_div(length, RADIX_THREADS * RADIX_ITEMS)
     # A block counts in 32 bits, so it may see at most 2^30 elements.
@@ -72,10 +73,10 @@ def plan_selection(rows: Rows, k: int, multiprocessors: int) -> Selection:
         splits = ceil_div(tiles, ceil_div(tiles, splits))
         # One launch before the steps clears the records, and one after ranks the candidates.
         shape = (total, splits), RADIX_THREADS, RADIX_THREADS
-        return Selection(Method.SHARED_RADIX, RADIX_ITEMS, *shape, launches=steps + 2)
+        return SelectSchedule(Method.SHARED_RADIX, RADIX_ITEMS, *shape, launches=steps + 2)
 
     # The fewest threads that hold the row, since every step waits for all of them.
     fewest = 128 if total > multiprocessors else 256
     threads = min(max(ceil_power_of_two(ceil_div(length, RADIX_ITEMS)), fewest), RADIX_THREADS)
     method = Method.EXTREME if k in (1, length) else Method.RADIX
-    return Selection(method, RADIX_ITEMS, (total, 1), threads, threads)
+    return SelectSchedule(method, RADIX_ITEMS, (total, 1), threads, threads)

@@ -4,8 +4,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 from minphi.backends.cuda.backend import CudaBackend
 from minphi.backends.cuda.driver import cu
@@ -13,9 +12,10 @@ from minphi.backends.cuda.driver import cu
 ENTRY = "minphi_kernel"  # the name of the kernel in every cubin
 _MAX_PARAMETER_BYTES = 4096
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
+Launcher = Callable[[Sequence[object]], None]
 
 
-def _parameter_block() -> tuple[Any, int]:
+def _parameter_block() -> tuple["ctypes.Array[ctypes.c_uint64]", int]:
     """A buffer for the packed arguments, and the address of the list that describes it."""
     buffer = (ctypes.c_uint64 * (1 + _MAX_PARAMETER_BYTES // 8 + 5))()
     start = ctypes.addressof(buffer)
@@ -24,18 +24,18 @@ def _parameter_block() -> tuple[Any, int]:
     return buffer, start + ctypes.sizeof(buffer) - 5 * 8
 
 
-class _PerThread(threading.local):
+class _ThreadParameters(threading.local):
     """The driver reads the arguments without the GIL, so threads cannot share a block."""
 
     def __init__(self) -> None:
         self.block = _parameter_block()
 
 
-_parameters = _PerThread()
+_parameters = _ThreadParameters()
 
 
-@cache
-def load_function(backend: CudaBackend, cubin: bytes) -> Any:
+@cache  # never freed: a stream or a graph may still run the module
+def load_function(backend: CudaBackend, cubin: bytes) -> "cu.CUfunction":
     module = backend.context.call(cu.cuModuleLoadData, cubin)
     return backend.context.call(cu.cuModuleGetFunction, module, ENTRY.encode())
 
@@ -47,7 +47,7 @@ def launcher(
     threads: int,
     varying: str,
     constants: bytes,
-) -> Callable[[Sequence[Any]], None]:
+) -> Launcher:
     """A function of the kernel's leading 8-byte arguments, whose struct codes are `varying`.
 
     The kernel must call `wait_for_previous_kernel` before it touches memory.
@@ -55,11 +55,13 @@ def launcher(
     function = load_function(backend, cubin)
     layout = struct.Struct(f"<Q{varying}{len(constants)}s")
     pack, size, thread = layout.pack_into, layout.size - 8, backend.thread
-    config_for = cache(partial(_config, backend, grid, threads))
+    # One for each stream. None is ever dropped, because a graph knows them by identity.
+    configs: dict[int, cu.CUlaunchConfig] = {}
 
-    def launch(values: Sequence[Any]) -> None:
+    def launch(values: Sequence[object]) -> None:
         stream, (buffer, extra) = thread.stream, _parameters.block
-        config = config_for(stream.handle)
+        if (config := configs.get(handle := stream.handle)) is None:
+            config = configs.setdefault(handle, _config(backend, grid, threads, handle))
         pack(buffer, 0, size, *values, constants)
         if stream.launch(config, function, 0, extra)[0]:
             # Most likely another context is current. A real fault recurs here, and raises.
@@ -68,7 +70,9 @@ def launcher(
     return launch
 
 
-def _config(backend: CudaBackend, grid: tuple[int, int], threads: int, stream: int) -> Any:
+def _config(
+    backend: CudaBackend, grid: tuple[int, int], threads: int, stream: int
+) -> "cu.CUlaunchConfig":
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1

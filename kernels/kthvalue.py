@@ -1,0 +1,37 @@
+"""kthvalue and its gradient as kernels. A backend supplies the launch for a tensor's rows."""
+
+from collections.abc import Callable
+
+from minphi.core.dtypes import INT64
+from minphi.core.kernel import Launch, PlannedKernel, Signature
+from minphi.core.meta import TensorMeta, number_meta
+from minphi.kernels.formulas import cast
+from minphi.kernels.plan.rows import Rows, plan_rows
+
+
+class KthvalueKernel(PlannedKernel):
+    def __init__(self, bind_rows: Callable[[Rows, Signature], Launch]) -> None:
+        self._bind_rows = bind_rows
+
+    def plan(self, signature: Signature) -> Launch:
+        rows = plan_rows(signature.attributes["axis"], signature.inputs["x"], *signature.outputs)
+        return self._bind_rows(rows, signature) if rows.total else Launch(lambda *_: None)
+
+
+class KthvalueGradKernel(KthvalueKernel):
+    """Fills x_grad with zero, then runs the backend's scatter of (x_grad, indices, out_grad)."""
+
+    def plan(self, signature: Signature) -> Launch:
+        (whole,), inputs = signature.outputs, signature.inputs
+        rows = plan_rows(signature.attributes["axis"], whole, inputs["indices"], inputs["out_grad"])
+        if not rows.total:
+            return Launch(lambda *_: None)
+        zero: dict[str, TensorMeta | None] = {"x": number_meta(INT64)}
+        fill = cast.plan(Signature(signature.backend, signature.dtype, zero, {}, (whole,))).run
+        scatter = self._bind_rows(rows, signature).run
+
+        def launch(x: None, indices: int, out_grad: int, x_grad: int) -> None:
+            fill(0, x_grad)
+            scatter(x_grad, indices, out_grad)
+
+        return Launch(launch)
