@@ -1,0 +1,78 @@
+"""What we use of Numba and numba-cuda that they do not promise to keep."""
+
+import importlib
+import inspect
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+IR = ["Assign", "Const", "Global", "FreeVar", "Expr.call", "Block.append", "Scope.make_temp"]
+REWRITES = ["Rewrite", "register_rewrite"]
+CONTEXT = ["add_linking_libs", "call_internal_no_propagate", "cast", "make_array"]
+CGUTILS = """alloca_once alloca_once_value bool_t false_bit for_range for_range_slice
+    global_constant is_not_null make_bytearray true_bit unpack_tuple voidptr_t"""
+NAMES = {
+    "numba.core.base": [f"BaseContext.{name}" for name in (*CONTEXT, "get_dummy_value")],
+    "numba.core.ccallback": ["CFunc.native_name"],
+    "numba.core.cgutils": CGUTILS.split(),
+    "numba.core.dispatcher": ["Dispatcher.get_call_template", "Dispatcher.compile"],
+    "numba.core.ir": IR,
+    "numba.core.rewrites": REWRITES,
+    "numba.cuda.cgutils": ["true_bit", "unpack_tuple"],
+    "numba.cuda.compiler": ["_compile_pyfunc_with_fixup"],
+    "numba.cuda.core.compiler_lock": ["global_compiler_lock"],
+    "numba.cuda.core.ir": IR,
+    "numba.cuda.core.rewrites": REWRITES,
+    "numba.cuda.dispatcher": ["get_current_device", "CUDADispatcher.compile_device"],
+    "numba.cuda.np.numpy_support": ["from_dtype"],
+    "numba.cuda.target": [f"CUDATargetContext.{name}" for name in CONTEXT],
+}
+# Attributes of instances, which are looked for in the class's source.
+ATTRIBUTES = {
+    "numba.core.dispatcher:_DispatcherBase": ["overloads"],
+    "numba.core.ir:Expr": ["static_rhs", "immutable_fn"],
+    "numba.core.ir:FunctionIR": ["_definitions", "func_id"],
+    "numba.cuda.codegen:CUDACodeLibrary": ["_entry_name", "_nvvm_options", "get_asm_str"],
+    "numba.cuda.core.ir:Expr": ["static_rhs", "immutable_fn"],
+    "numba.cuda.core.ir:FunctionIR": ["_definitions", "func_id"],
+}
+
+
+def find(module, name):
+    if module.startswith("numba.cuda"):
+        pytest.importorskip("numba_cuda")
+    try:
+        found = importlib.import_module(module)
+        for part in name.split("."):
+            found = getattr(found, part)
+    except (ImportError, AttributeError):
+        pytest.fail(f"{module}.{name} has moved; mend kernels/compile/", pytrace=False)
+    return found
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_names(module):
+    for name in NAMES[module]:
+        find(module, name)
+
+
+@pytest.mark.parametrize("owner", ATTRIBUTES)
+def test_attributes(owner):
+    source = inspect.getsource(find(*owner.split(":")))
+    moved = [name for name in ATTRIBUTES[owner] if not re.search(rf"\b{name}\b", source)]
+    assert not moved, f"{owner} no longer has {moved}; mend kernels/compile/"
+
+
+def test_the_gpu_compilers_parameters():
+    function = find("numba.cuda.compiler", "_compile_pyfunc_with_fixup")
+    wanted = {"debug", "device", "cc", "opt", "abi", "launch_bounds"}
+    assert wanted - inspect.signature(function).parameters.keys() == set()
+
+
+def test_only_the_toolchains_import_private_modules():
+    private = re.compile(r"^\s*(from|import) numba\.(?!extending\b)", re.MULTILINE)
+    files = [*(ROOT / "kernels").rglob("*.py"), ROOT / "minphi" / "half.py"]
+    users = {path.name for path in files if private.search(path.read_text(encoding="utf-8"))}
+    assert users == {"cpu_toolchain.py", "cuda_toolchain.py"}
