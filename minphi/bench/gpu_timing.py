@@ -12,7 +12,7 @@ from minphi.bench.expressions import ArrayFunction, PeerArrays
 from minphi.bench.peers import Peer
 from minphi.bench.timing import Timing, Trial
 from minphi.core.devices import get_backend
-from minphi.kernels.cuda.native import load_cubin
+from minphi.kernels.compile.cuda import load_cubin
 
 
 class QueuedTrial(Trial):

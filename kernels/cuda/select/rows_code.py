@@ -1,0 +1,89 @@
+"""What the GPU kernels that work along rows share, and the scatter of kthvalue_grad."""
+
+from numba import cuda
+
+from minphi.core.dtypes import DType
+from minphi.kernels.compile.aliases import Builder, Integers, Jitted, NumbaType, Pointer, Value
+from minphi.kernels.compile.cuda_toolchain import Source, device, pointer_to, primitive, types
+from minphi.kernels.compile.keys_code import key_range, order_key
+from minphi.kernels.compile.scalar_code import make_tuple
+from minphi.kernels.cuda.primitives_code import flat_offset, unpack_dims, wait_for_previous_kernel
+from minphi.kernels.cuda.select.schedule import SCATTER_THREADS, SelectVariant
+
+GROUP = 4  # items that a short tile skips together
+_TENSORS = 3
+_WORDS, _OFFSETS = types.CPointer(types.int64), types.UniTuple(types.int64, _TENSORS)
+
+
+@primitive(lambda geometry, _: _OFFSETS(geometry, types.int64))
+def locate_row(builder: Builder, geometry: Value, row: Value) -> Value:
+    """The row's offset in each of the three tensors."""
+    dims = unpack_dims(builder, geometry, _TENSORS)
+    return make_tuple(builder, [flat_offset(builder, dims, row, n) for n in range(_TENSORS)])
+
+
+def key_function(dtype: DType) -> tuple[Jitted, NumbaType, int, int]:
+    """`key_of`, the type that holds a key in a register, and the least and greatest key."""
+    key_type = types.int64 if dtype.itemsize == 8 else types.int32
+
+    @primitive(key_type(key_type))
+    def key_of(builder: Builder, bits: Value) -> Value:
+        return order_key(builder, bits, dtype)
+
+    return key_of, key_type, *key_range(dtype)
+
+
+def tile_loader(variant: SelectVariant) -> Jitted:
+    key_of, _, _, most = key_function(variant.dtype)
+    items, threads, contiguous = variant.items, variant.threads, variant.contiguous
+    tile, int32 = items * threads, types.int32
+
+    @device
+    def load_tile(keys: Pointer, row: Pointer, step: int, start: int, length: int) -> None:
+        """Item j of a thread is element start + j * threads + thread, or else padding."""
+        size, stride = int32(min(length - start, tile)), 1 if contiguous else step
+        own = pointer_to(row, (start + cuda.threadIdx.x) * stride)
+        left = int32(size - cuda.threadIdx.x)
+        for j in range(items):
+            keys[j] = own[j * threads * stride] if j * threads < left else most
+        for group in range(items // GROUP):
+            if group * GROUP * threads < size:
+                for j in range(GROUP):
+                    keys[group * GROUP + j] = key_of(keys[group * GROUP + j])
+
+    return load_tile
+
+
+def selection_arguments(variant: SelectVariant) -> tuple[NumbaType, ...]:
+    """x, out, indices, records, counters, stage, rank, lane_bits, rows, length, step, geometry."""
+    values = types.CPointer(types.Integer.from_bitwidth(8 * variant.dtype.itemsize))
+    return values, values, _WORDS, _WORDS, *[types.int64] * 7, _geometry(variant.rank)
+
+
+def build_scatter(variant: tuple[int, int]) -> Source:
+    itemsize, rank = variant
+    values = types.CPointer(types.Integer.from_bitwidth(8 * itemsize))
+
+    def kernel(
+        x_grad: Pointer,
+        indices: Pointer,
+        out_grad: Pointer,
+        rows: int,
+        length: int,
+        step: int,
+        geometry: Integers,
+    ) -> None:
+        row = cuda.blockIdx.x * SCATTER_THREADS + cuda.threadIdx.x
+        start, index_at, value_at = locate_row(geometry, row)
+        wait_for_previous_kernel()
+        if row < rows:
+            index, value = indices[index_at], out_grad[value_at]
+            if 0 <= index < length:
+                x_grad[start + index * step] = value
+
+    arguments = values, _WORDS, values, *[types.int64] * 3, _geometry(rank)
+    return Source(kernel, arguments, SCATTER_THREADS)
+
+
+def _geometry(rank: int) -> NumbaType:
+    return types.UniTuple(types.int64, rank * (3 + _TENSORS))

@@ -1,0 +1,45 @@
+"""Reorders a loop whose input is transposed, so that it uses whole cache lines on both sides."""
+
+import math
+from collections.abc import Callable
+
+from minphi.core.kernel import Launch
+from minphi.kernels.plan.loops import Loop
+from minphi.kernels.plan.spaces import Dim
+
+_LINE_BYTES = 64
+_CACHED_BYTES = 1 << 20  # a smaller input stays in cache in any order
+
+
+def bind_in_strips(loop: Loop, strip_bytes: int, bind: Callable[[Loop], Launch]) -> Launch:
+    """One launch runs down strips of a few columns, and a second does the columns left over."""
+    rows = None if loop.body.sums or len(loop.swept) < 2 else _transposed_dimension(loop)
+    width = strip_bytes // loop.body.itemsizes[loop.lead]
+    if rows is None or loop.swept[0].size < 2 * width:
+        return bind(loop)
+    columns, *outer = loop.swept
+    down, (strips, left) = outer.pop(rows - 1), divmod(columns.size, width)
+    across = Dim(strips, columns.strides_times(width))
+    whole = bind(loop._replace(swept=(Dim(width, columns.strides), down, across, *outer)))
+    if not left:
+        return whole
+    rest = bind(loop._replace(swept=(Dim(left, columns.strides), down, *outer)))
+    steps = zip(loop.positions, across.strides, loop.body.itemsizes, strict=True)
+    offsets = {position: strips * step * itemsize for position, step, itemsize in steps if step}
+
+    def launch(*addresses: int) -> None:
+        whole.run(*addresses)
+        rest.run(*[a + offsets[i] if i in offsets else a for i, a in enumerate(addresses)])
+
+    return Launch(launch)
+
+
+def _transposed_dimension(loop: Loop) -> int | None:
+    """That along which a large input is dense, while each column takes it to another cache line."""
+    for n, itemsize in enumerate(loop.body.itemsizes):
+        if abs(loop.swept[0].strides[n]) * itemsize >= _LINE_BYTES:
+            steps = [abs(dim.strides[n]) for dim in loop.swept]
+            size = math.prod(dim.size for dim in loop.swept if dim.strides[n]) * itemsize
+            if size >= _CACHED_BYTES and 1 in steps:
+                return steps.index(1)
+    return None
