@@ -11,7 +11,7 @@ from minphi.core.meta import HOST, TensorMeta, dense_meta
 from minphi.core.op import Array
 from minphi.core.regions import Region
 from minphi.dispatch.arguments import Call
-from minphi.dispatch.gradient import GradientRecipe
+from minphi.dispatch.gradient import Arrays, GradientRecipe, picker
 from minphi.dispatch.libraries import describe, region_of, watch
 from minphi.eager import by_name
 from minphi.eager.tensor import Tensor, convert
@@ -37,7 +37,7 @@ class Record(NamedTuple):
     inputs: Sequence[Node | None]
     outputs: Sequence[Node | None]
     # From a gradient or None for each output, to one for each input.
-    backward: Callable[[list[Array]], Sequence[Array]]
+    backward: Callable[[Arrays], Arrays]
 
 
 class Variable(Traced):
@@ -128,7 +128,7 @@ class Tape(Trace):
         for seed in seeds:
             accumulate(*seed)
         for record in reversed(self._records):
-            given = [node and totals.pop(node, None) for node in record.outputs]
+            given = tuple([node and totals.pop(node, None) for node in record.outputs])
             if any(gradient is not None for gradient in given):
                 for node, gradient in zip(record.inputs, record.backward(given), strict=True):
                     if node and gradient is not None:
@@ -146,17 +146,17 @@ class Tape(Trace):
 
 def _saving(
     recipe: GradientRecipe, values: list[Array], attributes: Attributes
-) -> Callable[[list[Array]], list[Array]]:
+) -> Callable[[Arrays], Arrays]:
     """A record's function, which keeps only those of the call's tensors that it reads."""
     for at, value in enumerate(values):
-        if at not in recipe.reads and value is not None and not describe(value).is_number:
-            values[at] = Tensor(_dense(describe(value)), None)
+        if at not in recipe.reads and value is not None and not (meta := describe(value)).is_number:
+            values[at] = Tensor(_dense(meta), None)
 
     def zeros_like(at: int) -> Array:
         return convert(0, _dense(describe(values[at])))
 
-    watches = recipe.watches(values, recipe.reads)
-    return partial(recipe.run, apply_checked, values, attributes, watches, zeros_like)
+    watches, kept = recipe.watches(values, recipe.reads), picker(recipe.kept)(tuple(values))
+    return partial(recipe.run, apply_checked, kept, attributes, watches, zeros_like)
 
 
 def _shares_memory(value: Array, target: Array) -> bool:
@@ -171,5 +171,5 @@ def _dense(meta: TensorMeta) -> TensorMeta:
     return dense_meta(meta.shape, meta.dtype, meta.device or HOST, meta.layout)
 
 
-def _gradient_of_conversion(is_fill: bool, given: list[Array]) -> list[Array]:
-    return [by_name.call("sum", given[0])] if is_fill else given
+def _gradient_of_conversion(is_fill: bool, given: Arrays) -> Arrays:
+    return (by_name.call("sum", given[0]),) if is_fill else given

@@ -68,7 +68,7 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
                 op.retirement = "dropped when its forward op or its file was defined again"
                 if newer := by_name.get(op.name):
                     op.retirement = f"redefined as {op.name}({', '.join(newer.arguments)})"
-                op.invalidate()
+                op.revise()
                 self._retired[op.name] = op
             kept = {op.name: op for op in self.ops() if op not in gone}
             self._ops = kept | {op.name: op for op in standing}

@@ -106,12 +106,12 @@ class Op:
                 "or give each definition its own __name__"
             )
 
-    def check_revision(self, revision: str, since: str) -> None:
-        if revision != self.revision or self.retirement:
-            raise RuntimeError(
-                f"{self.name}: the op was redefined after {since}; "
-                "make the call again, or give each definition its own name"
-            )
+    def redefined(self, since: str) -> RuntimeError:
+        """For work that was put off, and finds another revision."""
+        return RuntimeError(
+            f"{self.name}: the op was redefined after {since}; "
+            "make the call again, or give each definition its own name"
+        )
 
     @property
     def kernel_table(self) -> dict[KernelKey, Kernel]:

@@ -4,7 +4,8 @@ Our tape and PyTorch's autograd both follow it. A call's values are its inputs, 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, TypeAlias
 
 from minphi.core.attributes import Attributes
 from minphi.core.op import Array, Op
@@ -12,57 +13,79 @@ from minphi.core.regions import Watch
 from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.libraries import describe, plain_operand, watch
 
+Arrays: TypeAlias = tuple[Array, ...]
+Picker: TypeAlias = Callable[[Arrays], Arrays]
+
+
+def picker(places: Sequence[int]) -> Picker:
+    """`itemgetter`, but one that gives a tuple for any number of places."""
+    start = places[0] if places else 0
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(start, start + len(places)))
+
 
 class _GradientCall(NamedTuple):
     op: Op
     revision: str
-    # Places among the values, the outputs' gradients, the attributes, then the defaults.
-    operands: list[int]
-    attributes: list[int]
-    required: list[int]  # gradients that it takes as zeros, not None, when they are absent
+    # These pick from the kept values, the outputs' gradients, the attributes and the defaults.
+    operands: Picker
+    attributes: Picker
     options: Options
-    gives: list[tuple[int, int]]  # each wanted output, and the input whose gradient it is
+    required: list[int]  # of several outputs, those whose absent gradient it takes as zeros
 
 
 class GradientRecipe:
-    def __init__(self, op: Op, needed: Sequence[bool], like: type | None = None) -> None:
-        """`needed` has a flag for each input, and `like` is the gradients' kind of array."""
+    def __init__(
+        self,
+        op: Op,
+        needed: Sequence[bool],
+        like: type | None = None,
+        rank: Callable[[int, bool], int] | None = None,
+    ) -> None:
+        """`needed` has a flag for each input, and `like` is the gradients' kind of array.
+
+        `rank` orders `kept`, for a caller that stores those values in groups.
+        """
         self.op, self._names = op, op.inputs + op.outputs
-        sources = [(name, False) for name in self._names] + [(name, True) for name in op.outputs]
-        sources += [(attribute.name, False) for attribute in op.attributes]
-        self._calls: list[_GradientCall] = []
-        self._defaults: list[object] = []
-        reads, taken, count = set[int](), set[int](), len(self._names)
-        for one in op.gradient_ops:
-            inputs = [op.inputs.index(one.source_of(name)[0]) for name in one.outputs]
-            if not (gives := [(output, i) for output, i in enumerate(inputs) if needed[i]]):
-                continue
-            operands = [sources.index(one.source_of(name)) for name in one.inputs]
+        wanted = {name for name, is_needed in zip(op.inputs, needed, strict=True) if is_needed}
+        gives = {one: [one.source_of(name)[0] for name in one.outputs] for one in op.gradient_ops}
+        gives = {one: names for one, names in gives.items() if wanted & {*names}}
+        taken: dict[tuple[str, bool], bool] = {}  # each source, and whether its data is read
+        for one in gives:
+            for name in one.inputs:
+                is_read = name in one.kernel_arguments and name not in one.no_need_buffer
+                taken[one.source_of(name)] = taken.get(one.source_of(name), False) or is_read
+        # Those that must be saved. For the other kept values, any tensor of their meta will do.
+        self.reads = [at for at, name in enumerate(self._names) if taken.get((name, False))]
+        kept = [at for at, name in enumerate(self._names) if (name, False) in taken]
+        self.kept = sorted(kept, key=lambda at: rank(at, at in self.reads)) if rank else kept
+
+        known = [(self._names[at], False) for at in self.kept]
+        known += [(name, True) for name in op.outputs] + [(a.name, False) for a in op.attributes]
+        self._defaults: Attributes = ()
+        self._calls = []
+        for one, names in gives.items():
             attributes = []
             for attribute in one.attributes:
-                if (source := one.source_of(attribute.name)) in sources:
-                    attributes.append(sources.index(source))
-                else:
-                    attributes.append(len(sources) + len(self._defaults))
-                    self._defaults.append(attribute.default)
-            required = []
-            for name, at in zip(one.inputs, operands, strict=True):
-                if at >= count and name not in one.optional:
-                    required.append(at)
-                if at < count and name in one.kernel_arguments and name not in one.no_need_buffer:
-                    reads.add(at)
-            taken.update(operands)
-            wanted = tuple([needed[i] for i in inputs]) if len(inputs) > 1 else None
-            options = Options(wanted, like=like)
-            self._calls.append(
-                _GradientCall(one, one.revision, operands, attributes, required, options, gives)
+                source = one.source_of(attribute.name)
+                attributes.append(
+                    known.index(source) if source[0] else len(known) + len(self._defaults)
+                )
+                self._defaults += (attribute.default,) * (not source[0])
+            operands = picker([known.index(one.source_of(name)) for name in one.inputs])
+            needs = {one.source_of(name) for name in one.inputs if name not in one.optional}
+            required = [
+                i for i, name in enumerate(op.outputs) if op.result_type and (name, True) in needs
+            ]
+            options = Options(
+                tuple([n in wanted for n in names]) if one.result_type else None, like=like
             )
-        self.reads = sorted(reads)  # the values that must be saved
-        # Those for which any tensor of the same shape, dtype and device will do.
-        self.described = sorted(at for at in taken - reads if at < count)
-        self._untaken = [at for at in range(count, count + len(op.outputs)) if at not in taken]
-        covered = {i for call in self._calls for _, i in call.gives}
-        self._uncovered = [n for i, n in enumerate(op.inputs) if needed[i] and i not in covered]
+            self._calls.append(
+                _GradientCall(one, one.revision, operands, picker(attributes), options, required)
+            )
+        given = [name for names in gives.values() for name in names]
+        self._arrange = picker([given.index(n) + 1 if n in given else 0 for n in op.inputs])
+        self._uncovered = sorted(wanted - {*given})
+        self._untaken = [i for i, name in enumerate(op.outputs) if (name, True) not in taken]
 
     def apart_from_targets(
         self,
@@ -79,44 +102,51 @@ class GradientRecipe:
         return inputs
 
     def watches(self, values: list[Array], places: Iterable[int]) -> dict[int, Watch]:
-        """Makes the values at `places` safe to keep, and watches those that will be read."""
+        """Makes the values at `places` safe to keep, and watches them."""
         watches = {}
         for at in places:
-            if at in self.reads and values[at] is not None:
-                values[at] = plain_operand(values[at], self.op.name)
-                if not describe(values[at]).is_number:
-                    watches[at] = watch(values[at])
+            values[at] = plain_operand(values[at], self.op.name)
+            if values[at] is not None and not describe(values[at]).is_number:
+                watches[at] = watch(values[at])
         return watches
 
     def run(
         self,
-        apply: Callable[[Op, tuple[Array, ...], Attributes, Options], Array],
-        values: Sequence[Array],
+        apply: Callable[[Op, Arrays, Attributes, Options], Array],
+        kept: Arrays,
         attributes: Attributes,
-        watches: dict[int, Watch],
+        watches: dict[int, Watch] | None,
         zeros_like: Callable[[int], Array],
-        given: Sequence[Array],
-    ) -> list[Array]:
+        given: Arrays,
+    ) -> Arrays:
         """From a gradient or None for each output, to one for each input."""
-        known = [*values, *given, *attributes, *self._defaults]
-        if self._uncovered or self._untaken or watches:
-            self._check(known, watches)
-        gradients: list[Array] = [None] * len(self.op.inputs)
-        for op, revision, operands, taken, required, options, gives in self._calls:
-            op.check_revision(revision, "the forward call")
-            arguments = known
-            for at in required:
-                if known[at] is None:
-                    arguments = [*arguments[:at], zeros_like(at - len(given)), *arguments[at + 1 :]]
-            checked = op.check_attributes(tuple([known[at] for at in taken])) if taken else ()
-            result = apply(op, tuple([arguments[at] for at in operands]), checked, options)
-            for output, position in gives:
-                gradients[position] = result[output] if op.result_type else result
-        return gradients
+        if watches or self._uncovered or self._untaken:
+            self._check(given, watches or {})
+        results: Arrays = (None,)
+        for op, revision, operands, taken, options, required in self._calls:
+            if op.revision != revision:
+                raise op.redefined("the forward call")
+            gradients = self._filled(given, required, zeros_like) if required else given
+            known = kept + gradients + attributes + self._defaults
+            checked = op.check_attributes(taken(known)) if op.attributes else ()
+            result = apply(op, operands(known), checked, options)
+            results += result if op.result_type else (result,)
+        return self._arrange(results)
 
-    def _check(self, known: list[Array], watches: dict[int, Watch]) -> None:
-        op, offset = self.op, len(self._names)
-        untaken = [op.outputs[at - offset] for at in self._untaken if known[at] is not None]
+    def _filled(
+        self, given: Arrays, required: list[int], zeros_like: Callable[[int], Array]
+    ) -> Arrays:
+        first = len(self.op.inputs)
+        return tuple(
+            [
+                zeros_like(first + i) if g is None and i in required else g
+                for i, g in enumerate(given)
+            ]
+        )
+
+    def _check(self, given: Arrays, watches: dict[int, Watch]) -> None:
+        op = self.op
+        untaken = [op.outputs[i] for i in self._untaken if given[i] is not None]
         if missing := self._uncovered or untaken:
             remedy = "add a `backward` entry that covers it, or a `.gradient` formula"
             if op.forward:

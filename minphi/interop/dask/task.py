@@ -57,7 +57,8 @@ class BlockCall:
         if self.op is None and self.home != _this_process():
             return None
         op = self.op or op_at(self.revision, self.name)
-        op.check_revision(self.revision, "its Dask graph was made")
+        if op.revision != self.revision:
+            raise op.redefined("its Dask graph was made")
         return op
 
     def __dask_tokenize__(self) -> str:

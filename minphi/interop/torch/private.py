@@ -29,11 +29,13 @@ def tensor_key(tensor: Array) -> tuple[object, ...] | None:
     try:
         if tensor.is_neg() or not tensor.data_ptr():
             return None
-        device, is_recorded = (
+        return (
+            tensor.shape,
+            tensor.is_contiguous() or tensor.stride(),
+            tensor.dtype,
             tensor.is_cpu or tensor.device,
             tensor.requires_grad and _grad_enabled(),
         )
-        return tensor.shape, tensor.stride(), tensor.dtype, device, is_recorded
     except RuntimeError:  # it is sparse or nested
         return None
 
@@ -57,7 +59,8 @@ def quick_empty(device_type: str) -> Callable[..., Array]:
     return allocate
 
 
-def quick_apply(function: type) -> Callable[..., Array]:
+def quick_apply(function: Array) -> Callable[..., Array]:
     """`function.apply` without its handling of `torch.func`, for when no transform is active."""
+    function._backward_cls.apply = function.backward  # else looked up anew for each gradient
     apply: Callable[..., Array] = super(torch.autograd.Function, function).apply
     return apply
