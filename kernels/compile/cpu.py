@@ -1,9 +1,8 @@
 """Compiles a CPU kernel to object code, and loads it without Numba.
 
-Every kernel is a C function of (pointer to 64-bit words, task number). ctypes drops the GIL for it.
+Every kernel is a C function of (pointer to 64-bit words, task number). It runs without the GIL.
 """
 
-import ctypes
 import os
 import pkgutil
 import re
@@ -12,36 +11,27 @@ from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
 
+from minphi.kernels.compile import cpu_entry
 from minphi.kernels.compile.cache import cached_code, compile_lock
 from minphi.kernels.compile.captures import FormulaError
-
-ENTRY = "minphi_kernel"
-NativeKernel = Callable[..., None]  # of the words, as bytes or a ctypes array, and a task
-_PROTOTYPE = ctypes.CFUNCTYPE(None)  # ctypes is faster when it has no argument types to check
-# Numba's own C wrapper reports exceptions through its runtime, which may not be loaded.
-_WRAPPER = f"""
-declare i32 @body(ptr, ptr, ptr, i64)
-define void @{ENTRY}(ptr %words, i32 %number) {{
-  %task = sext i32 %number to i64
-  %unused = alloca ptr
-  call i32 @body(ptr %unused, ptr %unused, ptr %words, i64 %task)
-  ret void
-}}
-"""
+from minphi.kernels.compile.cpu_entry import NativeKernel
 
 
 @cache  # one entry for each variant, for good, since its machine code is never freed
-def load_kernel(builder: str, variant: Hashable) -> NativeKernel:
-    """`builder` is the import path of a function from `variant` to the kernel's Python source."""
+def load_kernel(builder: str, variant: Hashable, codes: str = "") -> NativeKernel:
+    """`builder` is the import path of a function from `variant` to the kernel's Python source.
+
+    `codes` are the operands' struct codes, for a kernel that is called as a built-in.
+    """
     with compile_lock:
-        key = (builder, variant, target())
-        code = cached_code(key, lambda: _compile(pkgutil.resolve_name(builder)(variant)))
+        key = (builder, variant, codes, target())
+        code = cached_code(key, lambda: _compile(pkgutil.resolve_name(builder)(variant), codes))
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        address = engine.get_function_address(ENTRY)
+        kernel = NativeKernel(engine.get_function_address)
         engine.detach()  # never freed: at exit, a worker thread may still be inside the code
-    return _PROTOTYPE(address)
+    return kernel
 
 
 @lru_cache(maxsize=1)
@@ -69,15 +59,15 @@ def _target_machine() -> llvm.TargetMachine:
     )
 
 
-def _compile(function: Callable[..., None]) -> bytes:
+def _compile(function: Callable[..., None], codes: str) -> bytes:
     from minphi.kernels.compile.cpu_toolchain import compile_ir
 
     text, name = compile_ir(function)
     module = llvm.parse_assembly(text)
     module.get_function(name).name = "body"
-    module.link_in(llvm.parse_assembly(_WRAPPER))
+    module.link_in(llvm.parse_assembly(cpu_entry.source(codes)))
     for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name != ENTRY:
+        if not value.is_declaration and value.name not in (cpu_entry.ENTRY, cpu_entry.BUILT_IN):
             value.linkage = "internal"
     machine = _target_machine()
     passes = llvm.create_new_module_pass_manager()

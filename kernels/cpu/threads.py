@@ -9,10 +9,12 @@ and never waits for a sleeper. Tasks are cut by shape alone, so the thread count
 import ctypes
 import os
 import threading
+from collections.abc import Callable
 from functools import lru_cache
 
 from minphi.core.settings import integer_setting
-from minphi.kernels.compile.cpu import NativeKernel, load_kernel
+from minphi.kernels.compile.cpu import load_kernel
+from minphi.kernels.compile.cpu_entry import NativeKernel
 
 # Words of the state that the threads share. Contended ones have a cache line each.
 KERNEL, ARGUMENT, UNCLAIMED, UNFINISHED, _STATE_WORDS = 0, 1, 8, 16, 24
@@ -48,7 +50,7 @@ class _Team:
         alarm = threading.Lock()
         alarm.acquire()
         while True:
-            serve(self.state, WORKER)
+            serve.run(self.state, WORKER)
             self.sleepers.append(alarm)
             alarm.acquire()
 
@@ -58,24 +60,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_team.cache_clear)
 
 
-def runner(kernel: NativeKernel, tasks: int) -> NativeKernel:
+def runner(kernel: NativeKernel, tasks: int) -> Callable[[bytes, int], None]:
     """`kernel` with all of its tasks as task 0, so that a single task needs no wrapper."""
     # Loaded even for one task, so that a larger shape later compiles nothing.
     serve = load_kernel("minphi.kernels.cpu.threads_code:build", None)
     if tasks == 1:
-        return kernel
-    address = ctypes.cast(kernel, ctypes.c_void_p).value  # type: ignore[arg-type]
+        return kernel.run
     helpers = min(tasks, thread_count()) - 1
 
     def run(words: bytes, _: int) -> None:
         team = _team()
         if helpers <= 0 or team.in_use.locked():
             for task in range(tasks):
-                kernel(words, task)
+                kernel.run(words, task)
             return
         with team.in_use:
-            team.kernel.value, team.words.value = address, words
+            team.kernel.value, team.words.value = kernel.address, words
             team.wake(helpers, serve)
-            serve(team.state, tasks)
+            serve.run(team.state, tasks)
 
     return run

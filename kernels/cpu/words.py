@@ -25,9 +25,9 @@ class WordLayout(Generic[Record]):
         self.dim_words = STRIDES + operands
 
 
-def call_packer(codes: str, with_scratch: bool) -> Callable[..., bytes]:
-    """Packs the operands, given their struct codes, and the scratch address or else zero."""
-    return struct.Struct(codes + ("Q" if with_scratch else "8x")).pack
+def call_packer(codes: str) -> Callable[..., bytes]:
+    """Packs the operands, given their struct codes, and the scratch address."""
+    return struct.Struct(codes + "Q").pack
 
 
 def pack_constants(record: tuple[int, ...], space: Space, itemsizes: Sequence[int]) -> bytes:

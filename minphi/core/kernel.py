@@ -9,7 +9,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from minphi.core.backend import Backend
@@ -30,11 +30,6 @@ class Launch:
     """
 
     run: Callable[..., None]
-    # From `run`'s arguments to a function of nothing, for a kernel that can pack them in advance.
-    prepack: Callable[..., Callable[[], None]] | None = None
-
-    def fixed(self, *addresses: object) -> Callable[[], None]:
-        return self.prepack(*addresses) if self.prepack else partial(self.run, *addresses)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ Result: TypeAlias = tuple[object, ...]
 
 @lru_cache(maxsize=1024)
 def result_type(fields: tuple[str, ...]) -> type[Result]:
-    kind: Any = namedtuple("Result", fields, rename=True)  # type: ignore[misc]
+    kind = cast(Any, namedtuple)("Result", fields, rename=True)
     # The class has no importable name, so a pickle carries the fields instead.
     kind.__reduce__ = lambda self: (restore_result, (fields, tuple(self)))
     return cast(type[Result], kind)

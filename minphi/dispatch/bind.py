@@ -84,8 +84,9 @@ class BoundCall:
         if not isinstance(launch, Launch):
             return partial(launch, buffers, plan.attributes)
         pairs = zip(buffers, plan.inputs + plan.outputs, strict=True)
-        return launch.fixed(
-            *[None if b is None or m is None else BUFFERS.address_reader(m)(b) for b, m in pairs]
+        return partial(
+            launch.run,
+            *[None if b is None or m is None else BUFFERS.address_reader(m)(b) for b, m in pairs],
         )
 
 

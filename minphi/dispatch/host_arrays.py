@@ -1,7 +1,7 @@
 """NumPy's arrays, Python's numbers, and whatever NumPy can read."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -52,7 +52,7 @@ class Buffers(ArrayLibrary):
             return int(array) if isinstance(array, int) else float(array)
         return host_array(array, where)
 
-    def key(self, array: Array) -> Hashable:
+    def key(self, array: Array) -> object:
         return super().key(array) or type(array)
 
     def is_plain(self, array: Array) -> bool:

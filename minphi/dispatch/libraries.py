@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +15,7 @@ from minphi.core.regions import Region, Watch, region_at
 from minphi.dispatch.arguments import Call, Target
 
 # An array's description in a form that is quick to make and hash; None if it needs converting.
-Key: TypeAlias = Callable[[Array], Hashable | None]
+Key: TypeAlias = Callable[[Array], object]
 
 
 class Imported(NamedTuple):
@@ -81,7 +81,7 @@ class ArrayLibrary(ABC):
         """The imported array, made safe to keep and to use on our own stream."""
         return self.imported(array, where).operand
 
-    def key(self, array: Array) -> Hashable | None:
+    def key(self, array: Array) -> object:
         """For a type outside `keys`, all that decides how the call is routed; None if too much."""
         return key(array) if (key := self.keys.get(type(array))) else None
 

@@ -1,7 +1,5 @@
 """Any producer of DLPack or the CUDA array interface. It is read as a Tensor, without a copy."""
 
-from collections.abc import Hashable
-
 import numpy as np
 
 from minphi.backends import dlpack
@@ -23,7 +21,7 @@ class _Producers(ForeignLibrary):
     def describe(self, array: Array, where: str) -> TensorMeta:
         return self.plain(array, where)._meta
 
-    def key(self, array: Array) -> Hashable:
+    def key(self, array: Array) -> object:
         return self, self.is_on_host(array)
 
     def is_on_host(self, array: Array) -> bool:

@@ -1,7 +1,5 @@
 """The CPU elementwise engine: binds a loop to a compiled kernel and its words."""
 
-from collections.abc import Callable
-from functools import partial
 from operator import itemgetter
 
 import numpy as np
@@ -39,21 +37,20 @@ def _bind_rows(loop: Loop) -> Launch:
 
 
 def _bind(loop: Loop, variant: CpuVariant, tasks: LoopSchedule, table: bytes = b"") -> Launch:
-    body, kernel = loop.body, load_kernel("minphi.kernels.cpu.map.loop_code:build", variant)
-    run = runner(kernel, ceil_div(tasks.units, tasks.units_per_task) * tasks.splits)
+    body, count = loop.body, ceil_div(tasks.units, tasks.units_per_task) * tasks.splits
+    kernel = load_kernel("minphi.kernels.cpu.map.loop_code:build", variant, body.struct_codes)
+    run = runner(kernel, count)
     constants = pack_constants(tasks, loop.kept + loop.swept, body.itemsizes) + table
-    combines = body.sums and tasks.splits > 1
-    pack, operands = call_packer(body.struct_codes, combines), itemgetter(*loop.positions)
+    if count == 1:
+        return Launch(kernel.built_in(loop.positions, constants))
+    pack, operands = call_packer(body.struct_codes), itemgetter(*loop.positions)
 
     def launch_and_combine(*addresses: object) -> None:
         partials = np.empty(tasks.splits * tasks.kept, body.dtype)
         run(words := pack(*operands(addresses), address_of(partials)) + constants, 0)
-        kernel(words, schedule.COMBINE)
+        kernel.run(words, schedule.COMBINE)
 
     def launch(*addresses: object) -> None:
-        run(pack(*operands(addresses)) + constants, 0)
+        run(pack(*operands(addresses), 0) + constants, 0)
 
-    def prepack(*addresses: object) -> Callable[[], None]:
-        return partial(run, pack(*operands(addresses)) + constants, 0)
-
-    return Launch(launch_and_combine) if combines else Launch(launch, prepack)
+    return Launch(launch_and_combine if body.sums and tasks.splits > 1 else launch)
