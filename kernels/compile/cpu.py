@@ -29,7 +29,7 @@ def load_kernel(builder: str, variant: Hashable, codes: str = "") -> NativeKerne
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        kernel = NativeKernel(engine.get_function_address)
+        kernel = NativeKernel(engine)
         engine.detach()  # never freed: at exit, a worker thread may still be inside the code
     return kernel
 
@@ -67,7 +67,7 @@ def _compile(function: Callable[..., None], codes: str) -> bytes:
     module.get_function(name).name = "body"
     module.link_in(llvm.parse_assembly(cpu_entry.source(codes)))
     for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name not in (cpu_entry.ENTRY, cpu_entry.BUILT_IN):
+        if not value.is_declaration and value.name not in (cpu_entry.ENTRY, cpu_entry.METHOD):
             value.linkage = "internal"
     machine = _target_machine()
     passes = llvm.create_new_module_pass_manager()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import llvmlite.binding as llvm
 
-ENTRY, BUILT_IN = "minphi_kernel", "minphi_built_in"
+ENTRY, METHOD = "minphi_kernel", "minphi_method"
 _FASTCALL = 0x80
 _PYTHON = {
     "PyBytes_AsString": "ptr @{}(ptr)",
@@ -25,7 +25,7 @@ _PYTHON = {
 for _name in _PYTHON:
     llvm.add_symbol(_name, ctypes.cast(ctypes.pythonapi[_name], ctypes.c_void_p).value)
 _new_function = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_char_p, ctypes.py_object, ctypes.c_void_p
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
@@ -54,7 +54,9 @@ define void @{ENTRY}(ptr %words, i32 %number) {{
   call i32 @body(ptr %unused, ptr %unused, ptr %words, i64 %task)
   ret void
 }}
-define ptr @{BUILT_IN}(ptr %self, ptr %arguments, i64 %count) {{
+@name = constant [7 x i8] c"kernel\\00"
+@{METHOD} = global {{ptr, ptr, i32, ptr}} {{ptr @name, ptr @built_in, i32 {_FASTCALL}, ptr null}}
+define ptr @built_in(ptr %self, ptr %arguments, i64 %count) {{
   %template = call ptr @PyBytes_AsString(ptr %self)
   %size = call i64 @PyBytes_Size(ptr %self)
   %words = alloca i8, i64 %size, align 16
@@ -74,16 +76,11 @@ failed:
 
 
 class NativeKernel:
-    """Its built-ins point into it, so it must live for good, as its machine code does."""
-
-    def __init__(self, find: Callable[[str], int]) -> None:
-        self.address = find(ENTRY)
+    def __init__(self, engine: llvm.ExecutionEngine) -> None:
+        self.address = engine.get_function_address(ENTRY)
         # Of the words and a task. ctypes is faster when it has no argument types to check.
         self.run: Callable[..., None] = ctypes.CFUNCTYPE(None)(self.address)
-        self._name = ctypes.create_string_buffer(ENTRY.encode())
-        self._method = struct.pack(
-            "PPiP", ctypes.addressof(self._name), find(BUILT_IN), _FASTCALL, 0
-        )
+        self._method = engine.get_global_value_address(METHOD)  # a PyMethodDef, never freed
 
     def built_in(self, positions: tuple[int, ...], constants: bytes) -> Callable[..., None]:
         """Task 0, with no scratch, as a function of the launch's arguments."""

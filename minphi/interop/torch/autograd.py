@@ -109,7 +109,7 @@ class MinphiOp(torch.autograd.Function):  # type: ignore[misc]
         return None, *gradients
 
 
-quick_apply = private.quick_apply(MinphiOp)
+quick_apply = private.quick_apply(MinphiOp, slots=("how", "others"))
 
 
 def recording(call: Call, run: Run, apply: Callable[..., Array]) -> Run:

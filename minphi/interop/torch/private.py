@@ -59,8 +59,12 @@ def quick_empty(device_type: str) -> Callable[..., Array]:
     return allocate
 
 
-def quick_apply(function: Array) -> Callable[..., Array]:
-    """`function.apply` without its handling of `torch.func`, for when no transform is active."""
-    function._backward_cls.apply = function.backward  # else looked up anew for each gradient
+def quick_apply(function: Array, slots: tuple[str, ...]) -> Callable[..., Array]:
+    """`function.apply` without its handling of `torch.func`, for when no transform is active.
+
+    Its `ctx` gets `slots`, which spare it a dict, and calls `backward` without looking it up.
+    """
+    node, members = function._backward_cls, {"__slots__": slots, "apply": function.backward}
+    function._backward_cls = type(node.__name__, (node,), members)
     apply: Callable[..., Array] = super(torch.autograd.Function, function).apply
     return apply
