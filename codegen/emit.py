@@ -6,10 +6,8 @@ Spec text enters the output only as a checked identifier or as an escaped litera
 import hashlib
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from .keywords import keywords
-from .links import forward_names
 from .signature import ARGUMENT_TYPES, Argument
 from .spec import OpSpec
 
@@ -24,6 +22,12 @@ _KEYWORDS = {
     "out": "Operand | tuple[Operand | None, ...]",
     "order": "_Literal['C', 'K']",
 }
+# The fields that an op shares with its spec. An empty one is left to its default.
+_FIELDS = (
+    *("name", "inputs", "outputs", "infer_meta", "infer_meta_params", "dtype_from"),
+    *("kernel_params", "forward", "forward_names", "backward", "inplace", "optional"),
+    *("no_need_buffer", "result_fields"),
+)
 
 _API_HEADER = f'''"""The ops, as typed functions."""
 
@@ -56,7 +60,7 @@ _MINPHI_FORMAT = 2
 
 
 def emit_api(ops: Sequence[OpSpec]) -> str:
-    return f"{_NOTICE}{_API_HEADER}\n{_functions(ops)}\n\n{_variables(ops)} = _OPS\n"
+    return f"{_NOTICE}{_API_HEADER}\n{_functions(ops)}\n\n{_listed(map(variable_of, ops))} = _OPS\n"
 
 
 def emit_table(ops: Sequence[OpSpec]) -> str:
@@ -65,7 +69,8 @@ def emit_table(ops: Sequence[OpSpec]) -> str:
 
 def emit_module(ops: Sequence[OpSpec], registers: bool = True) -> str:
     """A user's spec as one module. Unless it `registers`, its caller sets each op's variable."""
-    registration = f"\n{_variables(ops)} = _define(_OPS, _KERNELS, __name__, __file__)\n"
+    variables = _listed(map(variable_of, ops))
+    registration = f"\n{variables} = _define(_OPS, _KERNELS, __name__, __file__)\n"
     return f"{_MODULE_HEADER}\n{_functions(ops)}\n\n{_table(ops, '_')}{registration * registers}"
 
 
@@ -75,65 +80,34 @@ def variable_of(op: OpSpec) -> str:
     return f"_{op.name}_{hashlib.sha256(repr(signature).encode()).hexdigest()[:6]}"
 
 
-def keywords_of(op: OpSpec, ops: Sequence[OpSpec]) -> list[str]:
-    rules = [other.infer_meta for other in ops if op.forward and other.name == op.forward.name]
-    names = [argument.name for argument in op.arguments]
-    return keywords(names, op.outputs, op.infer_meta, rules[0] if rules else None)
-
-
-def _variables(ops: Sequence[OpSpec]) -> str:
-    return "(\n" + "".join(f"    {variable_of(op)},\n" for op in ops) + ")"
-
-
 def _functions(ops: Sequence[OpSpec]) -> str:
-    exported = "".join(f"    {name!r},\n" for name in sorted(n for op in ops for n in op.functions))
-    functions = [_function(op, keywords_of(op, ops)) for op in ops]
-    functions += [_inplace_function(op) for op in ops if op.inplace]
-    return f"__all__ = [\n{exported}]\n\n\n" + "\n\n".join(functions)
+    exported = map(repr, sorted(name for op in ops for name in op.functions))
+    functions = [*map(_function, ops), *(_inplace_function(op) for op in ops if op.inplace)]
+    return f"__all__ = {_listed(exported, '[]')}\n\n\n" + "\n\n".join(functions)
 
 
 def _table(ops: Sequence[OpSpec], prefix: str) -> str:
-    by_name = {op.name: op for op in ops}
-    definitions = "".join(_definition(op, by_name) for op in ops)
-    kernels = "".join(
-        f"    {(op.name, row.backend, row.layout, row.dtypes, row.impl)!r},\n"
-        for op in ops
-        for row in op.registrations
-    )
-    return f"{prefix}OPS = (\n{definitions})\n\n{prefix}KERNELS = (\n{kernels})\n"
+    rows = [(o.name, r.backend, r.layout, r.dtypes, r.impl) for o in ops for r in o.registrations]
+    definitions, kernels = _listed(map(_definition, ops)), _listed(map(repr, rows))
+    return f"{prefix}OPS = {definitions}\n\n{prefix}KERNELS = {kernels}\n"
 
 
-def _definition(op: OpSpec, ops: dict[str, OpSpec]) -> str:
-    names = forward_names(op, ops[op.forward.name]).items() if op.forward else ()
-    fields = {
-        "name": op.name,
-        "inputs": op.inputs,
-        "outputs": op.outputs,
-        "infer_meta": op.infer_meta,
-        "infer_meta_params": op.infer_meta_params,
-        "dtype_from": op.dtype_from,
-        "kernel_params": op.kernel_params,
-        "forward": op.forward and op.forward.name,
-        "forward_names": any(new != old for new, old in names) and tuple(names),
-        "backward": op.backward,
-        "inplace": op.inplace,
-        "optional": op.optional,
-        "no_need_buffer": op.no_need_buffer,
-        "result_fields": op.result_fields,
-    }
-    lines = [f"{field}={value!r}," for field, value in fields.items() if value]
+def _definition(op: OpSpec) -> str:
+    values = {field: getattr(op, field) for field in _FIELDS}
+    values["forward"] = op.forward and op.forward.name
+    items = [f"{field}={value!r}" for field, value in values.items() if value]
     if op.attributes:
-        items = [
-            f"    _Attribute({a.name!r}, {a.type!r}"
-            + (f", {a.default!r})," if a.has_default else "),")
-            for a in op.attributes
-        ]
-        lines += ["attributes=(", *items, "),"]
-    return "    _OpDef(\n" + "".join(f"        {line}\n" for line in lines) + "    ),\n"
+        items.append(f"attributes={_listed(map(_attribute, op.attributes))}")
+    return f"_OpDef{_listed(items)}"
 
 
-def _function(op: OpSpec, taken: list[str]) -> str:
-    parameters, doc = _parameters(op), op.doc or f"The {op.name} op."
+def _attribute(argument: Argument) -> str:
+    default = f", {argument.default!r}" if argument.has_default else ""
+    return f"_Attribute({argument.name!r}, {argument.type!r}{default})"
+
+
+def _function(op: OpSpec) -> str:
+    parameters, taken, doc = _parameters(op), op.keywords, op.doc or f"The {op.name} op."
     parameters += ["*"] * bool(taken) + [f"{k}: {_KEYWORDS[k]} | None = None" for k in taken]
     if len(op.outputs) > 1:
         doc += f"\n\nReturns the named tuple ({', '.join(op.result_fields or op.outputs)})."
@@ -161,15 +135,17 @@ def _parameters(op: OpSpec) -> list[str]:
     parameters, may_omit = [], True
     for argument in reversed(op.arguments):
         may_omit &= argument.has_default or argument.name in op.optional
-        parameters.append(_parameter(op, argument, may_omit))
+        text = f"{argument.name}: {ARGUMENT_TYPES[argument.type]}"
+        if argument.name in op.optional or (argument.has_default and argument.default is None):
+            text += " | None"
+        parameters.append(f"{text} = {argument.default!r}" if may_omit else text)
     return parameters[::-1]
 
 
-def _parameter(op: OpSpec, argument: Argument, may_omit: bool) -> str:
-    annotation = ARGUMENT_TYPES[argument.type]
-    if argument.name in op.optional or (argument.has_default and argument.default is None):
-        annotation += " | None"
-    return f"{argument.name}: {annotation}" + (f" = {argument.default!r}" if may_omit else "")
+def _listed(items: Iterable[str], brackets: str = "()") -> str:
+    """Each on a line of its own."""
+    lines = textwrap.indent("".join(f"{item},\n" for item in items), "    ")
+    return f"{brackets[0]}\n{lines}{brackets[1]}"
 
 
 def _tuple(names: Sequence[str]) -> str:

@@ -1,10 +1,11 @@
 """Checks a spec as a whole: that names are unique, and that each gradient fits its forward op."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from .errors import suggest
 from .signature import Argument
-from .spec import OpSpec
+from .spec import Forward, OpSpec
 
 # Types between which phi's restatements move freely.
 _KINDS = {"int64_t": "int", "double": "float", "IntArray": "int[]"}
@@ -22,41 +23,32 @@ def link(entries: Iterable[OpSpec]) -> tuple[OpSpec, ...]:
     ops = {op.name: op for op in entries}
     for op in entries:
         if op.forward:
-            if op.forward.name not in ops:
-                hint = suggest(op.forward.name, ops)
-                raise op.error("forward", f"unknown op {op.forward.name!r} in forward; {hint}")
-            _check_gradient(op, ops[op.forward.name])
+            ops[op.name] = _linked_gradient(op, op.forward, ops)
     for op in entries:
         _check_backward(op, ops)
-    return entries
-
-
-def forward_names(op: OpSpec, forward: OpSpec) -> dict[str, str]:
-    """A backward op's name for each argument and output of its forward op -> that op's own."""
-    restated = op.forward if op.forward and op.forward.arguments else forward
-    theirs, ours = ([*(a.name for a in e.arguments), *e.outputs] for e in (forward, restated))
-    return dict(zip(ours, theirs, strict=True))
+    return tuple(ops.values())
 
 
 def _check_backward(op: OpSpec, ops: dict[str, OpSpec]) -> None:
     givers: dict[str, str] = {}
     for name in op.backward:
-        gradient = ops.get(name)
-        if not (gradient and gradient.forward and gradient.forward.name == op.name):
-            own = [n for n, other in ops.items() if other.forward and other.forward.name == op.name]
+        own = [n for n, other in ops.items() if other.forward and other.forward.name == op.name]
+        if name not in own:
             hint = suggest(name, own) if own else f"add `backward_op : {name}`, or drop the key"
             raise op.error("backward", f"backward {name!r} is no backward_op of this op; {hint}")
-        for output in gradient.outputs:
-            source = forward_names(gradient, op)[output.removesuffix("_grad")]
+        for stem in (output.removesuffix("_grad") for output in ops[name].outputs):
+            source = dict(ops[name].forward_names).get(stem, stem)
             if source in givers:
                 both = f"{givers[source]} and {name}"
                 raise op.error("backward", f"{both} both give {source}'s gradient; keep one")
             givers[source] = name
 
 
-def _check_gradient(op: OpSpec, forward: OpSpec) -> None:
-    stated = op.forward if op.forward and op.forward.arguments else forward
-    arguments, outputs = stated.arguments, stated.outputs
+def _linked_gradient(op: OpSpec, stated: Forward, ops: dict[str, OpSpec]) -> OpSpec:
+    if not (forward := ops.get(stated.name)):
+        hint = suggest(stated.name, ops)
+        raise op.error("forward", f"unknown op {stated.name!r} in forward; {hint}")
+    arguments, outputs = stated.arguments or forward.arguments, stated.outputs or forward.outputs
     own = [a.name for a in forward.arguments] + list(forward.outputs)
     restated = [a.name for a in arguments] + list(outputs)
     if (
@@ -87,6 +79,8 @@ def _check_gradient(op: OpSpec, forward: OpSpec) -> None:
     for name in (name for name in op.outputs if name not in known):
         hint = suggest(name, known)
         raise op.error("output", f"{name!r} is the gradient of no input of {forward.name}; {hint}")
+    names = tuple(zip(restated, own, strict=True)) if restated != own else ()
+    return replace(op, forward_names=names, forward_rule=forward.infer_meta)
 
 
 def _types(arguments: Sequence[Argument]) -> list[str]:

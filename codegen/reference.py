@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from .emit import keywords_of
 from .spec import OpSpec
 
 _HEADER = """<!-- Generated from ops.yaml by `python -m codegen`. Do not edit. -->
@@ -13,12 +12,12 @@ _HEADER = """<!-- Generated from ops.yaml by `python -m codegen`. Do not edit. -
 
 
 def emit_reference(ops: Sequence[OpSpec]) -> str:
-    return _HEADER + "".join(_section(op, keywords_of(op, ops)) for op in ops)
+    return _HEADER + "".join(map(_section, ops))
 
 
-def _section(op: OpSpec, keywords: list[str]) -> str:
+def _section(op: OpSpec) -> str:
     parameters = [a.name + (f"={a.default!r}" if a.has_default else "") for a in op.arguments]
-    parameters += ["*"] * bool(keywords) + [f"{keyword}=None" for keyword in keywords]
+    parameters += ["*"] * bool(op.keywords) + [f"{keyword}=None" for keyword in op.keywords]
     backends: dict[tuple[str, ...], list[str]] = {}
     for row in op.registrations:
         backends.setdefault(row.dtypes, []).append(row.backend)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from .document import BadNode, Fields, Items, Node, Text, parse_document
 from .errors import SpecError, suggest
+from .keywords import keywords
 from .signature import Argument, identifier, parse_args, parse_forward, parse_inplace, parse_output
 
 _ENTRY_KEYS = (
@@ -59,6 +60,9 @@ class OpSpec:
     optional: tuple[str, ...]
     no_need_buffer: tuple[str, ...]
     result_fields: tuple[str, ...]
+    # `link` fills these in for a backward op. The names are left empty if it renames nothing.
+    forward_names: tuple[tuple[str, str], ...] = ()
+    forward_rule: str | None = None
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -71,6 +75,11 @@ class OpSpec:
     @property
     def functions(self) -> tuple[str, ...]:
         return (self.name, f"{self.name}_") if self.inplace else (self.name,)
+
+    @property
+    def keywords(self) -> list[str]:
+        names = [argument.name for argument in self.arguments]
+        return keywords(names, self.outputs, self.infer_meta, self.forward_rule)
 
     def error(self, where: str | int, message: str) -> SpecError:
         """`where` is a key or a line."""
