@@ -15,6 +15,7 @@ from minphi.bench.expressions import ArrayFunction, PeerArray, PeerArrays, param
 from minphi.bench.workloads import HostArray, Workload, scatter, strided_view
 from minphi.core.backend import Memory
 from minphi.core.devices import get_backend
+from minphi.core.dtypes import FLOAT32
 from minphi.core.factory import KernelFactory
 from minphi.core.meta import HOST, Shape, TensorMeta
 from minphi.eager.tensor import Tensor, to_tensor
@@ -257,7 +258,7 @@ class NumPy(Peer):
         super().__init__(device)
 
     def sum_to(self, array: PeerArray, shape: Shape) -> PeerArray:
-        return sum_to(array, shape, dtype=np.float32).astype(array.dtype, copy=False)
+        return sum_to(array, shape, FLOAT32).astype(array.dtype, copy=False)
 
     def function(self, w: Workload) -> ArrayFunction | None:
         def select(x: HostArray) -> PeerArrays:

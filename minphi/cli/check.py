@@ -2,7 +2,6 @@
 
 import textwrap
 from argparse import Namespace
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import to_tensor
 from minphi.testing.cases import NeedsExampleError, random_array
 from minphi.testing.check import check_op
+from minphi.testing.harness import Values
 
 _COPY_SIZES = (1, 1000, (1 << 20) + 3)
 
@@ -51,7 +51,7 @@ def run(options: Namespace) -> int:
     return int(not all(passed))
 
 
-def _check(op: str, backend: str | None, args: list[object], attrs: dict[str, Any]) -> bool:
+def _check(op: str, backend: str | None, args: list[object], attrs: Values) -> bool:
     try:
         records = check_op(op, *args, backend=backend, **attrs)
     except AssertionError as error:

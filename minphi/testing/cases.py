@@ -1,21 +1,19 @@
 """The inputs that `check_op` tries: an example, and the awkward forms of it."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from minphi.core.attributes import REQUIRED
 from minphi.core.dtypes import FLOAT32, FLOAT64, FLOATS, DType
 from minphi.core.op import Op
 from minphi.infermeta import is_elementwise
-from minphi.testing.harness import Values, call_of
+from minphi.testing.harness import Arrays, HostArray, Values, call_of
 
 EXAMPLE = "the example"
 _EMPTY = "empty input"
 SHAPE = (3, 4, 5)
-_ATTRIBUTES: dict[str, Any] = {
+_ATTRIBUTES: dict[str, object] = {
     **dict.fromkeys(("int", "int64_t"), 2),
     **dict.fromkeys(("float", "double", "Scalar"), 0.75),
     **dict.fromkeys(("int[]", "IntArray"), (0,)),
@@ -28,7 +26,7 @@ class NeedsExampleError(ValueError):
     """No example was given, and none could be made up."""
 
 
-def random_array(shape: tuple[int, ...], seed: int) -> NDArray[Any]:
+def random_array(shape: tuple[int, ...], seed: int) -> HostArray:
     """Mostly positive, and away from 0, to suit most functions."""
     random = np.random.default_rng(seed)
     return np.asarray(random.uniform(0.5, 2, shape) * random.choice([1, 1, 1, -1], shape))
@@ -41,8 +39,12 @@ def made_up_attributes(op: Op) -> Values:
     }
 
 
+def made_up_inputs(op: Op) -> Values:
+    return {name: random_array(SHAPE, seed) for seed, name in enumerate(op.inputs)}
+
+
 def made_up_example(op: Op) -> Values:
-    values: Values = {name: random_array(SHAPE, seed) for seed, name in enumerate(op.inputs)}
+    values = made_up_inputs(op)
     try:
         attributes = made_up_attributes(op)
         values |= zip(attributes, op.check_attributes(tuple(attributes.values())), strict=True)
@@ -71,7 +73,7 @@ def shape_cases(op: Op, example: Values) -> dict[str, Values]:
     return cases
 
 
-def _reshaped(op: Op, arrays: Values) -> Iterator[tuple[str, Values]]:
+def _reshaped(op: Op, arrays: Arrays) -> Iterator[tuple[str, Arrays]]:
     full = max((array.shape for array in arrays.values()), key=np.prod)
     if is_elementwise(op):
         alike = [name for name in op.infer_meta_params if name in arrays]
@@ -93,23 +95,19 @@ def _reshaped(op: Op, arrays: Values) -> Iterator[tuple[str, Values]]:
             yield f"{name} broadcast over the first axis", stacked | {name: array[0]}
             yield f"{name} broadcast over the last axis", stacked | {name: array[..., :1]}
         column, columns = list(stacked.items())[1]
-        yield (
-            "input broadcast both ways",
-            {n: a[:1] for n, a in stacked.items()} | {column: columns[..., :1]},
-        )
+        rows = {name: array[:1] for name, array in stacked.items()}
+        yield "input broadcast both ways", rows | {column: columns[..., :1]}
     if shape != full:
         yield "larger input", whole
     if len(shape) < 4:
-        yield (
-            "rank-4 input",
-            {n: _grown(a, (2, 3, 2, 2)[: 4 - a.ndim] + a.shape) for n, a in whole.items()},
-        )
+        leading = (2, 3, 2, 2)[: 4 - len(shape)]
+        yield "rank-4 input", {name: _grown(a, leading + shape) for name, a in whole.items()}
     yield _EMPTY, {name: array[:0] for name, array in whole.items() if array.ndim}
     if len(alike) == len(arrays):
         yield "0-d input", {name: np.asarray(array.flat[0]) for name, array in whole.items()}
 
 
-def _grown(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+def _grown(array: HostArray, shape: tuple[int, ...]) -> HostArray:
     """Broadcast to `shape`, but with floats shrunk a little, so that the copies differ."""
     grown = np.broadcast_to(array, shape).copy()
     if array.dtype in FLOATS and array.shape != shape:
@@ -117,28 +115,27 @@ def _grown(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     return grown
 
 
-def _spaced(array: NDArray[Any]) -> NDArray[Any]:
-    view = np.zeros([2 * size for size in reversed(array.shape)], array.dtype).T
-    every_other: Any = (..., *[slice(None, None, 2)] * array.ndim)
-    spaced: NDArray[Any] = view[every_other]
+def _spaced(array: HostArray) -> HostArray:
+    doubled = np.zeros([2 * size for size in array.shape], array.dtype, order="F")
+    spaced = doubled[(slice(None, None, 2),) * array.ndim] if array.ndim else doubled
     spaced[...] = array
     return spaced
 
 
-def _reversed(array: NDArray[Any]) -> NDArray[Any]:
+def _reversed(array: HostArray) -> HostArray:
     return np.flip(np.flip(array).copy()) if array.ndim else array
 
 
-def _repeated(array: NDArray[Any]) -> NDArray[Any]:
+def _repeated(array: HostArray) -> HostArray:
     return np.broadcast_to(array[:1], array.shape) if array.ndim > 1 else array
 
 
-def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
+def _channels_last(array: HostArray) -> HostArray:
     return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1) if array.ndim == 4 else array
 
 
 # The forms in memory that only a STRIDED kernel sees.
-ARRANGEMENTS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
+ARRANGEMENTS: dict[str, Callable[[HostArray], HostArray]] = {
     "strided input": _spaced,
     "input with negative strides": _reversed,
     "input with stride 0": _repeated,
@@ -146,13 +143,13 @@ ARRANGEMENTS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 }
 
 
-def arrays_of(op: Op, values: Values) -> Values:
+def arrays_of(op: Op, values: Values) -> Arrays:
     return {name: values[name] for name in op.inputs if isinstance(values[name], np.ndarray)}
 
 
 def with_dtype(op: Op, values: Values, dtype: DType) -> Values:
     """The values for a kernel of `dtype`, C-contiguous. A tensor of indices keeps its own."""
-    promoted, changes = call_of(op, values).promoted, dict[str, Any]()
+    promoted, changes = call_of(op, values).promoted, dict[str, object]()
     for name in op.inputs:
         value = values[name]
         if isinstance(value, np.ndarray):
@@ -163,7 +160,7 @@ def with_dtype(op: Op, values: Values, dtype: DType) -> Values:
     return values | changes
 
 
-def _converted(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+def _converted(array: HostArray, dtype: DType) -> HostArray:
     if dtype not in FLOATS and array.dtype in FLOATS and array.size:
         wide = np.nan_to_num(array.astype(FLOAT64), posinf=1, neginf=-1)
         array = np.round(wide * (_LARGEST_INTEGER / (np.abs(wide).max() or 1))).astype(np.int64)

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from minphi.core.backend import Buffer
 from minphi.core.devices import get_backend
 from minphi.core.dtypes import DTYPES, FLOATS
-from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel
 from minphi.core.meta import HOST, TensorMeta
 from minphi.core.op import Op
@@ -18,8 +17,10 @@ from minphi.dispatch.bind import BoundCall, bare
 from minphi.dispatch.libraries import metas_of
 from minphi.dispatch.prepare import CheckedCall, check_call, plan_call
 
+HostArray: TypeAlias = NDArray[Any]
 Values: TypeAlias = dict[str, Any]  # argument name -> NumPy array, number, None or attribute
-Results: TypeAlias = list[NDArray[Any] | None]
+Arrays: TypeAlias = dict[str, HostArray]  # by name; an absent tensor is left out
+Wanted: TypeAlias = tuple[bool, ...] | None
 
 _GUARD_BYTES = 64
 _POISONS = (0xFF, 0x55)  # no result can equal both
@@ -31,25 +32,21 @@ class Fault(Exception):
 
 def call_of(op: Op, values: Values, device: str = HOST) -> CheckedCall:
     def placed(meta: TensorMeta) -> TensorMeta:
-        strides = tuple(map(abs, meta.strides))  # a device's tensor starts where its memory does
-        return (
-            meta
-            if meta.is_number or device == HOST
-            else meta._replace(device=device, strides=strides)
-        )
+        if meta.is_number or device == HOST:
+            return meta
+        # A device's tensor starts where its memory does.
+        return meta._replace(device=device, strides=tuple(map(abs, meta.strides)))
 
     metas = metas_of(Call(op, tuple(values[name] for name in op.inputs)))
     attributes = tuple(values[attribute.name] for attribute in op.attributes)
     return check_call(op, tuple(meta and placed(meta) for meta in metas), attributes)
 
 
-def run_kernel(kernel: Kernel, values: Values, wanted: tuple[bool, ...] | None = None) -> Results:
+def run_kernel(op: Op, kernel: Kernel, values: Values, wanted: Wanted = None) -> Arrays:
     """The kernel gets its inputs with no copy between, so that a write to one of them shows."""
-    op = KernelFactory.op(kernel.op)
     call = call_of(op, values, kernel.key.backend.lower())
-    call = replace(
-        call, dtype=DTYPES[kernel.key.dtype], selection=replace(call.selection, kernel=kernel)
-    )
+    selection = replace(call.selection, kernel=kernel)
+    call = replace(call, dtype=DTYPES[kernel.key.dtype], selection=selection)
     try:
         plan = bare(plan_call(call, Options(wanted)))
     except ImportError as error:
@@ -60,10 +57,8 @@ def run_kernel(kernel: Kernel, values: Values, wanted: tuple[bool, ...] | None =
         inputs = {n: _Watched(m, poison, values[n]) for n, m in pairs if m and not m.is_number}
         pairs = zip(op.outputs, plan.kernel_outputs, strict=True)
         outputs = {name: _Watched(meta, poison) for name, meta in pairs if meta}
-        watched = inputs | outputs
-        buffers = [
-            watched[n].buffer if n in watched else values.get(n) for n in op.inputs + op.outputs
-        ]
+        arguments = values | {name: tensor.buffer for name, tensor in (inputs | outputs).items()}
+        buffers = [arguments.get(name) for name in op.inputs + op.outputs]
         try:
             BoundCall(plan).on_buffers()(buffers, plan.attributes)
             get_backend(plan.device).synchronize()
@@ -75,10 +70,10 @@ def run_kernel(kernel: Kernel, values: Values, wanted: tuple[bool, ...] | None =
         runs.append({name: tensor.result(name) for name, tensor in outputs.items()})
     for name in runs[0]:
         _check_written(name, *(run[name] for run in runs))
-    return [runs[0].get(name) for name in op.outputs]
+    return runs[0]
 
 
-def _check_written(name: str, first: NDArray[Any], second: NDArray[Any]) -> None:
+def _check_written(name: str, first: HostArray, second: HostArray) -> None:
     left = _is_all(first, _POISONS[0]) & _is_all(second, _POISONS[1])
     if left.any():
         raise Fault(
@@ -91,7 +86,7 @@ def _check_written(name: str, first: NDArray[Any], second: NDArray[Any]) -> None
         raise Fault(f"gives a different {name} each time: it reads memory that is still unwritten")
 
 
-def _is_all(array: NDArray[Any], byte: int) -> NDArray[np.bool_]:
+def _is_all(array: HostArray, byte: int) -> NDArray[np.bool_]:
     return np.asarray(array.view(f"u{array.itemsize}") == int.from_bytes([byte] * array.itemsize))
 
 
@@ -118,12 +113,12 @@ class _Watched:
         self._backend.copy_to_host(content, self._backend.address(self.buffer))
         return content
 
-    def result(self, name: str) -> NDArray[Any]:
+    def result(self, name: str) -> HostArray:
         content = self.read()
         if not np.array_equal(content[-_GUARD_BYTES:], self.initial[-_GUARD_BYTES:]):
             raise Fault(f"writes past the end of {name}")
         return self._view(content)
 
-    def _view(self, content: NDArray[np.uint8]) -> NDArray[Any]:
+    def _view(self, content: NDArray[np.uint8]) -> HostArray:
         meta = self._meta
         return np.ndarray(meta.shape, meta.dtype, content, -self._low, meta.byte_strides())

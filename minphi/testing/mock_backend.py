@@ -1,7 +1,6 @@
 """A device with no kernels, for testing fallback without a GPU."""
 
 import ctypes
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 from minphi.backends.cpu import address_of, array_over
 from minphi.core.backend import Backend, Memory
 from minphi.core.meta import TensorMeta
+from minphi.testing.harness import HostArray
 
 
 class MockBackend(Backend):
@@ -30,5 +30,5 @@ class MockBackend(Backend):
         self.downloads += 1
         ctypes.memmove(address_of(target), pointer, target.nbytes)
 
-    def expose(self, buffer: Memory, meta: TensorMeta) -> NDArray[Any]:
+    def expose(self, buffer: Memory, meta: TensorMeta) -> HostArray:
         return array_over(buffer, meta)

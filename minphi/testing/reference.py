@@ -2,20 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from minphi.core.dtypes import DTYPES, FLOAT64, FLOATS, DType
-from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel, PlannedKernel
 from minphi.core.keys import Layout
 from minphi.core.meta import Shape
 from minphi.core.op import Op
 from minphi.infermeta import is_elementwise
 from minphi.testing.cases import arrays_of, with_dtype
-from minphi.testing.harness import Fault, Results, Values, call_of, run_kernel
+from minphi.testing.harness import Arrays, Fault, HostArray, Values, call_of, run_kernel
 
 # Relative to an element's size plus the mean size of its tensor's elements.
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-5, "float64": 1e-10}
@@ -29,63 +26,59 @@ class ReferenceFailed(Exception):
 class Reference:
     name: str
     dtype: DType  # in which it computes
-    compute: Callable[[Values], Results]
-    kernel: Kernel | None = None
+    compute: Callable[[Values], Arrays]
 
 
-def function_reference(op: Op, function: Callable[[Values], Any]) -> Reference:
-    def compute(values: Values) -> Results:
+def function_reference(op: Op, function: Callable[[Values], object]) -> Reference:
+    def compute(values: Values) -> Arrays:
         arrays = arrays_of(op, values).items()
         wide = {name: a.astype(FLOAT64 if a.dtype in FLOATS else a.dtype) for name, a in arrays}
         try:
-            results = function(values | wide)
+            result = function(values | wide)
         except Exception as error:
             raise ReferenceFailed(
                 f"the reference raises {type(error).__name__}: {error}"
             ) from error
-        results = (
-            results if isinstance(results, tuple | list) and len(op.outputs) > 1 else [results]
-        )
-        if all(result is None for result in results):
+        results = result if isinstance(result, tuple | list) and len(op.outputs) > 1 else [result]
+        if all(one is None for one in results):
             raise ReferenceFailed("the reference returns None; make it return the op's result")
-        return [None if result is None else np.asarray(result) for result in results]
+        pairs = zip(op.outputs, results, strict=False)
+        return {name: np.asarray(one) for name, one in pairs if one is not None}
 
     return Reference("the reference", FLOAT64, compute)
 
 
-def kernel_reference(checked: Kernel) -> Reference:
+def reference_kernel(op: Op, checked: Kernel) -> Kernel:
     """The CPU float64 kernel, the built-in one if it was overridden. Else the nearest to that."""
-    op = KernelFactory.op(checked.op)
-    candidates = [k for k in op.kernels if k.key.backend == "CPU"][::-1]
-    candidates = [k for k in candidates if k.key.layout != Layout.NHWC]
-    # float64 cannot hold every int64, so a built-in integer kernel comes first.
-    exact = [
-        k for k in candidates if k is not checked and k.key.dtype == checked.key.dtype == "int64"
-    ]
-    kernel = min(
-        (k for k in candidates if k.key.dtype in ("float64", checked.key.dtype)),
-        key=lambda k: (not (k in exact and is_ours(k)), k.key.dtype != "float64", not is_ours(k)),
-        default=checked,
-    )
+
+    def distance(kernel: Kernel) -> tuple[bool, bool, bool]:
+        # float64 cannot hold every int64, so a built-in integer kernel comes first.
+        is_exact = kernel is not checked and kernel.key.dtype == "int64" and is_ours(kernel)
+        return not is_exact, kernel.key.dtype != "float64", not is_ours(kernel)
+
+    on_host = [k for k in op.kernels if k.key.backend == "CPU" and k.key.layout != Layout.NHWC]
+    candidates = [k for k in on_host if k.key.dtype in ("float64", checked.key.dtype)]
+    return min(reversed(candidates), key=distance, default=checked)
+
+
+def kernel_reference(op: Op, checked: Kernel) -> Reference:
+    kernel = reference_kernel(op, checked)
     name, dtype = f"{kernel.key} at {kernel.source}", DTYPES[kernel.key.dtype]
 
-    def compute(values: Values) -> Results:
+    def compute(values: Values) -> Arrays:
         values = with_dtype(op, values, dtype)
-        shapes = [result and result[0] for result in call_of(op, values).results]
+        inferred = zip(op.outputs, call_of(op, values).results, strict=True)
+        shapes = {output: result[0] for output, result in inferred if result}
         try:
-            results = run_kernel(kernel, _broadcast(op, values, dtype))
+            results = run_kernel(op, kernel, _broadcast(op, values, dtype))
         except Fault as fault:
             if kernel is checked:
                 raise
             raise ReferenceFailed(f"the reference, {name}, {fault}") from fault
-        pairs = zip(results, shapes, strict=True)
-        return [
-            None if r is None or shape is None else np.asarray(sum_to(r, shape, dtype=FLOAT64))
-            for r, shape in pairs
-        ]
+        return {n: np.asarray(sum_to(results[n], shapes[n], FLOAT64)) for n in shapes}
 
     itself = "its own result on contiguous input of full size"
-    return Reference(itself if kernel is checked else name, dtype, compute, kernel)
+    return Reference(itself if kernel is checked else name, dtype, compute)
 
 
 def is_ours(kernel: Kernel) -> bool:
@@ -101,20 +94,20 @@ def _broadcast(op: Op, values: Values, dtype: DType) -> Values:
     return values | {name: np.full(full, values[name], dtype) for name in names}
 
 
-def sum_to(array: Any, shape: Shape, **options: Any) -> Any:
-    """Undoes broadcasting, for NumPy, torch and JAX arrays alike."""
+def sum_to(array: HostArray, shape: Shape, dtype: DType | None = None) -> HostArray:
+    """Undoes broadcasting, for NumPy and JAX arrays alike."""
     padded = (1,) * (array.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != array.shape[axis])
-    return (array.sum(axes, **options) if axes else array).reshape(shape)
+    return (array.sum(axes, dtype=dtype) if axes else array).reshape(shape)
 
 
-def mean_size(array: NDArray[Any]) -> float:
+def mean_size(array: HostArray) -> float:
     sizes = np.abs(array.astype(FLOAT64))
     return float(np.mean(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 0.0
 
 
 def compare(
-    name: str, got: NDArray[Any], want: NDArray[Any], dtype: DType, scale: float, reference: str
+    name: str, got: HostArray, want: HostArray, dtype: DType, scale: float, reference: str
 ) -> None:
     """`scale` is a size below which errors do not shrink, as where terms cancel."""
     if got.shape != want.shape:
@@ -127,9 +120,8 @@ def compare(
         is_near = np.isfinite(exact) & (np.abs(wide - exact) <= bound)
         agrees = is_near | (wide == rounded) | (np.isnan(wide) & np.isnan(exact))
     elif want.dtype in FLOATS:  # an integer kernel may round either way, and wraps
-        agrees = (np.abs(wide - exact) < np.maximum(1, 2.0**-50 * np.abs(exact))) | ~(
-            np.abs(exact) < 2.0**63
-        )
+        agrees = np.abs(wide - exact) < np.maximum(1, 2.0**-50 * np.abs(exact))
+        agrees |= ~(np.abs(exact) < 2.0**63)
         agrees |= got == exact.astype(np.int64).astype(got.dtype)
     else:
         agrees = got == want.astype(got.dtype)
