@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from minphi.core.op import Op
 from minphi.dispatch.libraries import plain_operand
 from minphi.eager.by_name import bind_arguments, op_named
 from minphi.eager.tensor import Tensor
+from minphi.extension.portable import OpFunction
 from minphi.infermeta import is_elementwise
 from minphi.testing import cases
 from minphi.testing.gradients import backward_values, check_by_differences, forward_values
@@ -33,7 +35,7 @@ Cases = dict[str, Values]
 
 
 def check_op(
-    name: str,
+    name: str | Callable[..., object],
     /,
     *example_args: object,
     reference: Callable[..., object] | None = None,
@@ -45,8 +47,10 @@ def check_op(
     `reference` computes the op from NumPy arrays; by default, the CPU float64 kernel does.
     With no example, one is made up. Returns the kernels that passed.
     """
-    name = getattr(name, "__name__", name)  # the op's function will do
-    op = op_named(name)[0]
+    # The op's function will do, and may stand for another definition than the name now does.
+    own = name.op if isinstance(name, OpFunction) else None
+    op = own or op_named(cast(str, getattr(name, "__name__", name)))[0]
+    op.check_callable()
     if attrs and not example_args and not attrs.keys() & {*op.inputs}:
         example_args = tuple(cases.made_up_inputs(op).values())
     example = _example(op, example_args, attrs) if example_args or attrs else None
