@@ -93,7 +93,7 @@ def _is_all(array: HostArray, byte: int) -> NDArray[np.bool_]:
 class _Watched:
     """A tensor in memory of its own, with poison in its gaps and past its end."""
 
-    def __init__(self, meta: TensorMeta, poison: int, value: Any = None) -> None:
+    def __init__(self, meta: TensorMeta, poison: int, value: HostArray | None = None) -> None:
         self._meta, self._backend = meta, get_backend(meta.device)
         self._low, high = meta.byte_span()
         self.initial = np.full(high - self._low + _GUARD_BYTES, poison, np.uint8)
