@@ -12,7 +12,7 @@ from minphi.core.kernel import kernels_of
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.listing import list_kernels
 from minphi.dispatch.fallback import fallback
-from minphi.dispatch.libraries import ANY_PRODUCER, ANYTHING_ELSE, declare_libraries
+from minphi.dispatch.libraries import ANY_PRODUCER, LIBRARY_PATHS
 from minphi.eager.by_name import call
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Tensor, to_tensor
@@ -62,16 +62,11 @@ __all__ += api.__all__
 
 declare_backend("CPU", "minphi.backends.cpu:CpuBackend")
 declare_backend("GPU", "minphi.backends.cuda.install:open_gpu")
-declare_libraries(
-    {
-        ("numpy", "ndarray"): "minphi.dispatch.host_arrays:BUFFERS",
-        ("minphi", "Tensor"): "minphi.eager.tensor:TENSORS",
-        ("minphi", "Traced"): "minphi.eager.traced:TRACED",
-        ("torch", "Tensor"): "minphi.interop.torch.library:TORCH",
-        ("cupy", "ndarray"): "minphi.interop.cupy:CUPY",
-        ("dask", "Array"): "minphi.interop.dask.library:DASK",
-        ANY_PRODUCER: "minphi.interop.producers:PRODUCERS",
-        ANYTHING_ELSE: "minphi.dispatch.host_arrays:BUFFERS",
-    }
-)
+LIBRARY_PATHS["numpy", "ndarray"] = "minphi.dispatch.host_arrays:BUFFERS"
+LIBRARY_PATHS["minphi", "Tensor"] = "minphi.eager.tensor:TENSORS"
+LIBRARY_PATHS["minphi", "Traced"] = "minphi.eager.traced:TRACED"
+LIBRARY_PATHS["torch", "Tensor"] = "minphi.interop.torch.library:TORCH"
+LIBRARY_PATHS["cupy", "ndarray"] = "minphi.interop.cupy:CUPY"
+LIBRARY_PATHS["dask", "Array"] = "minphi.interop.dask.library:DASK"
+LIBRARY_PATHS[ANY_PRODUCER] = "minphi.interop.producers:PRODUCERS"
 KernelFactory.define(op_table.OPS, kernels_of(op_table.KERNELS), whole_files=False)

@@ -2,19 +2,21 @@
 
 import itertools
 import weakref
+from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, TypeAlias
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from minphi.core.attributes import Attribute, Attributes
 from minphi.core.cache import Cache
 from minphi.core.kernel import Kernel, PlannedKernel, newest
 from minphi.core.keys import KernelKey
-from minphi.core.results import result_type
 from minphi.core.selection import Selection
 
 # An op takes and returns its caller's kind of array, which no annotation can follow.
 Array: TypeAlias = Any
+Arrays: TypeAlias = tuple[Array, ...]
 # A call that is bound to one signature: from its operands and attributes to its results.
 Run: TypeAlias = Callable[[Sequence[Array], Attributes], Array]
 
@@ -74,8 +76,12 @@ class Op:
     def __post_init__(self) -> None:
         self.arguments = self.inputs + tuple(attribute.name for attribute in self.attributes)
         self.kernel_arguments = self.arguments if self.kernel_params is None else self.kernel_params
+        self.inputs_read = {*self.inputs} & {*self.kernel_arguments} - {*self.no_need_buffer}
         self.has_float_attributes = any(attribute.is_float for attribute in self.attributes)
         is_several = len(self.outputs) > 1
+        outs = [f"out[{i}]" for i in range(len(self.outputs))] if is_several else ["out"]
+        self.operand_names = (*self.inputs, *outs)
+        self.labels = tuple(f"{self.name}: {name}" for name in self.operand_names)  # for errors
         self.result_type = result_type(self.result_fields or self.outputs) if is_several else None
         self.origin = BUILT_IN
         # Oldest first, overridden ones included. Replaced whole, so readers need no lock.
@@ -154,8 +160,21 @@ class Op:
         """What a call returns."""
         return tuple.__new__(self.result_type, outputs) if self.result_type else outputs[0]
 
-    def outputs_of(self, result: Array) -> tuple[Array, ...]:
+    def outputs_of(self, result: Array) -> Arrays:
         return result if self.result_type else (result,)
+
+
+@lru_cache(maxsize=1024)
+def result_type(names: tuple[str, ...]) -> type[Arrays]:
+    """The named tuple for several outputs. It cannot be imported, so a pickle holds its fields."""
+    kind = cast(Any, namedtuple)("Result", names, rename=True)
+    kind.__reduce__ = lambda self: (restore_result, (names, tuple(self)))
+    return cast(type[Arrays], kind)
+
+
+def restore_result(names: tuple[str, ...], values: Arrays) -> Arrays:
+    """Stored pickles name this function."""
+    return tuple.__new__(result_type(names), values)
 
 
 def link(family: Iterable[Op]) -> None:

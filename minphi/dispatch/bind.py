@@ -16,6 +16,8 @@ from minphi.dispatch.plain import bind_plain
 from minphi.dispatch.prepare import Plan
 from minphi.dispatch.transforms import converter, copier
 
+Libraries = Sequence[ArrayLibrary]
+
 
 class BoundCall:
     """A planned kernel with nothing to convert is launched by addresses; the rest take buffers."""
@@ -32,29 +34,25 @@ class BoundCall:
         else:
             self._launch = bind_plain(code, plan)
 
-    def on(
-        self, libraries: Sequence[ArrayLibrary], home: ArrayLibrary, targets: Mapping[int, int]
-    ) -> Run:
+    def on(self, libraries: Libraries, home: ArrayLibrary, targets: Mapping[int, int]) -> Run:
         """A function of operands from `libraries`, whose results `home` allocates.
 
-        `targets` gives, for some outputs, the position of the operand to write instead.
+        `targets` gives, for some outputs, the position of the operand to write instead. It is
+        written out as source, because loops over the operands would add a third to a small call.
         """
         plan, launch = self.plan, self._launch
-        by_address = isinstance(launch, Launch)
-        helpers: list[object] = []
-
-        def helper(function: object) -> str:
-            helpers.append(function)
-            return f"f{len(helpers) - 1}"
+        helpers: list[object] = []  # which the source calls f0, f1 and so on
 
         def argument(variable: str, meta: TensorMeta | None, library: ArrayLibrary) -> str:
             if meta is None:
                 return "None"
-            if by_address:
+            if isinstance(launch, Launch):
                 return library.address(meta).format(variable)
-            return f"{helper(library.buffer_reader(meta))}({variable})"
+            helpers.append(library.buffer_reader(meta))
+            return f"f{len(helpers) - 1}({variable})"
 
-        arguments, allocations, results = [], [], []
+        lines = ["".join([f"x{i}, " for i in range(len(libraries))]) + "= operands"]
+        arguments, results = [], []
         for i, (name, meta) in enumerate(zip(plan.op.inputs, plan.inputs, strict=True)):
             arguments.append(argument(f"x{i}", None if name in plan.unread else meta, libraries[i]))
         for i, meta in enumerate(plan.outputs):
@@ -62,14 +60,16 @@ class BoundCall:
             if i in targets:
                 result, library = f"x{targets[i]}", libraries[targets[i]]
             elif meta:
-                allocations.append((result, helper(home.allocator(meta)), i))
+                lines.append(f"try: y{i} = f{len(helpers)}()")
+                lines.append(f"except RuntimeError: y{i} = home.allocate(plan.outputs[{i}])")
+                helpers.append(home.allocator(meta))
             arguments.append(argument(result, meta, library))
             results.append(result)
-        source = len(libraries), len(helpers), by_address, tuple(allocations), tuple(arguments)
-        run: Run = _template(*source, tuple(results))(
-            launch.run if isinstance(launch, Launch) else launch, plan, home, *helpers
-        )
-        return run
+        call = "launch({})" if isinstance(launch, Launch) else "launch(({}), attributes)"
+        returned = "tuple.__new__(plan.op.result_type, ({}))" if len(results) > 1 else "{}"
+        lines += call.format(", ".join(arguments)), "return " + returned.format(", ".join(results))
+        function = launch.run if isinstance(launch, Launch) else launch
+        return _compiled("\n        ".join(lines), len(helpers))(function, plan, home, *helpers)
 
     def on_buffers(self) -> Run:
         """A function of a buffer for each input, then each output, as a program holds them."""
@@ -84,39 +84,14 @@ class BoundCall:
         if not isinstance(launch, Launch):
             return partial(launch, buffers, plan.attributes)
         pairs = zip(buffers, plan.inputs + plan.outputs, strict=True)
-        return partial(
-            launch.run,
-            *[None if b is None or m is None else BUFFERS.address_reader(m)(b) for b, m in pairs],
-        )
+        addresses = [None if b is None else m and BUFFERS.address_reader(m)(b) for b, m in pairs]
+        return partial(launch.run, *addresses)
 
 
 @lru_cache(maxsize=1024)
-def _template(
-    operands: int,
-    helpers: int,
-    by_address: bool,
-    allocations: tuple[tuple[str, str, int], ...],
-    arguments: tuple[str, ...],
-    results: tuple[str, ...],
-) -> Callable[..., Run]:
-    """Written out as source, because loops over the operands would add a third to a small call."""
-    lines = ["".join(f"x{i}, " for i in range(operands)) + "= operands"]
-    for result, allocate, output in allocations:
-        lines += [
-            f"try: {result} = {allocate}()",
-            "except RuntimeError as error:",
-            f"    raise home.allocation_error(plan.outputs[{output}], error) from None",
-        ]
-    listed = ", ".join(arguments)
-    lines.append(f"launch({listed})" if by_address else f"launch(({listed}), attributes)")
-    several = f"tuple.__new__(plan.op.result_type, ({', '.join(results)}))"
-    lines.append(f"return {several if len(results) > 1 else results[0]}")
-    return evaluate(
-        f"def function(launch, plan, home, {', '.join(f'f{i}' for i in range(helpers))}):\n"
-        "    def run(operands, attributes):\n"
-        + "".join(f"        {line}\n" for line in lines)
-        + "    return run"
-    )
+def _compiled(body: str, helpers: int) -> Callable[..., Run]:
+    header = f"def function(launch, plan, home, {', '.join(f'f{i}' for i in range(helpers))}):"
+    return evaluate(f"{header}\n    def run(operands, attributes):\n        {body}\n    return run")
 
 
 def _signature(plan: Plan) -> Signature:
@@ -135,18 +110,12 @@ def bare(plan: Plan) -> Plan:
 
 def _with_conversions(plan: Plan) -> Run:
     kernel, count = BoundCall(bare(plan)).on_buffers(), len(plan.inputs)
-    before = [
-        (i, converter(given, handed))
-        for i, (given, handed) in enumerate(zip(plan.inputs, plan.kernel_inputs, strict=True))
-        if given and handed and given != handed
-    ]
-    after = [
-        (i, BUFFERS.allocator(written), copier(written, result))
-        for i, (written, result) in enumerate(
-            zip(plan.kernel_outputs, plan.outputs, strict=True), count
-        )
-        if written and result and (written != result or plan.is_buffered)
-    ]
+    inputs = enumerate(zip(plan.inputs, plan.kernel_inputs, strict=True))
+    before = [(i, converter(old, new)) for i, (old, new) in inputs if old and new and old != new]
+    after = []
+    for i, (old, new) in enumerate(zip(plan.kernel_outputs, plan.outputs, strict=True), count):
+        if old and new and (old != new or plan.is_buffered):
+            after.append((i, BUFFERS.allocator(old), copier(old, new)))
 
     def run(buffers: Sequence[Buffer], attributes: Attributes) -> None:
         handed = list(buffers)

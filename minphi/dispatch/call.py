@@ -8,34 +8,22 @@ import numpy as np
 from minphi.core.attributes import Attributes
 from minphi.core.devices import backend_name
 from minphi.core.meta import BY_VALUE, HOST
-from minphi.core.op import Array, Op, Run
+from minphi.core.op import Arrays, Array, Op, Run
 from minphi.dispatch.arguments import DEFAULT, Call, Options
 from minphi.dispatch.bind import BoundCall
 from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.inplace import bind_writing, check_targets
 from minphi.dispatch.instruments import instrumented, profiler
-from minphi.dispatch.libraries import (
-    KEYS,
-    ArrayLibrary,
-    deciding_library,
-    library_for,
-    library_of,
-    metas_of,
-)
+from minphi.dispatch.libraries import KEYS, ArrayLibrary, deciding_library, library_of, metas_of
 from minphi.dispatch.prepare import prepare
 from minphi.dispatch.streams import StreamScope, on_stream_of
 from minphi.infermeta import traits
 
 
-def dispatch(
-    op: Op, operands: tuple[Array, ...], attributes: Attributes = (), options: Options | None = None
-) -> Array:
+def dispatch(op: Op, operands: Arrays, attributes: Attributes, options: Options | None) -> Array:
     """The attributes must have been checked, or k=2.0 would find the call bound for k=2."""
-    key: list[object] = [
-        _attribute_key(op, attributes) if op.has_float_attributes else attributes,
-        options,
-        profiler.observer,
-    ]
+    fixed = _attribute_key(op, attributes) if op.has_float_attributes else attributes
+    key: list[object] = [fixed, options, profiler.observer]
     try:
         for operand in operands:
             key.append(KEYS[type(operand)](operand))
@@ -61,23 +49,19 @@ def dispatch(
 
 def _attribute_key(op: Op, values: Attributes) -> Hashable:
     """A float counts only if a shape rule reads it, and then by its text, so 0.0 is not -0.0."""
-    read = traits(op).read
-    return tuple(
-        [
-            (repr(value) if attribute.name in read else None) if attribute.is_float else value
-            for attribute, value in zip(op.attributes, values, strict=True)
-        ]
-    )
+    read, key = traits(op).read, list(values)
+    for i, attribute in enumerate(op.attributes):
+        if attribute.is_float:
+            key[i] = repr(key[i]) if attribute.name in read else None
+    return tuple(key)
 
 
 def _bind(call: Call) -> Run:
     """The result is kept, so it must not refer to this call's operands."""
     call.op.check_callable()
-    options = call.options
-    if options.inplace or options.has_out:
-        check_targets(call)
-    home = (options.like and library_for(options.like)) or deciding_library(call.operands)
-    return (not options.is_inner and home.intercept(call)) or bind_arrays(call, home)
+    check_targets(call)
+    home = deciding_library(call)
+    return (not call.options.is_inner and home.intercept(call)) or bind_arrays(call, home)
 
 
 def bind_arrays(call: Call, home: ArrayLibrary) -> Run:
@@ -94,8 +78,8 @@ def bind_arrays(call: Call, home: ArrayLibrary) -> Run:
             return bind_importing(call, home)
 
     plan = prepare(call.op, metas, call.attributes, call.options)
-    if call.options.inplace or call.options.has_out:
-        run = bind_writing(call, plan, metas, libraries, home)
+    if call.targets:
+        run = bind_writing(call, plan, metas, home)
     else:
         run = BoundCall(plan).on(libraries, home, {})
     run = instrumented(run, call, plan, metas)

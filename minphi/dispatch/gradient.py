@@ -5,16 +5,19 @@ Our tape and PyTorch's autograd both follow it. A call's values are its inputs, 
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from minphi.core.attributes import Attributes
-from minphi.core.op import Array, Op
+from minphi.core.op import Array, Arrays, Op
 from minphi.core.regions import Watch
 from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.libraries import describe, plain_operand, watch
 
-Arrays: TypeAlias = tuple[Array, ...]
-Picker: TypeAlias = Callable[[Arrays], Arrays]
+Picker = Callable[[Arrays], Arrays]
+Watches = dict[str, Watch] | None
+# From the kept values, the attributes, the watches and each output's gradient, to each input's.
+Pullback = Callable[[Arrays, Attributes, Watches, Arrays], Arrays]
+Apply = Callable[[Op, Arrays, Attributes, Options], Array]
 
 
 def picker(places: Sequence[int]) -> Picker:
@@ -26,135 +29,100 @@ def picker(places: Sequence[int]) -> Picker:
 class _GradientCall(NamedTuple):
     op: Op
     revision: str
-    # These pick from the kept values, the outputs' gradients, the attributes and the defaults.
+    # These pick from the kept values, the outputs' gradients, the attributes and `defaults`.
     operands: Picker
     attributes: Picker
+    defaults: Attributes
     options: Options
-    required: list[int]  # of several outputs, those whose absent gradient it takes as zeros
+    required: list[int]  # the outputs whose gradient, if absent, it takes as zeros
 
 
 class GradientRecipe:
-    def __init__(
-        self,
-        op: Op,
-        needed: Sequence[bool],
-        like: type | None = None,
-        rank: Callable[[int, bool], int] | None = None,
-    ) -> None:
-        """`needed` has a flag for each input, and `like` is the gradients' kind of array.
-
-        `rank` orders `kept`, for a caller that stores those values in groups.
-        """
-        self.op, self._names = op, op.inputs + op.outputs
-        wanted = {name for name, is_needed in zip(op.inputs, needed, strict=True) if is_needed}
+    def __init__(self, op: Op, needed: Sequence[bool], like: type | None = None) -> None:
+        """`needed` has a flag for each input, and `like` is the gradients' kind of array."""
+        self.op, self._names, self._like = op, op.inputs + op.outputs, like
+        self._wanted = {name for name, flag in zip(op.inputs, needed, strict=True) if flag}
         gives = {one: [one.source_of(name)[0] for name in one.outputs] for one in op.gradient_ops}
-        gives = {one: names for one, names in gives.items() if wanted & {*names}}
-        taken: dict[tuple[str, bool], bool] = {}  # each source, and whether its data is read
-        for one in gives:
-            for name in one.inputs:
-                is_read = name in one.kernel_arguments and name not in one.no_need_buffer
-                taken[one.source_of(name)] = taken.get(one.source_of(name), False) or is_read
-        # Those that must be saved. For the other kept values, any tensor of their meta will do.
-        self.reads = [at for at, name in enumerate(self._names) if taken.get((name, False))]
-        kept = [at for at, name in enumerate(self._names) if (name, False) in taken]
-        self.kept = sorted(kept, key=lambda at: rank(at, at in self.reads)) if rank else kept
-
-        known = [(self._names[at], False) for at in self.kept]
-        known += [(name, True) for name in op.outputs] + [(a.name, False) for a in op.attributes]
-        self._defaults: Attributes = ()
-        self._calls = []
-        for one, names in gives.items():
-            attributes = []
-            for attribute in one.attributes:
-                source = one.source_of(attribute.name)
-                attributes.append(
-                    known.index(source) if source[0] else len(known) + len(self._defaults)
-                )
-                self._defaults += (attribute.default,) * (not source[0])
-            operands = picker([known.index(one.source_of(name)) for name in one.inputs])
-            needs = {one.source_of(name) for name in one.inputs if name not in one.optional}
-            required = [
-                i for i, name in enumerate(op.outputs) if op.result_type and (name, True) in needs
-            ]
-            options = Options(
-                tuple([n in wanted for n in names]) if one.result_type else None, like=like
-            )
-            self._calls.append(
-                _GradientCall(one, one.revision, operands, picker(attributes), options, required)
-            )
-        given = [name for names in gives.values() for name in names]
+        self._gives = {one: names for one, names in gives.items() if self._wanted & {*names}}
+        taken = {one.source_of(name) for one in self._gives for name in one.inputs}
+        read = {one.source_of(name) for one in self._gives for name in one.inputs_read}
+        self.reads = [at for at, name in enumerate(self._names) if (name, False) in read]
+        # For these, any tensor of the same shape, dtype and device will do.
+        self.described = [at for at, n in enumerate(self._names) if (n, False) in taken - read]
+        given = [name for names in self._gives.values() for name in names]
         self._arrange = picker([given.index(n) + 1 if n in given else 0 for n in op.inputs])
-        self._uncovered = sorted(wanted - {*given})
+        self._uncovered = self._wanted - {*given}
         self._untaken = [i for i, name in enumerate(op.outputs) if (name, True) not in taken]
 
-    def apart_from_targets(
-        self,
-        call: Call,
-        shares_memory: Callable[[Array, Array], bool],
-        copy: Callable[[Array], Array],
-    ) -> list[Array]:
-        """The inputs, with a copy of each that must be saved and that the call would overwrite."""
-        inputs, targets = list(call.inputs), [call.operands[t.position] for t in call.targets]
-        for at in self.reads:
-            value = inputs[at] if at < len(inputs) else None
-            if value is not None and any(shares_memory(value, target) for target in targets):
-                inputs[at] = copy(value)
-        return inputs
+    def bind(self, order: Sequence[int], apply: Apply, zeros: Callable[[int], Array]) -> Pullback:
+        """`order` is that in which the read and described values will be given."""
+        calls = [self._call(one, [self._names[at] for at in order]) for one in self._gives]
+        may_fail, arrange = self._uncovered or self._untaken, self._arrange
 
-    def watches(self, values: list[Array], places: Iterable[int]) -> dict[int, Watch]:
+        def pullback(kept: Arrays, values: Attributes, watches: Watches, given: Arrays) -> Arrays:
+            if watches or may_fail:
+                self._check(given, watches or {})
+            results: Arrays = (None,)
+            for op, revision, operands, taken, defaults, options, required in calls:
+                if op.revision != revision:
+                    raise op.redefined("the forward call")
+                gradients = given
+                for i in required:
+                    if given[i] is None:
+                        gradients = (*gradients[:i], zeros(i), *gradients[i + 1 :])
+                known = kept + gradients + values + defaults
+                checked = op.check_attributes(taken(known)) if defaults else ()
+                result = apply(op, operands(known), checked, options)
+                results += result if op.result_type else (result,)
+            return arrange(results)
+
+        return pullback
+
+    def _call(self, one: Op, kept: list[str]) -> _GradientCall:
+        op, sources = self.op, {name: one.source_of(name) for name in one.arguments}
+        known = [(name, False) for name in kept] + [(name, True) for name in op.outputs]
+        known += [(attribute.name, False) for attribute in op.attributes]
+        places = {name: known.index(source) for name, source in sources.items() if source[0]}
+        operands = picker([places[name] for name in one.inputs])
+        taken = picker([places.get(a.name, i) for i, a in enumerate(one.attributes, len(known))])
+        defaults = tuple([attribute.default for attribute in one.attributes])
+        wanted = tuple([name in self._wanted for name in self._gives[one]])
+        options = Options(wanted if one.result_type else None, like=self._like)
+        needs = {sources[name] for name in one.inputs if name not in one.optional}
+        required = [i for i, name in enumerate(op.outputs) if (name, True) in needs]
+        return _GradientCall(one, one.revision, operands, taken, defaults, options, required)
+
+    def apart_from_targets(
+        self, call: Call, overlap: Callable[[Array, Array], bool], copy: Callable[[Array], Array]
+    ) -> Arrays:
+        """The inputs, with a copy of each that must be saved and that the call would overwrite."""
+        inputs = list(call.inputs)
+        for at, value in enumerate(inputs):
+            is_saved = at in self.reads and value is not None
+            if is_saved and any(overlap(value, call.operands[t.position]) for t in call.targets):
+                inputs[at] = copy(value)
+        return tuple(inputs)
+
+    def watches(self, values: list[Array], places: Iterable[int]) -> Watches:
         """Makes the values at `places` safe to keep, and watches them."""
         watches = {}
         for at in places:
             values[at] = plain_operand(values[at], self.op.name)
             if values[at] is not None and not describe(values[at]).is_number:
-                watches[at] = watch(values[at])
+                watches[self._names[at]] = watch(values[at])
         return watches
 
-    def run(
-        self,
-        apply: Callable[[Op, Arrays, Attributes, Options], Array],
-        kept: Arrays,
-        attributes: Attributes,
-        watches: dict[int, Watch] | None,
-        zeros_like: Callable[[int], Array],
-        given: Arrays,
-    ) -> Arrays:
-        """From a gradient or None for each output, to one for each input."""
-        if watches or self._uncovered or self._untaken:
-            self._check(given, watches or {})
-        results: Arrays = (None,)
-        for op, revision, operands, taken, options, required in self._calls:
-            if op.revision != revision:
-                raise op.redefined("the forward call")
-            gradients = self._filled(given, required, zeros_like) if required else given
-            known = kept + gradients + attributes + self._defaults
-            checked = op.check_attributes(taken(known)) if op.attributes else ()
-            result = apply(op, operands(known), checked, options)
-            results += result if op.result_type else (result,)
-        return self._arrange(results)
-
-    def _filled(
-        self, given: Arrays, required: list[int], zeros_like: Callable[[int], Array]
-    ) -> Arrays:
-        first = len(self.op.inputs)
-        return tuple(
-            [
-                zeros_like(first + i) if g is None and i in required else g
-                for i, g in enumerate(given)
-            ]
-        )
-
-    def _check(self, given: Arrays, watches: dict[int, Watch]) -> None:
+    def _check(self, given: Arrays, watches: dict[str, Watch]) -> None:
         op = self.op
-        untaken = [op.outputs[i] for i in self._untaken if given[i] is not None]
+        untaken = {op.outputs[i] for i in self._untaken if given[i] is not None}
         if missing := self._uncovered or untaken:
             remedy = "add a `backward` entry that covers it, or a `.gradient` formula"
             if op.forward:
                 remedy = "second-order gradients need a `backward` entry on this backward op"
             raise NotImplementedError(f"{op.name}: no gradient for {min(missing)}; {remedy}")
-        for at, one in watches.items():
+        for name, one in watches.items():
             if one.overwritten_by:
                 raise RuntimeError(
-                    f"{op.name}: its gradient needs {self._names[at]}, which {one.overwritten_by} "
-                    "has overwritten in place; use the out-of-place op, or take the gradient first"
+                    f"{op.name}: its gradient needs {name}, which {one.overwritten_by} has "
+                    "overwritten in place; use the out-of-place op, or take the gradient first"
                 )

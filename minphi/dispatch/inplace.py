@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +11,10 @@ from minphi.backends.cpu import array_over
 from minphi.core.attributes import Attributes
 from minphi.core.backend import Memory
 from minphi.core.meta import Shape
-from minphi.core.op import Array, Run
+from minphi.core.op import Array, Arrays, Run
 from minphi.core.regions import Region, address_space
 from minphi.dispatch.arguments import Call, Target
-from minphi.dispatch.bind import BoundCall
+from minphi.dispatch.bind import BoundCall, Libraries
 from minphi.dispatch.libraries import ArrayLibrary, describe, library_of, region_of
 from minphi.dispatch.prepare import Metas, Plan
 from minphi.dispatch.transforms import same_bytes
@@ -80,11 +80,9 @@ def writes_directly(plan: Plan, targets: Sequence[Target], metas: Metas) -> bool
     return True
 
 
-def bind_writing(
-    call: Call, plan: Plan, metas: Metas, libraries: Sequence[ArrayLibrary], home: ArrayLibrary
-) -> Run:
+def bind_writing(call: Call, plan: Plan, metas: Metas, home: ArrayLibrary) -> Run:
     check_fit(call, metas, plan.outputs)
-    targets = call.targets
+    targets, libraries = call.targets, list(map(library_of, call.operands))
     places = {target.output: target.position for target in targets}
 
     def bound(is_buffered: bool) -> Run:
@@ -98,12 +96,9 @@ def bind_writing(
 
     direct = bound(False) if writes_directly(plan, targets, metas) else None
     buffered = None if direct else bound(True)
-    written = [
-        (target, libraries[target.position], address_space(meta.device).watches)
-        for target in targets
-        if (meta := metas[target.position])
-    ]
-    overlaps = _overlap_test(plan, targets, metas, libraries)
+    devices = {i: meta.device for i, meta in enumerate(metas) if meta}
+    written = [(t, libraries[t.position], address_space(devices[t.position])) for t in targets]
+    pairs = _overlap_tests(plan, places.values(), metas, libraries)
 
     def run(operands: Sequence[Array], attributes: Attributes) -> Array:
         nonlocal buffered
@@ -111,14 +106,17 @@ def bind_writing(
             library.check_target(operands[target.position], target)
         if len(written) > 1:
             check_apart(targets, [operands[target.position] for target in targets])
-        if direct and not overlaps(operands):
-            result = direct(operands, attributes)
-        else:
-            buffered = buffered or bound(True)
-            result = buffered(operands, attributes)
-        for target, library, watches in written:
+        chosen = direct
+        for i, at, address, target_address, least, most, may_coincide in pairs:
+            gap = address(operands[i]) - target_address(operands[at])
+            if least < gap < most and not (may_coincide and gap == 0):
+                chosen = None
+        if not chosen:
+            chosen = buffered = buffered or bound(True)
+        result = chosen(operands, attributes)
+        for target, library, space in written:
             library.note_written(array := operands[target.position])
-            if watches:
+            if space.watches:
                 library.region(array).note_write(target.caller)
         return result
 
@@ -133,35 +131,17 @@ def _exact_region(array: Array) -> Region:
     return region
 
 
-def _overlap_test(
-    plan: Plan, targets: Sequence[Target], metas: Metas, libraries: Sequence[ArrayLibrary]
-) -> Callable[[Sequence[Array]], bool]:
-    """Whether writing a target could change an input before it is read."""
-    pairs = []
-    for at, (i, name) in itertools.product(
-        [t.position for t in targets], enumerate(plan.op.inputs)
-    ):
-        target, other = metas[at], metas[i]
-        if (
-            i != at
-            and target
-            and other
-            and other.device == target.device
-            and name not in plan.unread
-        ):
+def _overlap_tests(plan: Plan, places: Iterable[int], metas: Metas, libraries: Libraries) -> Arrays:
+    """For each input that a write could change: the gaps to the target at which it would."""
+    tests = []
+    for at, (i, name) in itertools.product(places, enumerate(plan.op.inputs)):
+        target, other = metas[at], None if i == at or name in plan.unread else metas[i]
+        if target and other and other.device == target.device:
             (low, high), (other_low, other_high) = target.byte_span(), other.byte_span()
             readers = libraries[i].address_reader(other), libraries[at].address_reader(target)
             may_coincide = other == target and maps_elements(plan)
-            pairs.append((i, at, *readers, low - other_high, high - other_low, may_coincide))
-
-    def overlaps(operands: Sequence[Array]) -> bool:
-        for i, at, address, target_address, least, most, may_coincide in pairs:
-            gap = address(operands[i]) - target_address(operands[at])
-            if least < gap < most and not (may_coincide and gap == 0):
-                return True
-        return False
-
-    return overlaps
+            tests.append((i, at, *readers, low - other_high, high - other_low, may_coincide))
+    return tuple(tests)
 
 
 def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:

@@ -2,9 +2,9 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from minphi.backends.cpu import DATA_FIELDS, array_over
 from minphi.core.backend import Buffer, Memory
@@ -62,11 +62,12 @@ class ArrayLibrary(ABC):
 
     def scratch(self, device: str, nbytes: int) -> Memory:
         meta = TensorMeta((nbytes,), (1,), DTYPES["uint8"], device)
-        try:
-            block = self.allocator(meta)()
-        except RuntimeError as error:
-            raise self.allocation_error(meta, error) from None
+        block = self.allocate(meta)
         return Memory(self.address_reader(meta)(block), block)
+
+    def allocate(self, meta: TensorMeta) -> Array:
+        """Raises MemoryError, where the quicker `allocator` may raise the library's own error."""
+        return self.allocator(meta)()
 
     def region(self, array: Array) -> Region:
         meta = self.describe(array, "")
@@ -113,9 +114,6 @@ class ArrayLibrary(ABC):
         """What changes when the array is given other memory."""
         return None
 
-    def allocation_error(self, meta: TensorMeta, error: RuntimeError) -> Exception:
-        return error
-
 
 class ExternalArray:
     """The array that a Tensor is a view of."""
@@ -132,40 +130,34 @@ class ExternalArray:
 
 @lru_cache(maxsize=64)
 def _reader(expression: str) -> Callable[[Array], int]:
-    reader: Callable[[Array], int] = evaluate(f"def function(a): return {expression.format('a')}")
-    return reader
+    return evaluate(f"def function(array): return {expression.format('array')}")
 
 
 def evaluate(source: str) -> Callable[..., Array]:
     """The `function` that `source` defines. No text of a user's goes into it."""
-    namespace: dict[str, Array] = {"DATA_FIELDS": DATA_FIELDS, "__name__": __name__}
+    namespace = {"DATA_FIELDS": DATA_FIELDS, "__name__": __name__}
     exec(compile(source, "<minphi bound call>", "exec"), namespace)
-    function: Callable[..., Array] = namespace["function"]
-    return function
+    return cast(Callable[..., Array], namespace["function"])
 
 
 # (package, class name) -> the import path of its library, which is loaded by its first array.
-_paths: dict[tuple[str, str], str] = {}
-ANY_PRODUCER, ANYTHING_ELSE = ("", "producer"), ("", "")
+LIBRARY_PATHS: dict[tuple[str, str], str] = {}
+ANY_PRODUCER = ("", "producer")
 # Every loaded library's `keys`, in one table for the start of each call.
 KEYS: dict[type, Key] = {}
 
 
-def declare_libraries(paths: Mapping[tuple[str, str], str]) -> None:
-    _paths.update(paths)
-
-
 def library_of(value: object) -> ArrayLibrary:
-    if library := library_for(type(value)):  # type: ignore[arg-type]
+    if library := _library_for(type(value)):  # type: ignore[arg-type]
         return library
     is_producer = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
-    return _load(_paths[ANY_PRODUCER if is_producer else ANYTHING_ELSE])
+    return _load(LIBRARY_PATHS[ANY_PRODUCER if is_producer else ("numpy", "ndarray")])
 
 
 @lru_cache(maxsize=256)
-def library_for(kind: type) -> ArrayLibrary | None:
+def _library_for(kind: type) -> ArrayLibrary | None:
     names = ((str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__)
-    return next((_load(_paths[name]) for name in names if name in _paths), None)
+    return next((_load(LIBRARY_PATHS[name]) for name in names if name in LIBRARY_PATHS), None)
 
 
 @lru_cache(maxsize=64)
@@ -175,9 +167,11 @@ def _load(path: str) -> ArrayLibrary:
     return library
 
 
-def deciding_library(operands: Iterable[Array]) -> ArrayLibrary:
+def deciding_library(call: Call) -> ArrayLibrary:
     """That of the first operand on the result's device, NumPy aside."""
-    pairs = [(library_of(operand), operand) for operand in operands]
+    if call.options.like and (chosen := _library_for(call.options.like)):
+        return chosen
+    pairs = [(library_of(operand), operand) for operand in call.operands]
     top = max([library.priority for library, _ in pairs])
     pairs = [pair for pair in pairs if pair[0].priority == top]
     if any(library is not pairs[0][0] for library, _ in pairs):

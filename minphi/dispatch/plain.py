@@ -63,10 +63,9 @@ def bind_plain(code: Callable[..., object], plan: Plan) -> Run:
         check_plain_kernel(op, code)
     is_jitted = hasattr(code, "py_func")  # Numba could not take the context
     context = None if is_jitted else KernelContext(op.name, backend)
-    metas, count, expose = plan.kernel_inputs + plan.kernel_outputs, len(op.inputs), backend.expose
-    metas = tuple(
-        [None if i < count and op.inputs[i] in plan.unread else m for i, m in enumerate(metas)]
-    )
+    inputs = zip(op.inputs, plan.kernel_inputs, strict=True)
+    metas = [None if name in plan.unread else m for name, m in inputs] + [*plan.kernel_outputs]
+    count, expose = len(op.inputs), backend.expose
     places = [*range(count), *range(len(metas), len(metas) + len(op.attributes))]
     passed = [places[op.arguments.index(name)] for name in op.kernel_arguments]
     passed += range(count, len(metas))

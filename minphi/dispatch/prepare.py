@@ -120,37 +120,31 @@ def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
     kernel_device = HOST if selection.is_fallback else device
     planned, elementwise, layout = kernel.is_planned, kernel.is_elementwise, kernel.key.layout
     unread = op.no_need_buffer if planned else {*op.inputs} - {*op.kernel_arguments}
-    takes_any_strides = layout is Layout.STRIDED
+    as_is = layout is Layout.STRIDED
 
     def as_handed(name: str, meta: TensorMeta) -> TensorMeta:
         if name in unread:
             return meta
-        if (
-            elementwise
-            and not meta.shape
-            and (meta.is_number or meta.device == HOST != kernel_device)
-        ):
+        is_host_scalar = not meta.shape and meta.device == HOST != kernel_device
+        if elementwise and (is_host_scalar or meta.is_number):
             return number_meta(meta.dtype)
         wanted = dtype if name in call.promoted and not elementwise else meta.dtype
         if not planned and meta.is_number:
             wanted = compute_dtype(wanted)  # a number is not rounded to half
         is_placed = meta.device == kernel_device and meta.dtype == wanted
-        if is_placed and (takes_any_strides or meta.is_stored_as(layout)):
+        if is_placed and (as_is or meta.is_stored_as(layout)):
             return meta
-        return dense_meta(
-            meta.shape, wanted, kernel_device, meta.layout if takes_any_strides else layout
-        )
+        return dense_meta(meta.shape, wanted, kernel_device, meta.layout if as_is else layout)
 
     # A gradient has its input's dtype, but a kernel that is handed promoted inputs writes one.
     writes_promoted = op.forward and traits(op).is_elementwise and not elementwise
+    order = selection.key.layout if as_is else layout
     outputs: list[TensorMeta | None] = [None] * len(op.outputs)
     written = outputs.copy()
     for i, result in enumerate(call.results):
         if not result or (options.wanted and not options.wanted[i]):
             continue
-        own = meta = dense_meta(
-            *result, device, selection.key.layout if takes_any_strides else layout
-        )
+        own = meta = dense_meta(*result, device, order)
         if meta.nbytes > sys.maxsize:
             raise MemoryError(
                 f"{op.name}: a result of shape {meta.shape} fits no memory; split the call"
@@ -158,10 +152,9 @@ def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
         if options.order:
             meta = _ordered(meta, options.order, call.tensors.values())
         outputs[i] = meta
-        strides = meta.strides if elementwise and takes_any_strides else own.strides
-        written[i] = TensorMeta(
-            meta.shape, strides, dtype if writes_promoted else meta.dtype, kernel_device
-        )
+        strides = meta.strides if elementwise and as_is else own.strides
+        written_dtype = dtype if writes_promoted else meta.dtype
+        written[i] = TensorMeta(meta.shape, strides, written_dtype, kernel_device)
 
     handed = [m and as_handed(name, m) for name, m in zip(op.inputs, call.inputs, strict=True)]
     return Plan(

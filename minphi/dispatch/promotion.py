@@ -1,33 +1,30 @@
 """The dtype in which a call computes."""
 
-from functools import lru_cache, reduce
+from functools import reduce
 
 import numpy as np
 
 from minphi.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType
 from minphi.core.meta import TensorMeta
 
-_Operand = tuple[str, DType, int]  # name, dtype and strength
-
 
 def promote(op: str, operands: dict[str, TensorMeta]) -> DType:
     """Numbers yield to 0-d tensors, and those to tensors of higher rank."""
-    return _promote(op, tuple([(name, m.dtype, _strength(m)) for name, m in operands.items()]))
+    if len(dtypes := {meta.dtype for meta in operands.values()}) == 1:
+        return dtypes.pop()
+    floats = {name: meta for name, meta in operands.items() if meta.dtype in FLOATS}
+    integers = {name: meta for name, meta in operands.items() if name not in floats}
+    integer_tensors = [name for name, meta in integers.items() if not meta.is_number]
+    if floats and integer_tensors:
+        raise _mismatch(op, operands, integer_tensors[0], next(iter(floats)))
 
-
-@lru_cache(maxsize=1024)
-def _promote(op: str, operands: tuple[_Operand, ...]) -> DType:
-    floats = [one for one in operands if one[1] in FLOATS]
-    integers = [one for one in operands if one not in floats]
-    if floats and (tensors := [one for one in integers if one[2]]):
-        raise _mismatch(op, tensors[0], floats[0])
-
-    strongest = max(strength for *_, strength in floats or integers)
-    deciding = [one for one in floats or integers if one[2] == strongest]
-    dtype = reduce(_promote_pair, [dtype for _, dtype, _ in deciding])
+    candidates = floats or integers
+    strongest = max(map(_strength, candidates.values()))
+    deciding = {name: m.dtype for name, m in candidates.items() if _strength(m) == strongest}
+    dtype = reduce(_promote_pair, deciding.values())
     if not floats and dtype in FLOATS:  # uint64 with a signed type
-        signed, unsigned = (next(one for one in deciding if one[1].kind == k) for k in "iu")
-        raise _mismatch(op, unsigned, signed)
+        signed, unsigned = (next(n for n in deciding if deciding[n].kind == k) for k in "iu")
+        raise _mismatch(op, operands, unsigned, signed)
     return dtype
 
 
@@ -39,10 +36,10 @@ def _promote_pair(a: DType, b: DType) -> DType:
     return FLOAT32 if {a, b} == {FLOAT16, BFLOAT16} else np.promote_types(a, b)
 
 
-def _mismatch(op: str, odd: _Operand, other: _Operand) -> TypeError:
-    (name, dtype, _), (other_name, other_dtype, is_tensor) = odd, other
+def _mismatch(op: str, operands: dict[str, TensorMeta], odd: str, other: str) -> TypeError:
+    dtype = operands[other].dtype
+    partner = "a Python float" if operands[other].is_number else dtype
     return TypeError(
-        f"{op}: {name} is {dtype} and {other_name} is "
-        f"{other_dtype if is_tensor else 'a Python float'}, which do not promote; "
-        f"convert one with minphi.cast({name}, '{other_dtype}')"
+        f"{op}: {odd} is {operands[odd].dtype} and {other} is {partner}, which do not promote; "
+        f"convert one with minphi.cast({odd}, '{dtype}')"
     )

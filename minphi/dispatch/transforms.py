@@ -13,10 +13,11 @@ from minphi.core.dtypes import FLOATS
 from minphi.core.kernel import Signature
 from minphi.core.meta import HOST, TensorMeta, dense_meta, number_meta
 
+Convert: TypeAlias = Callable[[Buffer], Buffer]
 Copy: TypeAlias = Callable[[Buffer, Buffer], None]
 
 
-def converter(source: TensorMeta, target: TensorMeta) -> Callable[[Buffer], Buffer]:
+def converter(source: TensorMeta, target: TensorMeta) -> Convert:
     """A function from a buffer or number described by `source` to a new one as `target`."""
     if target.is_number:
         return lambda array: array.item()
@@ -36,9 +37,7 @@ def converted(buffer: Buffer, source: TensorMeta, target: TensorMeta) -> Buffer:
 
 
 @lru_cache(maxsize=1024)
-def _cached_converter(
-    source: TensorMeta, target: TensorMeta, *_: Backend
-) -> Callable[[Buffer], Buffer]:
+def _cached_converter(source: TensorMeta, target: TensorMeta, *_: Backend) -> Convert:
     """The backends are in the key, because a device's name may pass to another."""
     return converter(source, target)
 
@@ -94,10 +93,8 @@ def _cast(source: TensorMeta, target: TensorMeta) -> Copy:
     from minphi.kernels.formulas import cast  # late, so that importing minphi loads no kernel
 
     backend = get_backend(target.device)
-    run, address = (
-        cast.plan(Signature(backend, source.dtype, {"x": source}, {}, (target,))).run,
-        backend.address,
-    )
+    signature = Signature(backend, source.dtype, {"x": source}, {}, (target,))
+    run, address = cast.plan(signature).run, backend.address
     if source.is_number:
         return lambda number, result: run(number, address(result))
     return lambda buffer, result: run(address(buffer), address(result))

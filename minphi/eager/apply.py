@@ -3,7 +3,7 @@
 import sys
 
 from minphi.core.attributes import Attributes
-from minphi.core.op import Array, Op
+from minphi.core.op import Arrays, Array, Op
 from minphi.dispatch.arguments import INPLACE, checked_call
 from minphi.dispatch.call import dispatch
 from minphi.eager.tracing import apply_checked, catching_trace
@@ -13,7 +13,7 @@ _modules = sys.modules
 
 def apply(
     op: Op,
-    operands: tuple[Array, ...],
+    operands: Arrays,
     attributes: Attributes = (),
     out: Array = None,
     order: object = None,

@@ -6,7 +6,7 @@ from minphi.codegen.keywords import keywords
 from minphi.core.attributes import REQUIRED
 from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory
-from minphi.core.op import Array, Op
+from minphi.core.op import Arrays, Array, Op
 from minphi.eager.apply import apply
 
 
@@ -24,16 +24,12 @@ def op_named(name: str) -> tuple[Op, bool]:
     return op, inplace
 
 
-def bind_arguments(
-    op: Op, inplace: bool, args: Sequence[Array], kwargs: dict[str, Array]
-) -> tuple[Op, tuple[Array, ...], tuple[Array, ...], Array, object, object, bool]:
+def bind_arguments(op: Op, inplace: bool, args: Arrays, kwargs: dict[str, Array]) -> Arrays:
     """The arguments of `apply`."""
     name, kwargs, forward = op.name + "_" * inplace, dict(kwargs), op.forward_op
     forward_rule = None if forward is None else forward.infer_meta
     taken = [] if inplace else keywords(op.arguments, op.outputs, op.infer_meta, forward_rule)
-    out, order, wanted = (
-        kwargs.pop(key, None) if key in taken else None for key in ("out", "order", "wanted")
-    )
+    options = [kwargs.pop(k, None) if k in taken else None for k in ("out", "order", "wanted")]
     usage = f"call {name}({', '.join(op.arguments)})"
     given = dict(zip(op.arguments, args, strict=False))
     if len(args) > len(op.arguments) or given.keys() & kwargs.keys():
@@ -45,4 +41,4 @@ def bind_arguments(
     if missing := [argument for argument in op.arguments if argument not in given]:
         raise TypeError(f"{name}: {missing[0]} is missing; {usage}")
     values, count = tuple(given[argument] for argument in op.arguments), len(op.inputs)
-    return op, values[:count], values[count:], out, order, wanted, inplace
+    return op, values[:count], values[count:], *options, inplace

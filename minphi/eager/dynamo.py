@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from minphi.core.op import Array, Op, op_at
+from minphi.core.op import Arrays, Array, Op, op_at
 from minphi.dispatch.arguments import checked_call
 from minphi.dispatch.call import dispatch
 from minphi.eager.tracing import apply_checked
@@ -11,9 +11,7 @@ from minphi.eager.tracing import apply_checked
 _TRACEABLE = (torch.Tensor, np.ndarray, int, float, list, tuple)
 
 
-def trace(
-    op: Op, operands: tuple[Array, ...], attributes: Array, out: Array, *rest: Array
-) -> Array:
+def trace(op: Op, operands: Arrays, attributes: Array, out: Array, *rest: Array) -> Array:
     outs = list(out) if isinstance(out, tuple | list) else [out]
     if (
         not any([isinstance(operand, torch.Tensor) for operand in operands])
@@ -35,7 +33,7 @@ def _outside_the_graph(*arguments: Array) -> Array:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _call(revisions: tuple[str, ...], operands: tuple[Array, ...], *rest: Array) -> Array:
+def _call(revisions: tuple[str, ...], operands: Arrays, *rest: Array) -> Array:
     """Dynamo keeps this whole. The next stage runs it on fake tensors, and sees the operator."""
     result = dispatch(*checked_call(op_at(revisions[0]), tuple(operands), *rest))
     return tuple(result) if isinstance(result, tuple) else result

@@ -22,14 +22,7 @@ from minphi.core.op import Array
 from minphi.core.regions import region_at
 from minphi.dispatch.arguments import Target
 from minphi.dispatch.host_arrays import BUFFERS, exact_integers, host_array, host_meta
-from minphi.dispatch.libraries import (
-    ArrayLibrary,
-    ExternalArray,
-    Imported,
-    describe,
-    is_foreign,
-    plain_operand,
-)
+from minphi.dispatch.libraries import ArrayLibrary, ExternalArray, Imported, describe, library_of
 from minphi.dispatch.transforms import converted
 from minphi.eager.apply import apply
 from minphi.eager.tracing import catching_trace, trace_for
@@ -313,8 +306,8 @@ def to_tensor(data: Operand, device: object = None, dtype: object = None) -> Ten
     dtype = None if dtype is None else as_dtype(dtype, "to_tensor")
     if dtype is not None and isinstance(data, list | tuple | int):
         data = exact_integers(data, dtype, "to_tensor")
-    if is_foreign(data):
-        data = plain_operand(data, "to_tensor: data")
+    if (library := library_of(data)).is_foreign:
+        data = library.plain(data, "to_tensor: data")
     if not isinstance(data, Tensor):
         array = host_array(data, "to_tensor: data").view()
         data = Tensor(host_meta(array, "to_tensor"), array)

@@ -9,7 +9,7 @@ import numpy as np
 
 from minphi.core.attributes import Attributes
 from minphi.core.meta import TensorMeta
-from minphi.core.op import Array, Op
+from minphi.core.op import Arrays, Array, Op
 from minphi.core.regions import Region, clock
 from minphi.core.trees import leaves
 from minphi.dispatch.arguments import DEFAULT, Call, Options
@@ -77,9 +77,7 @@ def trace_for(operands: Iterable[object]) -> Trace | None:
     return max(traces, key=lambda trace: trace.level, default=None)
 
 
-def apply_checked(
-    op: Op, operands: tuple[Array, ...], attributes: Attributes = (), options: Options = DEFAULT
-) -> Array:
+def apply_checked(op: Op, operands: Arrays, attributes: Attributes, options: Options) -> Array:
     """A traced operand finds its trace through `dispatch`, as any library's array does."""
     if catching_trace() and trace_for(()):
         return apply_traced(Call(op, operands, attributes, options))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from minphi.core.attributes import Attribute, Attributes
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import KernelRow
+from minphi.core.op import Arrays
 from minphi.extension import format_2
 from minphi.extension.format_2 import Array, OpDef, Operand
 
@@ -16,7 +17,7 @@ class _ByName(dict[str, OpDef]):
     def apply(
         self,
         name: str,
-        operands: tuple[Array, ...],
+        operands: Arrays,
         attributes: Attributes,
         wanted: Sequence[bool] | None = None,
         inplace: bool = False,

@@ -28,12 +28,10 @@ def register_kernel(
     `capturable` declares a GPU kernel safe inside a CUDA graph.
     """
     name = known_backend(backend, KernelFactory.op(op).name)
-    several = (
-        dtypes if isinstance(dtypes, Iterable) and not isinstance(dtypes, str | Enum) else [dtypes]
-    )
-    keys = dict.fromkeys(
-        KernelKey(name, as_layout(layout, op), as_dtype(dtype, op)) for dtype in several
-    )
+    if not isinstance(dtypes, Iterable) or isinstance(dtypes, str | Enum):
+        dtypes = [dtypes]
+    order = as_layout(layout, op)
+    keys = dict.fromkeys(KernelKey(name, order, as_dtype(dtype, op)) for dtype in dtypes)
     if not keys:
         raise ValueError(f"{op}: dtypes={dtypes!r} is empty; name at least one")
 

@@ -41,11 +41,8 @@ def pack(op: Op) -> bytes:
         def reducer_override(self, value: object) -> object:
             # A formula's view of a module holds values that the module may no longer have.
             if type(value) is ModuleType and sys.modules.get(value.__name__) is not value:
-                return (
-                    ModuleType,
-                    (value.__name__,),
-                    {k: v for k, v in vars(value).items() if k != "__builtins__"},
-                )
+                members = {k: v for k, v in vars(value).items() if k != "__builtins__"}
+                return ModuleType, (value.__name__,), members
             return super().reducer_override(value)
 
     name, outer, family = op.name, _packing.names, list(_family(op))

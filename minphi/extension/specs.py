@@ -81,10 +81,8 @@ def _check_names(spec: "OpSpec", op: Op) -> None:
         rows = []
         for row in spec.registrations:
             where = row.line
-            backend, layout = (
-                known_backend(row.backend, "register"),
-                as_layout(row.layout, "register"),
-            )
+            backend = known_backend(row.backend, "register")
+            layout = as_layout(row.layout, "register")
             dtypes = [as_dtype(dtype, "register").name for dtype in row.dtypes]
             rows.append((op.name, backend, layout.value, dtypes, row.impl))
             _check_distinct(kernels_of(rows))

@@ -10,14 +10,7 @@ from minphi.core.meta import HOST, TensorMeta, dense_meta
 from minphi.core.op import Array, Run
 from minphi.dispatch.arguments import Call, Target
 from minphi.dispatch.instruments import range_checker
-from minphi.dispatch.libraries import (
-    Imported,
-    describe,
-    is_foreign,
-    library_of,
-    metas_of,
-    plain_operand,
-)
+from minphi.dispatch.libraries import Imported, describe, is_foreign, library_of, metas_of
 from minphi.dispatch.prepare import prepare
 from minphi.eager.tensor import Tensor, to_tensor
 from minphi.interop.dask.graph import lazy_results
@@ -30,17 +23,13 @@ class _Dask(ForeignLibrary):
     def intercept(self, call: Call) -> Run | None:
         if call.targets:
             return None
-        call = call.out_of_place()
         call = call._replace(operands=tuple(map(_lazy, call.operands, call.labels)))
         plan = prepare(call.op, metas_of(call), call.attributes, call.options)
         range_checker(plan)(call.operands)
         return lambda *_: call.op.result(lazy_results(call, plan))
 
     def check_target(self, array: Array, target: Target) -> None:
-        raise TypeError(
-            f"{target.caller}: {target.name} is a Dask array, which is immutable; "
-            f"{target.alternative}"
-        )
+        raise target.error(TypeError, "is a Dask array, which is immutable", "compute it")
 
     def describe(self, array: Array, where: str) -> TensorMeta:
         if any(map(math.isnan, array.shape)):
@@ -54,9 +43,9 @@ class _Dask(ForeignLibrary):
 
     def imported(self, array: Array, where: str) -> Imported:
         computed = array.compute()
-        if is_foreign(computed):
-            return library_of(computed).imported(computed, where)
-        tensor = to_tensor(plain_operand(computed, where))
+        if (library := library_of(computed)).is_foreign:
+            return library.imported(computed, where)
+        tensor = to_tensor(library.plain(computed, where))
         tensor._buffer.flags.writeable = False  # a write would not reach the Dask array
         return Imported(tensor)
 
@@ -70,10 +59,11 @@ class _Dask(ForeignLibrary):
 def _lazy(operand: Array, where: str) -> Array:
     if isinstance(operand, da.Array):
         return operand
-    is_away = is_foreign(operand) and not library_of(operand).is_on_host(operand)
+    library = library_of(operand)
+    is_away = library.is_foreign and not library.is_on_host(operand)
     if is_away and hasattr(operand, "__array_function__"):
         return da.from_array(operand, asarray=False)
-    plain = plain_operand(operand, where)
+    plain = library.plain(operand, where)
     array = plain.numpy() if isinstance(plain, Tensor) else plain
     return da.from_array(array) if isinstance(array, np.ndarray) else array
 

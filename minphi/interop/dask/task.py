@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from minphi.core.attributes import Attributes
 from minphi.core.dtypes import FLOAT32, HALVES
-from minphi.core.op import Array, Op, op_at
+from minphi.core.op import Arrays, Array, Op, op_at
 from minphi.dispatch.arguments import Options
 from minphi.dispatch.call import dispatch
 from minphi.dispatch.fallback import current_policy, fallback
@@ -36,7 +36,7 @@ class BlockCall:
     # The op may be redefined, so two calls never share their results.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def __call__(self, *blocks: Array) -> tuple[Array, ...]:
+    def __call__(self, *blocks: Array) -> Arrays:
         op = self._own_op() or unpack(self.name, self.packed)
         with fallback(self.policy):
             operands = [

@@ -25,7 +25,7 @@ class OutOfMemoryError(MemoryError, torch.OutOfMemoryError):  # type: ignore[mis
 
 
 class _ReadOnly(Memory):
-    writeable = False
+    writeable = False  # since a write to a copy would not reach the caller
 
 
 class TorchArrays(ForeignLibrary):
@@ -47,20 +47,17 @@ class TorchArrays(ForeignLibrary):
         return "{}.data_ptr()"
 
     def allocator(self, meta: TensorMeta) -> Callable[[], Array]:
-        return partial(
-            _empty_strided(meta.device), meta.shape, meta.strides, TORCH_DTYPES[meta.dtype]
-        )
+        empty = _empty_strided(meta.device)
+        return partial(empty, meta.shape, meta.strides, TORCH_DTYPES[meta.dtype])
 
     def stream(self, device: str) -> Callable[[], int]:
         return private.stream_reader(device_index(device))
 
-    def buffer_reader(
-        self, meta: TensorMeta, kind: type[Memory] = Memory
-    ) -> Callable[[Array], Buffer]:
+    def buffer_reader(self, meta: TensorMeta) -> Callable[[Array], Buffer]:
         """Not by `.numpy()`, after which the tensor could never be resized."""
 
         def read(array: Array) -> Buffer:
-            memory = kind(array.data_ptr(), array.untyped_storage())
+            memory = Memory(array.data_ptr(), array.untyped_storage())
             return array_over(memory, meta) if meta.device == HOST else memory
 
         return read
@@ -74,8 +71,8 @@ class TorchArrays(ForeignLibrary):
         meta = self.describe(array, where)
         if array.is_neg() or private.is_zero_tensor(array):  # its memory does not hold its values
             imported = self.imported(copy := array.clone(), where)
-            tensor = imported.operand  # to which a write would not reach the caller
-            tensor._buffer = self.buffer_reader(tensor._meta, _ReadOnly)(copy)
+            tensor, memory = imported.operand, _ReadOnly(copy.data_ptr(), copy)
+            tensor._buffer = array_over(memory, tensor._meta) if copy.is_cpu else memory
             return imported
         if meta.size and not array.untyped_storage().data_ptr():
             raise ValueError(f"{where} is a {meta} tensor with no memory; pass one that has values")
@@ -103,10 +100,14 @@ class TorchArrays(ForeignLibrary):
     def placement(self, array: Array) -> object:
         return array.data_ptr(), array.shape, array.stride()
 
-    def allocation_error(self, meta: TensorMeta, error: RuntimeError) -> Exception:
-        if isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error):
-            return OutOfMemoryError(f"cannot allocate {meta.nbytes:,} bytes on {meta.device}")
-        return error
+    def allocate(self, meta: TensorMeta) -> Array:
+        try:
+            return self.allocator(meta)()
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error):
+                message = f"cannot allocate {meta.nbytes:,} bytes on {meta.device}"
+                raise OutOfMemoryError(message) from None
+            raise
 
 
 @cache  # one for each device

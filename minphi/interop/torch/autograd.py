@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 
 from minphi.core.attributes import Attributes
-from minphi.core.op import Array, Run
+from minphi.core.op import Array, Arrays, Run
 from minphi.dispatch.arguments import Call
 from minphi.dispatch.call import dispatch
-from minphi.dispatch.gradient import Arrays, GradientRecipe, picker
+from minphi.dispatch.gradient import GradientRecipe, picker
 from minphi.dispatch.libraries import describe
 from minphi.interop.torch import private
 
-_SAVED, _DESCRIBED, _OTHER = range(3)  # how a node keeps a value
 _BY_VALUE = (int, float, torch.SymInt, torch.SymFloat, type(None))
 
 
@@ -35,36 +34,22 @@ class SharedNode:
     """What the graph's nodes for one signature have in common. Their own values are in `ctx`."""
 
     def __init__(self, call: Call, run: Run) -> None:
-        inputs = call.inputs
-        is_tensor = [isinstance(v, torch.Tensor) for v in inputs] + [True] * len(call.op.outputs)
-
-        def group(at: int, is_read: bool) -> int:
-            return _OTHER if not is_tensor[at] else _SAVED if is_read else _DESCRIBED
-
-        self.run, self.recipe = run, (recipe := recipe_for(call, group))
-        saved, self.described, others = (
-            [at for at in recipe.kept if group(at, at in recipe.reads) == one] for one in range(3)
-        )
+        self.run, self.recipe, self.op = run, (recipe := recipe_for(call)), call.op
+        arrays = {at: v for at, v in enumerate(call.inputs) if not isinstance(v, _BY_VALUE)}
+        others = [at for at, v in enumerate(call.inputs) if not isinstance(v, torch.Tensor)]
+        saved = [at for at in recipe.reads if at not in others]
+        self.described = [at for at in recipe.described if at not in others]
         self.pick_saved, self.pick_others = picker(saved), picker(others) if others else None
-        # torch counts no versions of these.
-        self.watched = [
-            at for at in others if at in recipe.reads and not isinstance(inputs[at], _BY_VALUE)
-        ]
-        self.moves_gradients = (
-            len({describe(v).device for v in inputs if not isinstance(v, _BY_VALUE)}) > 1
-        )
-        self.has_several_outputs = call.op.result_type is not None
-        self.descriptions: dict[int, _Description] = {}  # which the first call fills in
+        self.watched = [at for at in others if at in recipe.reads and at in arrays]
+        self.moves_gradients = len({describe(array).device for array in arrays.values()}) > 1
+        found: dict[int, _Description] = {}  # which the first call fills in
+        self.descriptions, first_output = found, len(call.op.inputs)
 
-    def zeros_like(self, at: int) -> Array:
-        shape, dtype, device = self.descriptions[at]
-        return torch.zeros(shape, dtype=dtype, device=device)
+        def zeros(output: int) -> Array:
+            shape, dtype, device = found[first_output + output]
+            return torch.zeros(shape, dtype=dtype, device=device)
 
-    def stand_ins(self, gradient: Array) -> Arrays:
-        found = self.descriptions
-        return tuple(
-            [found[at].stand_in(gradient) if at in found else None for at in self.described]
-        )
+        self.pullback = recipe.bind(saved + self.described + others, dispatch, zeros)
 
 
 class MinphiOp(torch.autograd.Function):  # type: ignore[misc]
@@ -72,14 +57,11 @@ class MinphiOp(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, how: tuple[SharedNode, Attributes], *operands: Array) -> Array:
         node, attributes = ctx.how = how
         result = node.run(operands, attributes)
-        values = operands + (result if node.has_several_outputs else (result,))
+        values = operands + (result if node.op.result_type else (result,))
         if not node.descriptions:
-            node.descriptions = {
-                at: _Description(value.shape, value.dtype, value.device)
-                for at, value in enumerate(values)
-                if isinstance(value, torch.Tensor)
-            }
-        if node.watched:
+            tensors = [(at, v) for at, v in enumerate(values) if isinstance(v, torch.Tensor)]
+            node.descriptions |= {at: _Description(v.shape, v.dtype, v.device) for at, v in tensors}
+        if node.watched:  # of which torch counts no versions
             ctx.watches = node.recipe.watches(listed := list(values), node.watched)
             values = tuple(listed)
         if node.pick_others:
@@ -96,15 +78,13 @@ class MinphiOp(torch.autograd.Function):  # type: ignore[misc]
                 break
         else:
             return (None,) * len(ctx.needs_input_grad)
-        kept = ctx.saved_tensors
-        if node.described:
-            kept += node.stand_ins(present)
+        kept, found = ctx.saved_tensors, node.descriptions
+        for at in node.described:
+            kept += (found[at].stand_in(present) if at in found else None,)
         if node.pick_others:
             kept += ctx.others
-        watches = ctx.watches if node.watched else None
-        gradients = node.recipe.run(dispatch, kept, attributes, watches, node.zeros_like, given)
+        gradients = node.pullback(kept, attributes, ctx.watches if node.watched else None, given)
         if node.moves_gradients:
-            found = node.descriptions
             gradients = [g if g is None else g.to(found[i].device) for i, g in enumerate(gradients)]
         return None, *gradients
 
@@ -123,6 +103,6 @@ def recording(call: Call, run: Run, apply: Callable[..., Array]) -> Run:
     return record
 
 
-def recipe_for(call: Call, rank: Callable[[int, bool], int] | None = None) -> GradientRecipe:
+def recipe_for(call: Call) -> GradientRecipe:
     needed = [isinstance(value, torch.Tensor) and value.requires_grad for value in call.inputs]
-    return GradientRecipe(call.op, needed, torch.Tensor, rank)
+    return GradientRecipe(call.op, needed, like=torch.Tensor)

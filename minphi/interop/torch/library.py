@@ -31,18 +31,21 @@ class _Torch(TorchArrays):
                 return bind_importing(call, self)  # which refuses whatever torch is following
             if is_recorded or is_traced or any(target.is_neg() for target in targets):
                 return _copying_in(call, is_recorded, is_traced)
-        run = (lambda *_: call_operator(call)) if is_traced else bind_arrays(call, self)
-        if not is_recorded:
-            return run
-        if is_plain and all(library_of(operand).is_plain(operand) for operand in call.operands):
-            return recording(call, run, quick_apply)
-        op, options = call.op, call.options  # the key says too little for calls to share a node
+        op, options = call.op, call.options
 
-        def record(operands: Sequence[Array], attributes: Attributes) -> Array:
+        def traced(operands: Sequence[Array], attributes: Attributes) -> Array:
+            return call_operator(Call(op, tuple(operands), attributes, options))
+
+        def record_apart(operands: Sequence[Array], attributes: Attributes) -> Array:
             call = Call(op, tuple(operands), attributes, options)
             return recording(call, run, MinphiOp.apply)(operands, attributes)
 
-        return record
+        run = traced if is_traced else bind_arrays(call, self)
+        if not is_recorded:
+            return run
+        # Calls share a node only if their key gives every shape.
+        is_shared = all(library_of(operand).is_plain(operand) for operand in call.operands)
+        return recording(call, run, quick_apply) if is_shared else record_apart
 
 
 def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
@@ -60,11 +63,10 @@ def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
                 raise target.error(RuntimeError, problem, "update it under torch.no_grad()")
         if len(targets) > 1 and not is_traced:
             check_apart(targets, arrays)
-        apart = call.out_of_place()
+        inputs, apart = call.inputs, options._replace(inplace=False, like=torch.Tensor)
         if recipe:
             inputs = recipe.apart_from_targets(call, _shares_memory, torch.clone)
-            apart = apart._replace(operands=tuple(inputs))
-        result = dispatch(*apart._replace(options=apart.options._replace(like=torch.Tensor)))
+        result = dispatch(op, inputs, attributes, apart)
         outputs = op.outputs_of(result)
         results = tuple([None if one is None else TORCH.describe(one, "") for one in outputs])
         check_fit(call, metas_of(call), results)

@@ -12,7 +12,7 @@ import torch
 
 from minphi.core.cache import Cache
 from minphi.core.factory import KernelFactory
-from minphi.core.op import Array, Op
+from minphi.core.op import Arrays, Array, Op
 from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.call import dispatch
 from minphi.dispatch.libraries import metas_of, plain_operand
@@ -87,7 +87,7 @@ def _as_argument(operand: Array, where: str) -> Array:
     return plain
 
 
-def _without_symbolic_floats(call: Call) -> tuple[Array, ...]:
+def _without_symbolic_floats(call: Call) -> Arrays:
     """A 0-d tensor serves every value, where it computes the same. Otherwise the value is fixed."""
     plan = _plan(call)
     ranked = [meta for meta in plan.inputs if meta and meta.shape]

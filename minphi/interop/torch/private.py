@@ -29,13 +29,9 @@ def tensor_key(tensor: Array) -> tuple[object, ...] | None:
     try:
         if tensor.is_neg() or not tensor.data_ptr():
             return None
-        return (
-            tensor.shape,
-            tensor.is_contiguous() or tensor.stride(),
-            tensor.dtype,
-            tensor.is_cpu or tensor.device,
-            tensor.requires_grad and _grad_enabled(),
-        )
+        strides = tensor.is_contiguous() or tensor.stride()
+        is_recorded = tensor.requires_grad and _grad_enabled()
+        return tensor.shape, strides, tensor.dtype, tensor.get_device(), is_recorded
     except RuntimeError:  # it is sparse or nested
         return None
 
