@@ -22,42 +22,38 @@ _SAMPLED = 4096  # elements of a constant that are compared, to notice a change
 
 class Constants:
     def __init__(self) -> None:
-        self._values: dict[tuple[TensorMeta, int], Value] = {}
+        self.by_place: dict[tuple[TensorMeta, int], Value] = {}
         # Each host value's owning array, in a one-item list that is our only reference to it.
         self._owners: dict[Value, list[Buffer]] = {}
         self._boxes: dict[int, list[Buffer]] = {}
         self._samples: dict[Value, bytes] = {}
         self.written_as_arrays: set[Value] = set()  # not as Tensors, whose reads would be noticed
 
-    @property
-    def values(self) -> Collection[Value]:
-        return self._values.values()
-
     def value(self, meta: TensorMeta, buffer: Buffer) -> Value:
         if meta.is_number:
             return Value(meta, Role.CONSTANT, buffer)
-        key = meta, get_backend(meta.device).address(buffer)
-        if key not in self._values:
-            if meta.device == HOST:
-                self._values[key] = self._host_value(meta, buffer)
-            else:
-                self._values[key] = Value(meta, Role.CONSTANT, buffer)
-        self.check_unchanged([self._values[key]])
-        return self._values[key]
+        place = meta, get_backend(meta.device).address(buffer)
+        if meta.device != HOST:
+            return self.by_place.setdefault(place, Value(meta, Role.CONSTANT, buffer))
+        if place not in self.by_place:
+            self.by_place[place] = self._host_value(meta, buffer)
+        self._check_unchanged(self.by_place[place])
+        return self.by_place[place]
 
-    def check_unchanged(self, values: Collection[Value] | None = None) -> None:
-        for value in self._owners.keys() & (self._owners if values is None else values):
-            sample = value.data.flat[:: value.meta.size // _SAMPLED + 1].tobytes()
-            if self._samples.setdefault(value, sample) != sample:
-                raise TypeError(
-                    f"build: NumPy changed a {value.meta} array after an op had used it, which a "
-                    "program cannot repeat; make a new array instead, or use minphi's in-place ops"
-                )
+    def _check_unchanged(self, value: Value) -> None:
+        sample = value.data.flat[:: value.meta.size // _SAMPLED + 1].tobytes()
+        if self._samples.setdefault(value, sample) != sample:
+            raise TypeError(
+                f"build: NumPy changed a {value.meta} array after an op had used it, which a "
+                "program cannot repeat; make a new array instead, or use minphi's in-place ops"
+            )
 
     def renew_private(
         self, steps: list[Step], results: Collection[Value]
     ) -> tuple[list[Step], dict[Value, Value]]:
         """Restores those that are written, and gives a fresh copy for each that is a result."""
+        for value in self._owners:
+            self._check_unchanged(value)
         written = {value for step in steps for value in step.writes} & self._owners.keys()
         returned = [value for value in results if value in self._owners]
         if written or returned:
@@ -72,9 +68,8 @@ class Constants:
         restoring = []
         for (array,) in boxes.values():
             meta = host_meta(array, "build")
-            restoring.append(
-                Step((Value(meta, Role.CONSTANT, array.copy("K")),), (self.value(meta, array),))
-            )
+            initial = Value(meta, Role.CONSTANT, array.copy("K"))
+            restoring.append(Step((initial,), (self.value(meta, array),)))
             del array
         copies = {
             value: Value(dense_meta(value.meta.shape, value.meta.dtype, HOST, value.meta.layout))

@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 
 from minphi.core.text import printable, table
-from minphi.static.arguments import Parameter, described
+from minphi.static.arguments import Parameter
 from minphi.static.memory import Slab
 from minphi.static.passes import segments
 from minphi.static.steps import Role, Step, Value
 
 
 def listing(
-    title: str,
     parameters: Sequence[Parameter],
     steps: Sequence[Step],
     results: Sequence[Value],
     slabs: dict[Value, Slab],
-    peak_bytes: dict[str, int],
 ) -> str:
+    """The signature, a row for each step, and the buffers."""
     names = {parameter.value: parameter.name for parameter in parameters if parameter.value}
     numbers = {slab: number for number, slab in enumerate(dict.fromkeys(slabs.values()))}
     first = len(names)
@@ -32,10 +31,9 @@ def listing(
     def output(value: Value) -> str:
         if value in slabs:
             return f"{name(value)} {value.meta} in buffer {numbers[slabs[value]]}"
-        place = (
-            " in place" if value.role is not Role.COMPUTED else " as a result" * (value in results)
-        )
-        return f"{name(value)} {value.meta}{place}"
+        if value.role is not Role.COMPUTED:
+            return f"{name(value)} {value.meta} in place"
+        return f"{name(value)} {value.meta}" + " as a result" * (value in results)
 
     rows, runs = [("step", "op", "kernel", "inputs", "outputs", "note")], segments(steps)
     graphs, count = sum(device is not None for device, _ in runs), 0
@@ -50,15 +48,10 @@ def listing(
             inputs, outputs = ", ".join(map(name, step.inputs)), ", ".join(map(output, step.writes))
             rows.append((str(len(rows) - 1), step.op, _kernel(step), inputs, outputs, note))
 
-    signature = ", ".join(
-        f"{p.name}: {described(p.value.meta)}" if p.value else f"{p.name}={p.example!r:.60}"
-        for p in parameters
-    )
-    lines = [printable(f"{title}({signature}) -> {', '.join(map(name, results)) or 'nothing'}")]
-    lines += [table(rows, numbers=[0])]
+    given, returned = ", ".join(map(str, parameters)), ", ".join(map(name, results))
+    lines = [printable(f"({given}) -> {returned or 'nothing'}"), table(rows, numbers=[0])]
     lines += [f"buffer {n}: {slab.nbytes:,} bytes on {slab.device}" for slab, n in numbers.items()]
-    peaks = ", ".join(f"{nbytes:,} bytes on {device}" for device, nbytes in peak_bytes.items())
-    return "\n".join([*lines, f"peak memory: {peaks or '0 bytes'}"])
+    return "\n".join(lines)
 
 
 def _kernel(step: Step) -> str:

@@ -11,52 +11,37 @@ from minphi.static.steps import Role, Step, Value
 class Slab:
     device: str
     nbytes: int
+    lives: list[tuple[int, int]]  # of the values in it: each one's first and last step
 
-
-@dataclass(eq=False)
-class _Life:
-    """From a value's first write to its last use, or that of its successor in place."""
-
-    device: str
-    nbytes: int
-    first: int
-    last: int
+    def is_free(self, first: int, last: int) -> bool:
+        return all(end < first or last < start for start, end in reversed(self.lives))
 
 
 def plan_memory(steps: Sequence[Step], results: Collection[Value]) -> dict[Value, Slab]:
-    """Largest first, each takes the first buffer that is free for its whole life."""
-    lives = _lives(steps, results)
-    tenants: dict[Slab, list[_Life]] = {}
-    homes: dict[_Life, Slab] = {}
-    for life in sorted(dict.fromkeys(lives.values()), key=lambda life: -life.nbytes):
-        vacant = (
-            slab
-            for slab, others in tenants.items()
-            if slab.device == life.device
-            and all(
-                other.last < life.first or life.last < other.first for other in reversed(others)
-            )
-        )
-        homes[life] = slab = next(vacant, None) or Slab(life.device, life.nbytes)
-        tenants.setdefault(slab, []).append(life)
-    return {value: homes[life] for value, life in lives.items()}
-
-
-def _lives(steps: Sequence[Step], results: Collection[Value]) -> dict[Value, _Life]:
     """A result has memory of its own, so it is left out."""
-    last_use = {value: i for i, step in enumerate(steps) for value in step.reads + step.writes}
-    lives: dict[Value, _Life] = {}
+    last_use = {value: i for i, step in enumerate(steps) for value in step.operands}
+    # A value that is computed in the place of a dying one prolongs the life of that one's origin.
+    origins: dict[Value, Value] = {}
+    lives: dict[Value, tuple[int, int]] = {}
     for i, step in enumerate(steps):
+        may_overwrite = step.plan and len(step.outputs) == 1 and maps_elements(step.plan)
+        dying = [
+            origins[v] for v in step.reads if may_overwrite and v in origins and last_use[v] == i
+        ]
         for value in step.writes:
             is_temporary = value.role is Role.COMPUTED and value not in results
-            if not is_temporary or value in lives or value.meta.is_number:
-                continue
-            dying = [
-                v for v in step.reads if last_use[v] == i and v in lives and v.meta == value.meta
-            ]
-            if dying and step.plan and len(step.outputs) == 1 and maps_elements(step.plan):
-                lives[value] = lives[dying[0]]
-                lives[value].last = last_use[value]
-            else:
-                lives[value] = _Life(value.meta.device, value.meta.span, i, last_use[value])
-    return lives
+            if is_temporary and value not in origins and not value.meta.is_number:
+                origins[value] = origin = next((v for v in dying if v.meta == value.meta), value)
+                lives[origin] = (i if origin is value else lives[origin][0]), last_use[value]
+
+    # Largest first, each takes the first buffer that is free for its whole life.
+    slabs: list[Slab] = []
+    homes: dict[Value, Slab] = {}
+    for origin in sorted(lives, key=lambda value: -value.meta.span):
+        meta, life = origin.meta, lives[origin]
+        slab = next((s for s in slabs if s.device == meta.device and s.is_free(*life)), None)
+        if slab is None:
+            slabs.append(slab := Slab(meta.device, meta.span, []))
+        slab.lives.append(life)
+        homes[origin] = slab
+    return {value: homes[origin] for value, origin in origins.items()}

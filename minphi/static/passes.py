@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from minphi.core.meta import HOST
 from minphi.static.steps import Role, Step, Value
@@ -55,12 +54,8 @@ def with_staging(steps: Sequence[Step], moving: Collection[Value]) -> list[Step]
     """
     readers = Counter(value for step in steps if _gains_if_fixed(step) for value in set(step.reads))
     written = {value for step in steps for value in step.writes}
-    popular = {
-        value
-        for value in moving
-        if readers[value] > _MOST_REPOINTED and value not in written
-        and not value.meta.is_number and value.meta.span <= _STAGED_BYTES
-    }  # fmt: skip
+    small = (v for v in moving if not v.meta.is_number and v.meta.span <= _STAGED_BYTES)
+    popular = {value for value in small if readers[value] > _MOST_REPOINTED} - written
     staged: dict[Value, Value] = {}
     result: list[Step] = []
 
@@ -74,16 +69,12 @@ def with_staging(steps: Sequence[Step], moving: Collection[Value]) -> list[Step]
         is_rigid = not step.is_planned and not step.outside_graph
         unwanted = moving if is_rigid else popular if _gains_if_fixed(step) else ()
         inputs = tuple(fixed_input(v) if v and v in unwanted else v for v in step.inputs)
-        outputs = {v: Value(v.meta) for v in step.writes if v in unwanted}
-        result.append(
-            replace(
-                step, inputs=inputs, outputs=tuple(v and outputs.get(v, v) for v in step.outputs)
-            )
-        )
-        result += [Step((fixed,), (value,)) for value, fixed in outputs.items()]
+        fixed = {v: Value(v.meta) for v in step.writes if v in unwanted}
+        result.append(Step(inputs, tuple(v and fixed.get(v, v) for v in step.outputs), step.plan))
+        result += [Step((place,), (value,)) for value, place in fixed.items()]
         for value in step.writes:
             staged.pop(value, None)
-        staged |= outputs
+        staged |= fixed
     return result
 
 

@@ -1,7 +1,7 @@
 """Traces a function into steps. Each call is planned by the dispatcher, and nothing runs."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +10,16 @@ from minphi.core.dtypes import DType
 from minphi.core.meta import HOST, TensorMeta
 from minphi.core.op import Array
 from minphi.core.regions import Region
+from minphi.core.trees import Tree, leaves, nesting_of, rebuilt
 from minphi.dispatch.arguments import Call
-from minphi.dispatch.inplace import check_fit, maps_elements, shared_target_error, writes_directly
+from minphi.dispatch.inplace import check_apart, check_fit, maps_elements, writes_directly
 from minphi.dispatch.instruments import range_checker
-from minphi.dispatch.libraries import ExternalArray, describe, metas_of
+from minphi.dispatch.libraries import ExternalArray, describe, is_foreign, metas_of, plain_operand
 from minphi.dispatch.prepare import Plan, prepare
 from minphi.eager.tensor import Tensor, buffer_of, external_of
 from minphi.eager.traced import Traced
 from minphi.eager.tracing import Trace
+from minphi.static.arguments import Parameter
 from minphi.static.constants import Constants
 from minphi.static.steps import Role, Step, Value
 
@@ -27,6 +29,11 @@ class Kind(NamedTuple):
 
     is_tensor: bool = False
     arguments: frozenset[int] = frozenset()
+
+
+class Returned(NamedTuple):
+    value: Value
+    kind: Kind
 
 
 class Symbol(Traced):
@@ -55,6 +62,10 @@ def kind_of(operands: Iterable[Array]) -> Kind:
     return Kind(any(k.is_tensor for k in kinds), frozenset().union(*(k.arguments for k in kinds)))
 
 
+def values_of(results: Iterable[object]) -> list[Value]:
+    return list(dict.fromkeys(result.value for result in results if isinstance(result, Returned)))
+
+
 class Recorder(Trace):
     def __init__(self) -> None:
         super().__init__("build")
@@ -69,16 +80,41 @@ class Recorder(Trace):
     def note_read(self, region: Region) -> None:
         self._read_by_python.append(region._replace(buffer=None))
 
-    def finish(self, results: Collection[Value]) -> tuple[list[Step], dict[Value, Value]]:
-        """The steps, and for some results a fresh copy to return instead."""
+    def trace(
+        self, f: Callable[..., Array], nesting: Tree, parameters: Sequence[Parameter]
+    ) -> tuple[Tree, list[object]]:
+        """How the results are nested, and a `Returned` or a constant for each."""
+        symbols = [
+            Symbol(self, p.value, Kind(arguments=frozenset([i]))) if p.value else p.fixed
+            for i, p in enumerate(parameters)
+        ]
+        try:
+            with self.catching_every_op():
+                returned = f(*rebuilt(nesting, symbols))
+            self.check_results(returned)
+        finally:
+            self.is_open = False
+        return nesting_of(returned), list(map(self._result, leaves(returned)))
+
+    def _result(self, leaf: object) -> object:
+        if not isinstance(leaf, Tensor | np.ndarray) and not is_foreign(leaf):
+            return leaf
+        value = self.value_of(operand := plain_operand(leaf, "build"))
+        return Returned(value, kind_of([operand])) if value else leaf
+
+    def finish(self, results: list[object]) -> tuple[list[Step], list[object]]:
+        """The steps and results. Apart from `trace`, so that the function's own arrays are gone."""
         for value in self._last_write:
             if any(read.overlaps(value.region) for read in self._read_by_python):
                 raise TypeError(
                     f"build: the function reads the values of a {value.meta} tensor that it "
                     f"updates in place, {Symbol._why_hidden}"
                 )
-        self.constants.check_unchanged()
-        return self.constants.renew_private(self.steps, results)
+        steps, copies = self.constants.renew_private(self.steps, values_of(results))
+        return steps, [
+            Returned(copies.get(r.value, r.value), r.kind) if isinstance(r, Returned) else r
+            for r in results
+        ]
 
     def value_of(self, operand: Array) -> Value | None:
         if isinstance(operand, Traced):
@@ -100,11 +136,12 @@ class Recorder(Trace):
         check_fit(call, metas, plan.outputs)
         range_checker(plan)(call.operands)
         values = list(map(self.value_of, call.operands))
-        inputs = self._handed(plan, values[: len(plan.inputs)])
+        inputs = tuple(
+            self._form(value, meta) if value and meta and name not in plan.unread else None
+            for name, value, meta in zip(call.op.inputs, values, plan.kernel_inputs, strict=False)
+        )
         targets = {target: value for target in call.targets if (value := values[target.position])}
-        for (first, a), (second, b) in itertools.combinations(targets.items(), 2):
-            if a.region.overlaps(b.region):
-                raise shared_target_error(first, second)
+        check_apart(call.targets, [call.operands[target.position] for target in call.targets])
 
         places = {target.output: value for target, value in targets.items()}
         is_direct = writes_directly(plan, call.targets, metas) and not any(
@@ -112,10 +149,8 @@ class Recorder(Trace):
             for value, other in itertools.product(targets.values(), filter(None, inputs))
             if other is not value or not maps_elements(plan)
         )
-        results, kind = (
-            self._compute(plan, inputs, places if is_direct else {}),
-            kind_of(call.inputs),
-        )
+        results = self._compute(plan, inputs, places if is_direct else {})
+        kind = kind_of(call.inputs)
         outputs: list[Array] = [value and Symbol(self, value, kind) for value in results]
         for target, value in targets.items():
             if not is_direct and (result := results[target.output]):
@@ -133,13 +168,6 @@ class Recorder(Trace):
         assert source
         return Symbol(self, self._converted(source, target), Kind(not target.is_number))
 
-    def _handed(self, plan: Plan, values: Iterable[Value | None]) -> tuple[Value | None, ...]:
-        rows = zip(plan.op.inputs, values, plan.kernel_inputs, strict=True)
-        return tuple(
-            self._form(value, meta) if value and meta and name not in plan.unread else None
-            for name, value, meta in rows
-        )
-
     def _compute(
         self, plan: Plan, inputs: tuple[Value | None, ...], places: dict[int, Value]
     ) -> list[Value | None]:
@@ -153,10 +181,8 @@ class Recorder(Trace):
         ]
 
     def _note_write(self, target: Value, writer: str) -> None:
-        region, aliases = (
-            target.region,
-            self.constants.values if target.role is Role.CONSTANT else [],
-        )
+        region = target.region
+        aliases = self.constants.by_place.values() if target.role is Role.CONSTANT else ()
         for value in (target, *(alias for alias in aliases if alias.region.overlaps(region))):
             self._last_write[value] = len(self.steps)
         region.note_write(writer, since=self.level)

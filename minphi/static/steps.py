@@ -50,6 +50,10 @@ class Step:
         return [value for value in self.outputs if value]
 
     @property
+    def operands(self) -> list[Value]:
+        return self.reads + self.writes
+
+    @property
     def op(self) -> str:
         """The op's name, or "transfer", "cast", "copy", "fill" or "read"."""
         if self.plan:
