@@ -25,13 +25,6 @@ class Node:
 
     meta: TensorMeta  # of its gradient
 
-    def fit(self, gradient: Array) -> Array:
-        """`gradient` in this value's dtype and on its device. A number fills it."""
-        given = describe(gradient)
-        if (given.dtype, given.device) == (self.meta.dtype, self.meta.device):
-            return gradient
-        return convert(gradient, self.meta)
-
 
 class Record(NamedTuple):
     inputs: Sequence[Node | None]
@@ -84,34 +77,36 @@ class Tape(Trace):
         return operand._value if self.node_of(operand) else operand
 
     def apply(self, call: Call) -> Array:
-        op, targets = call.op, call.targets
+        op = call.op
         nodes = list(map(self.node_of, call.inputs))
         inner = call._replace(operands=tuple(map(self.value_of, call.operands)))
         recipe = GradientRecipe(op, list(map(bool, nodes)))
-        for target in targets:
-            array = call.operands[target.position]
-            has_gradient = any(nodes) and describe(array).dtype in FLOATS
-            if has_gradient and not self.node_of(array):
+        written: dict[int, Variable] = {}
+        for target in call.targets:
+            if self.node_of(array := call.operands[target.position]):
+                written[target.output] = array
+            elif any(nodes) and describe(array).dtype in FLOATS:
                 raise TypeError(
                     f"{target.caller}: writing a traced value into {target.name}, which is not "
                     f"traced, would lose its gradient; {target.alternative}"
                 )
-        traced = [target for target in targets if self.node_of(call.operands[target.position])]
         inputs = recipe.apart_from_targets(inner, _shares_memory, _copy)
         results = op.outputs_of(apply_checked(*inner))
         outputs = list(map(self._traced, results))
         if any(nodes):
             backward = _saving(recipe, [*inputs, *results], call.attributes)
             self._records.append(Record(nodes, list(map(self.node_of, outputs)), backward))
-        for target in traced:
-            array = call.operands[target.position]
-            array._node, array._watch = outputs[target.output]._node, array._watch and watch(array)
+        for output, array in written.items():
+            array._node, array._watch = outputs[output]._node, array._watch and watch(array)
         return call.with_targets(op.result(outputs))
 
     def convert(self, operand: Array, target: TensorMeta) -> Array:
         node, result = self.node_of(operand), self._traced(convert(self.value_of(operand), target))
         is_fill = operand._meta.shape != target.shape
-        backward = partial(_gradient_of_conversion, is_fill)
+
+        def backward(given: Arrays) -> Arrays:
+            return (by_name.call("sum", given[0]),) if is_fill else given
+
         self._records.append(Record([node], [self.node_of(result)], backward))
         return result
 
@@ -120,10 +115,12 @@ class Tape(Trace):
         totals: dict[Node, Array] = {}
 
         def accumulate(node: Node, gradient: Array) -> None:
-            gradient = node.fit(gradient)
-            totals[node] = (
-                by_name.call("add", totals[node], gradient) if node in totals else gradient
-            )
+            given = describe(gradient)
+            if (given.dtype, given.device) != (node.meta.dtype, node.meta.device):
+                gradient = convert(gradient, node.meta)  # a number fills it
+            if node in totals:
+                gradient = by_name.call("add", totals[node], gradient)
+            totals[node] = gradient
 
         for seed in seeds:
             accumulate(*seed)
@@ -137,11 +134,8 @@ class Tape(Trace):
 
     def _traced(self, value: Array) -> Array:
         """Integers have no gradient, so they leave the trace."""
-        return (
-            Variable(self, value)
-            if value is not None and describe(value).dtype in FLOATS
-            else value
-        )
+        is_float = value is not None and describe(value).dtype in FLOATS
+        return Variable(self, value) if is_float else value
 
 
 def _saving(
@@ -169,7 +163,3 @@ def _copy(value: Array) -> Array:
 
 def _dense(meta: TensorMeta) -> TensorMeta:
     return dense_meta(meta.shape, meta.dtype, meta.device or HOST, meta.layout)
-
-
-def _gradient_of_conversion(is_fill: bool, given: Arrays) -> Arrays:
-    return (by_name.call("sum", given[0]),) if is_fill else given

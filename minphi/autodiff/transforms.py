@@ -8,7 +8,7 @@ import numpy as np
 from minphi.autodiff.tape import Node, Tape, Variable
 from minphi.core.dtypes import FLOATS
 from minphi.core.op import Array
-from minphi.core.trees import leaves, leaves_like, nesting_of, rebuilt, tree_map
+from minphi.core.trees import Tree, leaves, leaves_like, nesting_of, rebuilt, tree_map
 from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.libraries import (
     describe,
@@ -57,8 +57,7 @@ def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Fun
                 f"{name}: argnums={argnums} is out of range for {len(args)} positional arguments; "
                 "pass by position each argument to differentiate"
             )
-        positions = [number % len(args) for number in numbers]
-        chosen = {position: args[position] for position in positions}
+        chosen = {number % len(args): args[number] for number in numbers}
         for position, argument in chosen.items():
             for leaf in leaves(argument):
                 if not _is_float(leaf, name):
@@ -79,7 +78,7 @@ def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Fun
                 "reduce it with minphi.sum, or use minphi.vjp"
             )
         gradients = dict(zip(chosen, pullback(1.0), strict=True))
-        results = tuple(gradients[position] for position in positions)
+        results = tuple(gradients[number % len(args)] for number in numbers)
         return out, results if isinstance(argnums, Sequence) else results[0]
 
     return differentiated
@@ -95,17 +94,15 @@ def _vjp(name: str, f: Function, args: tuple[Array, ...]) -> tuple[Array, Functi
     scope.forget_arrays()
     nesting, libraries = nesting_of(args), list(map(library_of, leaves(args)))
 
-    def pullback(*out_grad: Array) -> tuple[Array, ...]:
+    def pullback(*out_grad: Array) -> Tree:
         with _scope(name, out_grad, scope) as again:
             gradients = leaves(plain_pullback(*rebuilt(out_grad, again.operands)))
-            kinds = list(map(again.as_kind, gradients, libraries))
-        results: tuple[Array, ...] = rebuilt(nesting, kinds)
-        return results
+            return rebuilt(nesting, map(again.as_kind, gradients, libraries))
 
     return out, pullback
 
 
-def _scope(name: str, tree: Array, earlier: FunctionScope | None = None) -> FunctionScope:
+def _scope(name: str, tree: Tree, earlier: FunctionScope | None = None) -> FunctionScope:
     given = leaves(tree)
     for array in filter(records_ops, given):
         raise TypeError(
@@ -139,7 +136,7 @@ def _plain_vjp(name: str, f: Function, args: tuple[Array, ...]) -> tuple[Array, 
     nesting, out_nesting = nesting_of(args), nesting_of(result)
     floats = [_is_float(leaf, name) for leaf in leaves(result)]
 
-    def pullback(*out_grad: Array) -> tuple[Array, ...]:
+    def pullback(*out_grad: Array) -> Tree:
         given = leaves_like(out_nesting, out_grad[0] if len(out_grad) == 1 else out_grad)
         if given is None and len(out_grad) == sum(floats) == 1:  # as for (values, indices)
             given = [out_grad[0] if is_float else None for is_float in floats]
@@ -158,10 +155,7 @@ def _plain_vjp(name: str, f: Function, args: tuple[Array, ...]) -> tuple[Array, 
                 gradient = convert(gradient, node.meta)  # zeros, or a copy of the caller's array
             return with_kind_of(gradient, kind)
 
-        gradients: tuple[Array, ...] = rebuilt(
-            nesting, (n and finished(n, kind) for n, kind in starts)
-        )
-        return gradients
+        return rebuilt(nesting, (node and finished(node, kind) for node, kind in starts))
 
     return out, pullback
 

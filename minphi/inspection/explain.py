@@ -60,10 +60,8 @@ def explain(name: str, /, *args: Array, **attrs: Array) -> Explanation:
 
     lines = [f"{name} {selection.key}: {_verdict(call, plan)}"]
     lines += [f"{title}:\n{table(rows, indent='  ')}" for title, rows in sections.items()]
-    kernel = plan.kernel.record if plan else None
-    return Explanation(
-        selection.key, kernel, bool(plan and selection.is_fallback), "\n".join(lines)
-    )
+    kernel, is_fallback = (plan.kernel.record, selection.is_fallback) if plan else (None, False)
+    return Explanation(selection.key, kernel, is_fallback, "\n".join(lines))
 
 
 def _verdict(call: CheckedCall, plan: Plan | None) -> str:

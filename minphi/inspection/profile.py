@@ -8,7 +8,8 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
@@ -70,28 +71,19 @@ class Profile:
     def table(self) -> str:
         """The totals for each op and kernel key, then each place that fell back."""
         events = self.events
-        totals = [
-            (
-                group[0].op,
-                group[0].key or "",
-                len(group),
-                _time(group),
-                sum(e.fallback for e in group),
-                _bytes(group),
-            )
-            for group in _grouped(events, lambda e: (e.op, e.key))
+        rows = [
+            (e.op, e.key or "", calls, took, fallbacks, copied)
+            for e, calls, took, fallbacks, copied in _totals(events, "op", "key")
         ]
-        text = table(
-            [("op", "key", "calls", "time", "fallbacks", "bytes copied"), *totals], range(2, 6)
-        )
-        fallbacks = [
-            (group[0].op, group[0].device, len(group), _time(group), _bytes(group), group[0].caller)
-            for group in _grouped(
-                [e for e in events if e.fallback], lambda e: (e.op, e.device, e.caller)
-            )
+        header = ("op", "key", "calls", "time", "fallbacks", "bytes copied")
+        text = table([header, *rows], range(2, 6))
+        fell_back = [event for event in events if event.fallback]
+        places = [
+            (e.op, e.device, calls, took, copied, e.caller)
+            for e, calls, took, _, copied in _totals(fell_back, "op", "device", "caller")
         ]
         header = ("fallback", "from", "calls", "time", "bytes copied", "called at")
-        return f"{text}\n\n{table([header, *fallbacks], range(2, 5))}" if fallbacks else text
+        return f"{text}\n\n{table([header, *places], range(2, 5))}" if places else text
 
     __str__ = table
 
@@ -170,17 +162,12 @@ def _timed(run: Callable[..., T], activity: Activity) -> Callable[..., T]:
     return timed
 
 
-def _grouped(events: Iterable[Event], key: Callable[[Event], Hashable]) -> list[list[Event]]:
-    """The slowest group first."""
-    groups: dict[Hashable, list[Event]] = {}
+def _totals(events: list[Event], *fields: str) -> Iterator[tuple[Event, int, str, int, str]]:
+    """Groups by `fields`, slowest first: one event, and the calls, time, fallbacks and bytes."""
+    groups: dict[object, list[Event]] = {}
     for event in events:
-        groups.setdefault(key(event), []).append(event)
-    return sorted(groups.values(), key=lambda group: -sum(event.seconds for event in group))
-
-
-def _time(events: list[Event]) -> str:
-    return f"{sum(event.seconds for event in events) * 1e3:,.3f} ms"
-
-
-def _bytes(events: list[Event]) -> str:
-    return f"{sum(event.bytes_copied for event in events):,}"
+        groups.setdefault(attrgetter(*fields)(event), []).append(event)
+    timed = [(sum(event.seconds for event in group), group) for group in groups.values()]
+    for seconds, group in sorted(timed, key=lambda pair: -pair[0]):
+        fallbacks, copied = sum(e.fallback for e in group), sum(e.bytes_copied for e in group)
+        yield group[0], len(group), f"{seconds * 1e3:,.3f} ms", fallbacks, f"{copied:,}"
