@@ -102,15 +102,13 @@ class CpuBackend(Backend):
         return platform.processor() or platform.machine()
 
     def _acquire(self, size: int) -> int:
-        request = min(size + _CACHE_LINE, sys.maxsize)
-        try:
-            storage = np.empty(request, np.uint8)
-        except MemoryError:
-            self.pool.trim()
+        for _attempt in range(2):
             try:
-                storage = np.empty(request, np.uint8)
+                storage = np.empty(min(size + _CACHE_LINE, sys.maxsize), np.uint8)
             except MemoryError:
-                raise MemoryError(f"cannot allocate {size:,} bytes on cpu") from None
-        pointer = -(-address_of(storage) // _CACHE_LINE) * _CACHE_LINE
-        self._storage[pointer] = storage
-        return pointer
+                self.pool.trim()
+            else:
+                pointer = -(-address_of(storage) // _CACHE_LINE) * _CACHE_LINE
+                self._storage[pointer] = storage
+                return pointer
+        raise MemoryError(f"cannot allocate {size:,} bytes on cpu")

@@ -38,7 +38,9 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def capsule(array: NDArray[Any], device: tuple[int, int], max_version: Any) -> Any:
+def capsule(
+    array: NDArray[Any], device: tuple[int, int], max_version: tuple[int, int] | None
+) -> object:
     is_bfloat = array.dtype == BFLOAT16
     exported = array.view(np.uint16) if is_bfloat else array
     result = exported.__dlpack__(max_version=max_version)
@@ -70,7 +72,7 @@ def consume(producer: Any, stream: int | None) -> NDArray[Any]:
     return array.view(BFLOAT16) if dtype_code == _BFLOAT_CODE else array
 
 
-def _tensor_in(capsule: Any) -> _DLTensorStart:
+def _tensor_in(capsule: object) -> _DLTensorStart:
     name = _capsule_name(capsule)
     start = _capsule_pointer(capsule, name)
     if b"versioned" not in name:

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minphi.core.backend import Memory
 from minphi.core.keys import Layout
@@ -41,13 +42,13 @@ class DeviceArray:
     def ravel(self) -> "DeviceArray":
         return self.reshape(self.size)
 
-    def view(self, dtype: Any) -> "DeviceArray":
+    def view(self, dtype: DTypeLike) -> "DeviceArray":
         if np.dtype(dtype).itemsize != self.dtype.itemsize:
             raise ValueError(f"cannot view {self.dtype} as {dtype}; choose a dtype of its size")
         return DeviceArray(self._memory, self._meta._replace(dtype=np.dtype(dtype)))
 
     @cached_property
-    def _numba_type_(self) -> Any:
+    def _numba_type_(self) -> object:
         """Left to infer it, numba-cuda 0.30 takes every eighth element for a contiguous array."""
         from numba.cuda import types
 

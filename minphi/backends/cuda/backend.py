@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +11,16 @@ from numpy.typing import NDArray
 from minphi.backends.cpu import address_of
 from minphi.backends.cuda.array import DeviceArray
 from minphi.backends.cuda.driver import Context, checked, cu
-from minphi.backends.cuda.sharing import ExternalStream, SharedMemory, holds_too_much
-from minphi.backends.cuda.stream import Event, Stream
+from minphi.backends.cuda.sharing import ExternalStream, SharedMemory
+from minphi.backends.cuda.stream import CudaEvent, Stream
 from minphi.backends.pool import Pool
 from minphi.core.backend import Backend, Memory
 from minphi.core.errors import DeviceError
 from minphi.core.meta import TensorMeta
 
 OLDEST_CAPABILITY = (7, 5)
+_MOST_RETIRED = 1024
+_MOST_RETIRED_BYTES = 256 << 20
 _LEGACY, _PER_THREAD = 1, 2  # CUDA's handles for stream 0, and for each thread's own default
 
 
@@ -48,6 +49,7 @@ class CudaBackend(Backend):
             )
         # Stream 0 is also the default of PyTorch, CuPy and Numba, so their work stays in order.
         self._streams: dict[object, Stream] = dict.fromkeys((0, _LEGACY), Stream(context, 0))
+        # Both tables are bounded by the streams in use, whose pools may still own live blocks.
         self._external: dict[object, Stream] = {}
         self.thread = _PerThread(self._streams[0])
 
@@ -89,7 +91,8 @@ class CudaBackend(Backend):
 
     def shared(self, memory: Memory, nbytes: int, writeable: bool = True) -> Memory:
         """`memory`, made safe to use on any stream until the result dies."""
-        if holds_too_much(self.context) and not self.is_capturing():
+        count, held = len(self.context.retired), self.context.retired_bytes
+        if (count > _MOST_RETIRED or held > _MOST_RETIRED_BYTES) and not self.is_capturing():
             self.synchronize()
         if isinstance(memory, SharedMemory):
             return memory
@@ -97,12 +100,10 @@ class CudaBackend(Backend):
 
     def index_holding(self, pointer: int | None) -> int:
         """The number of the GPU that an address is on."""
+        if not pointer:
+            return 0
         ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        return (
-            max(self.context.call(cu.cuPointerGetAttributes, 1, [ordinal], pointer)[0], 0)
-            if pointer
-            else 0
-        )
+        return max(int(self.context.call(cu.cuPointerGetAttributes, 1, [ordinal], pointer)[0]), 0)
 
     def sibling(self, index: int) -> Backend:
         return CudaBackend(index)
@@ -129,7 +130,7 @@ class CudaBackend(Backend):
         self.context.call(cu.cuMemcpyDtoHAsync, host, pointer, target.nbytes, stream)
         self.thread.stream.synchronize()
 
-    def expose(self, buffer: Memory, meta: TensorMeta) -> Any:
+    def expose(self, buffer: Memory, meta: TensorMeta) -> DeviceArray:
         return DeviceArray(buffer, meta)
 
     @contextmanager
@@ -137,13 +138,13 @@ class CudaBackend(Backend):
         with self.context.current(), self.thread.stream.current_in_cupy():
             yield
 
-    def kernel_stream(self) -> Any:
+    def kernel_stream(self) -> object:
         return self.thread.stream.for_numba
 
-    def mark(self) -> Event:
-        return Event(self.context, self.current_stream())
+    def mark(self) -> CudaEvent:
+        return CudaEvent(self.context, self.current_stream())
 
-    def seconds_between(self, start: Event, stop: Event) -> float:
+    def seconds_between(self, start: CudaEvent, stop: CudaEvent) -> float:
         return stop.seconds_since(start)
 
     def current_stream(self) -> int:

@@ -9,10 +9,12 @@ from cuda.bindings import driver as cu
 
 from minphi.core.errors import DeviceError
 
-__all__ = ["Context", "checked", "cu"]
+__all__ = ["Context", "DriverFunction", "checked", "cu"]
+
+DriverFunction = Callable[..., tuple[Any, ...]]  # gives a status, then its results
 
 
-def checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+def checked(function: DriverFunction, *arguments: object) -> Any:
     """Calls a driver function, and returns its first result if it has one."""
     status, *results = function(*arguments)
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -61,7 +63,7 @@ class Context:
             if int(previous):
                 checked(cu.cuCtxSetCurrent, previous)
 
-    def call(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    def call(self, function: DriverFunction, *arguments: object) -> Any:
         with self.current():
             return checked(function, *arguments)
 

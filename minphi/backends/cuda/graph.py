@@ -7,10 +7,9 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
 
 from minphi.backends.cuda.backend import CudaBackend
-from minphi.backends.cuda.driver import cu
+from minphi.backends.cuda.driver import DriverFunction, cu
 from minphi.backends.cuda.stream import Stream
 from minphi.backends.pool import Pool
 from minphi.core.backend import Memory
@@ -40,9 +39,10 @@ class Graph:
     ) -> None:
         """The steps are captured at the first launch."""
         self._backend, self._names, self._steps = backend, names, steps
-        self._executable: Any = None
-        self._nodes: list[list[Any]] = []  # for each step, those of our own launches
-        self._parameters: dict[tuple[int, int, int], Any] = {}
+        self._executable: cu.CUgraphExec | None = None
+        self._nodes: list[list[cu.CUgraphNode]] = []  # for each step, those of our own launches
+        # One for each of the steps' launches and each thread that has rewritten it.
+        self._parameters: dict[tuple[int, int, int], cu.CUDA_KERNEL_NODE_PARAMS] = {}
 
     def launch(self, moved: Iterable[int]) -> None:
         """`moved` are the steps whose operands are not where they were at the last launch."""
@@ -59,7 +59,7 @@ class Graph:
         else:
             self._run(range(len(self._steps)), cu.cuLaunchKernelEx)
 
-    def _run(self, positions: Iterable[int], launch: Callable[..., Any]) -> None:
+    def _run(self, positions: Iterable[int], launch: DriverFunction) -> None:
         thread, recorder = self._backend.thread, self._recorder
         previous, thread.stream, recorder.launch = thread.stream, recorder, launch
         try:
@@ -67,7 +67,7 @@ class Graph:
                 self._pending = iter(self._nodes[position])
                 self._steps[position]()
         finally:
-            thread.stream, recorder.launch = previous, None
+            thread.stream, recorder.launch = previous, cu.cuLaunchKernelEx
 
     def _capture(self) -> None:
         thread, call = self._backend.thread, self._backend.context.call
@@ -76,11 +76,8 @@ class Graph:
         self._recorder: _Recorder = recorder
         recorder.launch, self._nodes = self._add_node, []
         # Relaxed, so that a kernel may compile and load, and other threads may go on as usual.
-        call(
-            cu.cuStreamBeginCapture,
-            recorder.handle,
-            cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
-        )
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        call(cu.cuStreamBeginCapture, recorder.handle, mode)
         try:
             thread.stream = recorder
             for name, step in zip(self._names, self._steps, strict=True):
@@ -93,7 +90,7 @@ class Graph:
         else:
             graph = call(cu.cuStreamEndCapture, recorder.handle)
         finally:
-            thread.stream, recorder.launch = home, None
+            thread.stream, recorder.launch = home, cu.cuLaunchKernelEx
             call(cu.cuStreamDestroy, recorder.handle)
             recorder.handle = home.handle
             vars(recorder).pop("for_numba", None)
@@ -112,14 +109,14 @@ class Graph:
                     "register it without capturable=True"
                 )
 
-    def _add_node(self, *launch: Any) -> tuple[int]:
+    def _add_node(self, *launch: object) -> tuple[int]:
         self._call(cu.cuLaunchKernelEx, *launch)
         with self._backend.context.current():
             dependencies = cu.cuStreamGetCaptureInfo(self._recorder.handle)[4]
         self._nodes[-1].append(cu.CUgraphNode(int(dependencies[0])))
         return (0,)
 
-    def _rewrite_node(self, config: Any, function: Any, _: int, extra: int) -> tuple[int]:
+    def _rewrite_node(self, config: object, function: object, _: int, extra: int) -> tuple[int]:
         key = id(config), id(function), extra
         if (parameters := self._parameters.get(key)) is None:
             parameters = self._parameters[key] = cu.CUDA_KERNEL_NODE_PARAMS()
@@ -130,6 +127,6 @@ class Graph:
         self._call(cu.cuGraphExecKernelNodeSetParams, self._executable, node, parameters)
         return (0,)
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def _call(self, function: DriverFunction, *arguments: object) -> None:
         if function(*arguments)[0]:  # most likely, another context is current
             self._backend.context.call(function, *arguments)

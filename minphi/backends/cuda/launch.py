@@ -15,20 +15,18 @@ _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
 Launcher = Callable[[Sequence[object]], None]
 
 
-def _parameter_block() -> tuple["ctypes.Array[ctypes.c_uint64]", int]:
-    """A buffer for the packed arguments, and the address of the list that describes it."""
-    buffer = (ctypes.c_uint64 * (1 + _MAX_PARAMETER_BYTES // 8 + 5))()
-    start = ctypes.addressof(buffer)
-    # Each launch writes the arguments' size in the first word, and the arguments after it.
-    buffer[-5:] = [_BUFFER_POINTER, start + 8, _BUFFER_SIZE, start, _END]
-    return buffer, start + ctypes.sizeof(buffer) - 5 * 8
-
-
 class _ThreadParameters(threading.local):
-    """The driver reads the arguments without the GIL, so threads cannot share a block."""
+    """A buffer for the packed arguments, and the address of the list that describes it.
+
+    The driver reads the arguments without the GIL, so threads cannot share a block.
+    """
 
     def __init__(self) -> None:
-        self.block = _parameter_block()
+        buffer = (ctypes.c_uint64 * (1 + _MAX_PARAMETER_BYTES // 8 + 5))()
+        start = ctypes.addressof(buffer)
+        # Each launch writes the arguments' size in the first word, and the arguments after it.
+        buffer[-5:] = [_BUFFER_POINTER, start + 8, _BUFFER_SIZE, start, _END]
+        self.block = buffer, start + ctypes.sizeof(buffer) - 5 * 8
 
 
 _parameters = _ThreadParameters()

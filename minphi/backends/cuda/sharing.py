@@ -6,9 +6,6 @@ from minphi.backends.cuda.driver import Context
 from minphi.backends.cuda.stream import Stream
 from minphi.core.backend import Memory
 
-_MOST_RETIRED = 1024
-_MOST_RETIRED_BYTES = 256 << 20
-
 
 class ExternalStream(Stream):
     """Another library's stream, with that library's allocator in place of our pool."""
@@ -39,7 +36,3 @@ class SharedMemory(Memory):
     def __del__(self) -> None:
         self._context.retired.append(self.owner)
         self._context.retired_bytes += self._nbytes
-
-
-def holds_too_much(context: Context) -> bool:
-    return len(context.retired) > _MOST_RETIRED or context.retired_bytes > _MOST_RETIRED_BYTES

@@ -4,9 +4,8 @@ import sys
 import weakref
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
 
-from minphi.backends.cuda.driver import Context, checked, cu
+from minphi.backends.cuda.driver import Context, DriverFunction, checked, cu
 from minphi.backends.pool import Pool
 from minphi.core.backend import Memory
 from minphi.core.errors import DeviceError
@@ -15,17 +14,17 @@ from minphi.core.errors import DeviceError
 COUNTERS = 1 << 16
 
 
-class Event:
+class CudaEvent:
     """A point in a stream."""
 
-    def __init__(self, context: Context, stream: int, flags: Any = 0) -> None:
+    def __init__(self, context: Context, stream: int, flags: int = 0) -> None:
         self._context = context
         with context.current():
             self.handle = checked(cu.cuEventCreate, flags)
             weakref.finalize(self, cu.cuEventDestroy, self.handle).atexit = False
             checked(cu.cuEventRecord, self.handle, stream)
 
-    def seconds_since(self, start: "Event") -> float:
+    def seconds_since(self, start: "CudaEvent") -> float:
         with self._context.current():
             checked(cu.cuEventSynchronize, start.handle)
             checked(cu.cuEventSynchronize, self.handle)
@@ -35,7 +34,7 @@ class Event:
 class Stream:
     def __init__(self, context: Context, handle: int) -> None:
         self._context, self.handle = context, handle
-        self.launch: Any = cu.cuLaunchKernelEx  # a graph's recorder puts its own here
+        self.launch: DriverFunction = cu.cuLaunchKernelEx  # a graph's recorder puts its own here
         # A freed block goes straight to the next op on this stream, which runs after its last user.
         self.pool = Pool(self._acquire, self._release, precision=7)
 
@@ -56,11 +55,11 @@ class Stream:
         self._context.call(cu.cuStreamSynchronize, self.handle)
 
     def precede(self, other: int) -> None:
-        event = Event(self._context, self.handle, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        event = CudaEvent(self._context, self.handle, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self._context.call(cu.cuStreamWaitEvent, other, event.handle, 0)
 
     @cached_property
-    def for_numba(self) -> Any:
+    def for_numba(self) -> object:
         """Numba launches on 0, or on a stream object of its own."""
         if not self.handle:
             return 0
@@ -68,7 +67,7 @@ class Stream:
 
         return cuda.external_stream(self.handle)
 
-    def current_in_cupy(self) -> AbstractContextManager[Any]:
+    def current_in_cupy(self) -> AbstractContextManager[object]:
         cupy = sys.modules.get("cupy")
         if cupy is None or cupy.cuda.get_current_stream().ptr == self.handle:
             return nullcontext()
