@@ -8,10 +8,10 @@ from typing import NamedTuple
 from minphi.core.attributes import Attributes
 from minphi.core.dtypes import FLOATS
 from minphi.core.meta import HOST, TensorMeta, dense_meta
-from minphi.core.op import Array
+from minphi.core.op import Array, Arrays
 from minphi.core.regions import Region
 from minphi.dispatch.arguments import Call
-from minphi.dispatch.gradient import Arrays, GradientRecipe, picker
+from minphi.dispatch.gradient import GradientRecipe
 from minphi.dispatch.libraries import describe, region_of, watch
 from minphi.eager import by_name
 from minphi.eager.tensor import Tensor, convert
@@ -146,11 +146,12 @@ def _saving(
         if at not in recipe.reads and value is not None and not (meta := describe(value)).is_number:
             values[at] = Tensor(_dense(meta), None)
 
-    def zeros_like(at: int) -> Array:
-        return convert(0, _dense(describe(values[at])))
+    def zeros(output: int) -> Array:
+        return convert(0, _dense(describe(values[len(recipe.op.inputs) + output])))
 
-    watches, kept = recipe.watches(values, recipe.reads), picker(recipe.kept)(tuple(values))
-    return partial(recipe.run, apply_checked, kept, attributes, watches, zeros_like)
+    watches = recipe.watches(values, recipe.reads)
+    pullback = recipe.bind(range(len(values)), apply_checked, zeros)
+    return partial(pullback, tuple(values), attributes, watches)
 
 
 def _shares_memory(value: Array, target: Array) -> bool:

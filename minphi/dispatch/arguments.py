@@ -1,10 +1,9 @@
 """A call's arguments, once they are checked."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 from minphi.core.attributes import Attributes, as_bool
-from minphi.core.op import Arrays, Array, Op
+from minphi.core.op import Array, Arrays, Op
 
 
 class Options(NamedTuple):

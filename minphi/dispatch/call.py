@@ -8,7 +8,7 @@ import numpy as np
 from minphi.core.attributes import Attributes
 from minphi.core.devices import backend_name
 from minphi.core.meta import BY_VALUE, HOST
-from minphi.core.op import Arrays, Array, Op, Run
+from minphi.core.op import Array, Arrays, Op, Run
 from minphi.dispatch.arguments import DEFAULT, Call, Options
 from minphi.dispatch.bind import BoundCall
 from minphi.dispatch.host_arrays import is_addressable

@@ -3,7 +3,7 @@
 import sys
 
 from minphi.core.attributes import Attributes
-from minphi.core.op import Arrays, Array, Op
+from minphi.core.op import Array, Arrays, Op
 from minphi.dispatch.arguments import INPLACE, checked_call
 from minphi.dispatch.call import dispatch
 from minphi.eager.tracing import apply_checked, catching_trace

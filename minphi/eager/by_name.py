@@ -1,12 +1,11 @@
 """Calling an op with the arguments of its function, by its name or by the op itself."""
 
-from collections.abc import Sequence
 
 from minphi.codegen.keywords import keywords
 from minphi.core.attributes import REQUIRED
 from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory
-from minphi.core.op import Arrays, Array, Op
+from minphi.core.op import Array, Arrays, Op
 from minphi.eager.apply import apply
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from minphi.core.op import Arrays, Array, Op, op_at
+from minphi.core.op import Array, Arrays, Op, op_at
 from minphi.dispatch.arguments import checked_call
 from minphi.dispatch.call import dispatch
 from minphi.eager.tracing import apply_checked

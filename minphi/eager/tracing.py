@@ -9,10 +9,10 @@ import numpy as np
 
 from minphi.core.attributes import Attributes
 from minphi.core.meta import TensorMeta
-from minphi.core.op import Arrays, Array, Op
+from minphi.core.op import Array, Arrays, Op
 from minphi.core.regions import Region, clock
 from minphi.core.trees import leaves
-from minphi.dispatch.arguments import DEFAULT, Call, Options
+from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.call import dispatch
 from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.inplace import check_targets

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from minphi.core.attributes import Attributes
 from minphi.core.dtypes import FLOAT32, HALVES
-from minphi.core.op import Arrays, Array, Op, op_at
+from minphi.core.op import Array, Arrays, Op, op_at
 from minphi.dispatch.arguments import Options
 from minphi.dispatch.call import dispatch
 from minphi.dispatch.fallback import current_policy, fallback

@@ -12,7 +12,7 @@ import torch
 
 from minphi.core.cache import Cache
 from minphi.core.factory import KernelFactory
-from minphi.core.op import Arrays, Array, Op
+from minphi.core.op import Array, Arrays, Op
 from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.call import dispatch
 from minphi.dispatch.libraries import metas_of, plain_operand
