@@ -318,3 +318,13 @@ def test_a_program_is_freed_at_once_and_building_spoils_no_gradient():
     program = weakref.ref(mp.build(lambda x: (mp.subtract_(weights, x), x), X))
     assert program() is None
     assert_same(pullback(1.0)[0], X)
+
+
+def test_a_reused_result_passed_back_with_other_strides():
+    x = np.arange(4.0).reshape(2, 2)
+    program = mp.build(lambda x: (x * 2, x), x, reuse_outputs=True)
+    doubled, same = program(program(x)[0].T)
+    assert (doubled.tolist(), same.tolist()) == ((x.T * 4).tolist(), (x.T * 2).tolist())
+    program = mp.build(lambda x: mp.add_(x, 1.0) * 2, x, reuse_outputs=True)
+    with pytest.raises(ValueError, match="a reused result cannot be updated in place"):
+        program(program(x).T)

@@ -18,7 +18,7 @@ from minphi.core.trees import leaves_like, nesting_of, rebuilt, tree_map
 from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.libraries import is_foreign, library_of, records_ops, region_of
 from minphi.eager.apply import is_compiling
-from minphi.eager.tensor import Tensor, to_tensor
+from minphi.eager.tensor import Tensor, buffer_of, to_tensor
 from minphi.eager.traced import with_kind_of
 from minphi.eager.tracing import catching_trace, trace_for
 from minphi.interop.foreign import FunctionScope
@@ -153,13 +153,16 @@ class Program:
         arguments = list(given)
         regions = [region_at(value.meta, buffer) for value, buffer in replay.reused.items()]
         for value, position in self._arguments.items():
-            if any(map(region_at(value.meta, buffers[value]).overlaps, regions)):
+            argument, buffer = given[position], buffers[value]
+            is_copy = buffer is not buffer_of(argument) and not value.meta.is_number
+            own = region_of(argument) if is_copy else region_at(value.meta, buffer)
+            if any(map(own.overlaps, regions)):
                 if value in self._written:
                     raise ValueError(
                         f"{self._name}: a reused result cannot be updated in place; pass a copy"
                     )
-                buffers[value] = copy = relocated(buffers[value], value.meta, value.meta)
-                arguments[position] = with_kind_of(Tensor(value.meta, copy), given[position])
+                buffers[value] = copy = relocated(buffer, value.meta, value.meta)
+                arguments[position] = with_kind_of(Tensor(value.meta, copy), argument)
         for region in regions:
             region.note_write(self._name)
         return arguments
