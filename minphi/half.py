@@ -59,9 +59,9 @@ def _converter(builder: Builder) -> Converter:
         from minphi.kernels.cuda.primitives_code import GpuConverter
 
         return GpuConverter(builder)
-    from minphi.kernels.cpu.map.element_code import converter
+    from minphi.kernels.cpu.map.element_code import CpuConverter
 
-    return converter(builder)
+    return CpuConverter(builder)
 
 
 load, store = intrinsic(_load), intrinsic(_store)

@@ -160,7 +160,7 @@ def test_selection_scratch_is_at_most_the_input_and_a_megabyte(a, b, axis, dtype
     rows, itemsize = rows_of((a, b), axis, dtype), DTYPES[dtype].itemsize
     allowed = math.prod((a, b)) * itemsize + (1 << 20)
     assert plan_selection(rows, 1, MULTIPROCESSORS).scratch_bytes <= allowed
-    schedule = cpu_kthvalue.plan_schedule(rows, threads)
+    schedule = cpu_kthvalue.plan_schedule(rows, 1, threads)
     assert schedule.scratch_elements * itemsize <= allowed
     assert schedule.tasks >= 1
     assert schedule.shares_rows or (schedule.tile > 0) == (rows.step != 1)

@@ -10,9 +10,9 @@ from tests.support import ROOT
 
 IR = ["Assign", "Const", "Global", "FreeVar", "Expr.call", "Block.append", "Scope.make_temp"]
 REWRITES = ["Rewrite", "register_rewrite"]
-CONTEXT = ["add_linking_libs", "call_internal_no_propagate", "cast", "make_array"]
+CONTEXT = ["add_linking_libs", "call_internal_no_propagate", "cast", "make_array", "subtarget"]
 CGUTILS = """alloca_once alloca_once_value bool_t false_bit for_range for_range_slice
-    global_constant is_not_null make_bytearray true_bit unpack_tuple voidptr_t"""
+    global_constant is_not_null make_bytearray pack_array true_bit unpack_tuple voidptr_t"""
 NAMES = {
     "numba.core.base": [f"BaseContext.{name}" for name in (*CONTEXT, "get_dummy_value")],
     "numba.core.ccallback": ["CFunc.native_name"],
@@ -20,7 +20,7 @@ NAMES = {
     "numba.core.dispatcher": ["Dispatcher.get_call_template", "Dispatcher.compile"],
     "numba.core.ir": IR,
     "numba.core.rewrites": REWRITES,
-    "numba.cuda.cgutils": ["true_bit", "unpack_tuple"],
+    "numba.cuda.cgutils": ["pack_array", "true_bit", "unpack_tuple"],
     "numba.cuda.compiler": ["_compile_pyfunc_with_fixup"],
     "numba.cuda.core.compiler_lock": ["global_compiler_lock"],
     "numba.cuda.core.ir": IR,
@@ -31,10 +31,12 @@ NAMES = {
 }
 # Attributes of instances, which are looked for in the class's source.
 ATTRIBUTES = {
+    "numba.core.compiler:CompileResult": ["target_context"],
     "numba.core.dispatcher:_DispatcherBase": ["overloads"],
     "numba.core.ir:Expr": ["static_rhs", "immutable_fn"],
     "numba.core.ir:FunctionIR": ["_definitions", "func_id"],
     "numba.cuda.codegen:CUDACodeLibrary": ["_entry_name", "_nvvm_options", "get_asm_str"],
+    "numba.cuda.dispatcher:CUDADispatcher": ["overloads"],
     "numba.cuda.core.ir:Expr": ["static_rhs", "immutable_fn"],
     "numba.cuda.core.ir:FunctionIR": ["_definitions", "func_id"],
 }

@@ -12,6 +12,8 @@ import llvmlite.binding as llvm
 
 ENTRY, BUILT_IN = "minphi_kernel", "minphi_built_in"
 _FASTCALL = 0x80
+_READ_FLOAT = "double", "PyFloat_AsDouble"
+_READ_INTEGER = "i64", "PyLong_AsUnsignedLongLongMask"
 _PYTHON = {
     "PyBytes_AsString": "ptr @{}(ptr)",
     "PyBytes_Size": "i64 @{}(ptr)",
@@ -34,11 +36,7 @@ def source(codes: str) -> str:
     text = "".join(f"declare {form.format(name)}\n" for name, form in _PYTHON.items())
     fills = ""
     for n, code in enumerate(codes):
-        kind, read = (
-            ("double", "PyFloat_AsDouble")
-            if code == "d"
-            else ("i64", "PyLong_AsUnsignedLongLongMask")
-        )
+        kind, read = _READ_FLOAT if code == "d" else _READ_INTEGER
         fills += f"""
   %word{n} = getelementptr i64, ptr %words, i64 {n}
   %position{n} = load i64, ptr %word{n}
@@ -88,5 +86,4 @@ class NativeKernel:
     def built_in(self, positions: tuple[int, ...], constants: bytes) -> Callable[..., None]:
         """Task 0, with no scratch, as a function of the launch's arguments."""
         words = struct.pack(f"{len(positions)}q8x", *positions) + constants
-        function: Callable[..., None] = _new_function(self._method, words, None)
-        return function
+        return _new_function(self._method, words, None)

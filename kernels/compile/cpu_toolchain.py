@@ -1,14 +1,15 @@
 """Python to LLVM IR. No other module imports Numba's private ones."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numba
 from numba import int64, types
 from numba.core import cgutils, ir, rewrites
 from numba.extending import intrinsic
 
+from minphi.kernels.compile import formula_code
 from minphi.kernels.compile.aliases import Builder, Context, IrType, Jitted, NumbaType, Typed, Value
-from minphi.kernels.compile.formula_code import FormulaCompiler
 from minphi.kernels.compile.scalar_code import primitive_decorator
 
 __all__ = ["cgutils"]
@@ -26,16 +27,8 @@ def jitted(function: Callable[..., object], forceinline: bool = False) -> Jitted
     return dispatcher
 
 
-def inlined(function: Callable[..., object]) -> Jitted:
-    return jitted(function, forceinline=True)
-
-
-def formula_compiler(substitutes: dict[object, Jitted]) -> FormulaCompiler:
-    def compile_call(dispatcher: Jitted, arguments: tuple[NumbaType, ...]) -> object:
-        dispatcher.compile(arguments)
-        return dispatcher.overloads[arguments]
-
-    return FormulaCompiler(inlined, compile_call, intrinsic, ir, rewrites, substitutes)
+inlined = partial(jitted, forceinline=True)
+formula_compiler = partial(formula_code.formula_compiler, inlined, intrinsic, ir, rewrites)
 
 
 def compile_ir(kernel: Callable[..., None]) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from numba.cuda.np.numpy_support import from_dtype
 from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
 from minphi.kernels.compile.aliases import Builder, Capability, Context, NumbaType, Typed, Value
-from minphi.kernels.compile.formula_code import FormulaCompiler
+from minphi.kernels.compile.formula_code import formula_compiler
 from minphi.kernels.compile.scalar_code import primitive_decorator
 
 __all__ = ["cgutils", "from_dtype", "types"]
@@ -25,9 +25,7 @@ primitive = primitive_decorator(intrinsic)
 # A device function keeps its first target's code, so one that depends on the target is made anew
 # for each kernel.
 device = cuda.jit(device=True, forceinline=True)
-formulas = FormulaCompiler(
-    device, lambda function, types: function.compile_device(types), intrinsic, ir, rewrites, {}
-)
+compile_formula = formula_compiler(device, intrinsic, ir, rewrites, {})
 
 
 class Source(NamedTuple):
@@ -38,8 +36,7 @@ class Source(NamedTuple):
 
 def target_capability() -> Capability:
     """Valid while `compile_ptx` runs, which is when intrinsics emit their code."""
-    capability: Capability = dispatcher.get_current_device().compute_capability
-    return capability
+    return dispatcher.get_current_device().compute_capability
 
 
 @intrinsic

@@ -8,9 +8,9 @@ the one user of that IR, of which each toolchain passes in its own copy.
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,11 @@ from minphi.core.dtypes import FLOATS, DType
 from minphi.kernels.compile import captures
 from minphi.kernels.compile.aliases import Builder, Context, Jitted, Node, NumbaType, Typed, Value
 from minphi.kernels.compile.captures import FormulaError, Unusable, map_tuple
+from minphi.kernels.compile.scalar_code import arithmetic_dtype
+from minphi.kernels.plan.loops import Body
 
+CompiledFormula = Callable[[Builder, list[Value]], list[Value]]  # emits a call, in the one dtype
+Substitutes = dict[object, Jitted]
 _DTYPE = "minphi_dtype"  # the attribute that marks a function for the rewrite
 _REAL = (types.Float, types.Integer, types.Boolean)
 
@@ -53,7 +57,7 @@ def _sign(x: float) -> float:
 
 
 # Functions that one backend lacks for scalars, or on whose NaN the two would differ.
-_PORTABLE: dict[object, Jitted] = {
+_PORTABLE: Substitutes = {
     **{getattr(np, name): getattr(math, name) for name in ("exp", "expm1", "log1p", "sqrt")},
     **{getattr(np, name): getattr(math, name) for name in ("floor", "ceil", "trunc", "copysign")},
     **{getattr(np, name): getattr(math, name) for name in ("fabs", "isinf", "isfinite")},
@@ -65,67 +69,19 @@ _PORTABLE: dict[object, Jitted] = {
 }
 
 
-@dataclass(frozen=True)
-class CompiledFormula:
-    result: Node  # Numba's record of the compilation
-    value_type: NumbaType
-
-    def call(self, context: Context, builder: Builder, values: list[Value]) -> list[Value]:
-        """Emits a call, and returns each result as the value type."""
-        signature, value_type = self.result.signature, self.value_type
-        context.add_linking_libs([self.result.library])
-        status, returned = context.call_internal_no_propagate(
-            builder, self.result.fndesc, signature, values
-        )
-        parts = [(returned, signature.return_type)]
-        if isinstance(kinds := signature.return_type, types.BaseTuple):
-            parts = [(builder.extract_value(returned, i), kind) for i, kind in enumerate(kinds)]
-        results = [context.cast(builder, value, kind, value_type) for value, kind in parts]
-        if isinstance(value_type, types.Float):  # a kernel cannot raise, as a bad index would
-            results = [builder.select(status.is_error, r.type(math.nan), r) for r in results]
-        return results
-
-
-class FormulaCompiler:
+def formula_compiler(
+    jit: Jitted, intrinsic: Jitted, ir: ModuleType, rewrites: ModuleType, swaps: Substitutes
+) -> Callable[[Body], CompiledFormula]:
     """numba-cuda has its own copy of each part of Numba, so a backend passes in its own."""
+    rewrites.register_rewrite("before-inference")(_rewrite(intrinsic, ir, rewrites, swaps))
 
-    def __init__(
-        self,
-        jit: Callable[[FunctionType], Jitted],
-        compile_call: Callable[[Jitted, tuple[NumbaType, ...]], Node],
-        intrinsic: Jitted,
-        ir: ModuleType,
-        rewrites: ModuleType,
-        substitutes: dict[object, Jitted],
-    ) -> None:
-        self._jit, self._compile_call, self._substitutes = jit, compile_call, substitutes
-        rewrite = _rewrite(ir, rewrites, _promotion(intrinsic), substitutes)
-        rewrites.register_rewrite("before-inference")(rewrite)
-
-    def compile(self, formula: Jitted, dtype: DType, results: int) -> CompiledFormula:
-        value_type, code = getattr(types, dtype.name), formula.__code__
-        files: set[str] = set()
-        try:
-            jitted = self._jitted(formula, dtype, files)
-            compiled = self._compile_call(jitted, (value_type,) * code.co_argcount)
-        except FormulaError:
-            raise
-        except Exception as error:  # Numba lets errors of every class through
-            raise _shortened(error, files) from None
-        returned = compiled.signature.return_type
-        parts = tuple(returned) if isinstance(returned, types.BaseTuple) else (returned,)
-        if len(parts) != results or not all(isinstance(part, _REAL) for part in parts):
-            wanted = "one real number" if results == 1 else f"{results} real numbers, one an input"
-            raise FormulaError(f"it returns {returned}, but every path must return {wanted}")
-        return CompiledFormula(compiled, value_type)
-
-    def _jitted(self, function: FunctionType, dtype: DType, files: set[str]) -> Jitted:
-        def specialise(value: object, name: str = "") -> object:
+    def jitted(function: Jitted, dtype: DType, files: set[str]) -> Jitted:
+        def specialise(value: object, name: str) -> object:
             if callable(value):
                 value = _PORTABLE.get(value, value)
-                value = self._substitutes.get(value, value)
+                value = swaps.get(value, value)
             if captures.is_helper(value):
-                return self._jitted(value, dtype, files)
+                return jitted(value, dtype, files)
             return _retyped(value, dtype) if dtype in FLOATS else value
 
         copy = captures.with_captures(function, specialise)
@@ -133,7 +89,42 @@ class FormulaCompiler:
             files.add(function.__code__.co_filename)
         if dtype in FLOATS:
             setattr(copy, _DTYPE, dtype)
-        return self._jit(copy)
+        return jit(copy)
+
+    def compile_formula(body: Body) -> CompiledFormula:
+        dtype, results = arithmetic_dtype(body.dtype), body.results
+        arguments = (getattr(types, dtype.name),) * body.inputs
+        files: set[str] = set()
+        try:
+            function = jitted(body.formula, dtype, files)
+            # numba-cuda's `compile` would make it a kernel.
+            getattr(function, "compile_device", function.compile)(arguments)
+        except FormulaError:
+            raise
+        except Exception as error:  # Numba lets errors of every class through
+            raise _shortened(error, files) from None
+        returned = function.overloads[arguments].signature.return_type
+        parts = tuple(returned) if isinstance(returned, types.BaseTuple) else (returned,)
+        if len(parts) != results or not all(isinstance(part, _REAL) for part in parts):
+            wanted = "one real number" if results == 1 else f"{results} real numbers, one an input"
+            raise FormulaError(f"it returns {returned}, but every path must return {wanted}")
+        return partial(_emit_call, function.overloads[arguments], getattr(types, dtype.name))
+
+    return compile_formula
+
+
+def _emit_call(compiled: Node, value_type: NumbaType, b: Builder, args: list[Value]) -> list[Value]:
+    signature, context = compiled.signature, compiled.target_context
+    context = context.subtarget(fndesc=compiled.fndesc)  # numba-cuda finds its convention there
+    context.add_linking_libs([compiled.library])
+    status, returned = context.call_internal_no_propagate(b, compiled.fndesc, signature, args)
+    parts = [(returned, signature.return_type)]
+    if isinstance(kinds := signature.return_type, types.BaseTuple):
+        parts = [(b.extract_value(returned, i), kind) for i, kind in enumerate(kinds)]
+    results = [context.cast(b, value, kind, value_type) for value, kind in parts]
+    if isinstance(value_type, types.Float):  # a kernel cannot raise, as a bad index would
+        results = [b.select(status.is_error, r.type(math.nan), r) for r in results]
+    return results
 
 
 def _retyped(value: Any, dtype: DType) -> object:
@@ -151,7 +142,7 @@ def _retyped(value: Any, dtype: DType) -> object:
     return value
 
 
-def _promotion(intrinsic: Jitted) -> Jitted:
+def _rewrite(intrinsic: Jitted, ir: ModuleType, rewrites: ModuleType, swaps: Substitutes) -> type:
     @intrinsic
     def promote(_: Context, value: NumbaType, other: NumbaType, model: NumbaType) -> Typed:
         """`value` in the type of `model` if it or `other` is a float, and otherwise as it is."""
@@ -160,12 +151,6 @@ def _promotion(intrinsic: Jitted) -> Jitted:
         signature = target(value, other, model)
         return signature, lambda context, b, _, args: context.cast(b, args[0], value, target)
 
-    return promote
-
-
-def _rewrite(
-    ir: ModuleType, rewrites: ModuleType, promote: Jitted, substitutes: dict[object, Jitted]
-) -> type:
     class KeepDtype(rewrites.Rewrite):  # type: ignore[misc, name-defined]
         """Numba offers it every block of every function; it takes those of marked ones, once."""
 
@@ -198,12 +183,11 @@ def _rewrite(
                 function = node.fn if kind == "binop" else node.immutable_fn
                 exponent = node.static_rhs
                 may_be_negative = not isinstance(exponent, int | np.integer) or exponent < 0
-                divides = function is operator.truediv or (
-                    function is operator.pow and may_be_negative
-                )
+                is_power = function is operator.pow
+                divides = function is operator.truediv or (is_power and may_be_negative)
                 node.lhs = self.cast(left, self.model() if divides else right)
                 # An integer exponent stays one, and is multiplied out.
-                node.rhs = self.cast(right, right if function is operator.pow else node.lhs)
+                node.rhs = self.cast(right, right if is_power else node.lhs)
             elif kind == "call":
                 self.retype_call(node, self.captured(self.definition(node.func)))
             elif isinstance(value := self.captured(node), Unusable):
@@ -212,7 +196,7 @@ def _rewrite(
         def retype_call(self, call: Node, function: Jitted) -> None:
             takes_reals = isinstance(function, np.ufunc) and "f->f" in function.types
             takes_reals |= getattr(function, "__module__", "") == "math"
-            takes_reals |= any(function is substitute for substitute in substitutes.values())
+            takes_reals |= any(function is substitute for substitute in swaps.values())
             takes_reals &= function not in (math.ldexp, np.ldexp)
             call.args = [self.cast(a, self.model() if takes_reals else a) for a in call.args]
             code = getattr(getattr(function, "py_func", None), "__code__", None)
@@ -261,9 +245,6 @@ def _shortened(error: Exception, files: set[str]) -> FormulaError:
         reason = f"{call[1]:.200} is not supported"
     if isinstance(error, KeyError):
         reason = f"{reason} is not supported"
-    return FormulaError(reason, next(_places(text, files), None))
-
-
-def _places(text: str, files: set[str]) -> Iterator[tuple[str, int]]:
-    for shown, line in re.findall(r'(?:File "|Raised from )(.+?)(?:", line | \()(\d+)', text):
-        yield from ((file, int(line)) for file in files if file.endswith(shown.lstrip("./")))
+    shown = re.findall(r'(?:File "|Raised from )(.+?)(?:", line | \()(\d+)', text)
+    places = [(f, int(line)) for end, line in shown for f in files if f.endswith(end.lstrip("./"))]
+    return FormulaError(reason, places[0] if places else None)

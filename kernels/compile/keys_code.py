@@ -25,7 +25,6 @@ def order_key(builder: Builder, bits: Value, dtype: DType) -> Value:
     kind, most = bits.type, key_range(dtype)[1]
     infinity = int(np.array(np.inf, dtype).view(key_dtype(dtype)))
     magnitude = builder.and_(bits, kind(most))
-    signed = builder.select(
-        builder.icmp_signed("<", bits, kind(0)), builder.neg(magnitude), magnitude
-    )
+    is_negative = builder.icmp_signed("<", bits, kind(0))
+    signed = builder.select(is_negative, builder.neg(magnitude), magnitude)
     return builder.select(builder.icmp_signed(">", magnitude, kind(infinity)), kind(most), signed)

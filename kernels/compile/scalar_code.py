@@ -5,7 +5,8 @@ Numba has no half types on the CPU, so on both backends they are held as 16-bit 
 
 import math
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial, wraps
+from types import ModuleType
 
 import numpy as np
 from llvmlite import ir
@@ -22,18 +23,18 @@ def primitive_decorator(intrinsic: Jitted) -> Callable[..., Callable[[Emitter], 
     """Makes `@primitive(signature)` from the CPU's or the GPU's own `intrinsic`.
 
     It turns a function of a builder and values into one that kernels can call. The signature may
-    be a function of the arguments' types. With `context=True`, Numba's context is passed first.
+    be a function of the arguments' types.
     """
 
-    def decorate(signature: NumbaType, emit: Emitter, context: bool) -> Jitted:
+    def decorate(signature: NumbaType, emit: Emitter) -> Jitted:
+        @wraps(emit)  # Numba reads the parameters' names, and takes the first for its own
         def typing(_: Context, *kinds: NumbaType) -> Typed:
             found = signature(*kinds) if callable(signature) else signature
-            return found, lambda c, b, _, args: emit(c, b, *args) if context else emit(b, *args)
+            return found, lambda context, builder, _, args: emit(builder, *args)
 
-        # Numba reads the parameters' names, and takes the first for its own.
-        return intrinsic(update_wrapper(typing, partial(emit, None) if context else emit))
+        return intrinsic(typing)
 
-    return lambda signature, context=False: partial(decorate, signature, context=context)
+    return lambda signature: partial(decorate, signature)
 
 
 def storage_type(dtype: DType) -> IrType:
@@ -43,13 +44,6 @@ def storage_type(dtype: DType) -> IrType:
 def arithmetic_dtype(dtype: DType) -> DType:
     """Numba's bool is one bit wide, so a stored bool is handled as the byte that it is."""
     return np.dtype(np.uint8) if dtype == BOOL else dtype
-
-
-def make_tuple(builder: Builder, values: list[Value]) -> Value:
-    result = ir.ArrayType(values[0].type, len(values))(ir.Undefined)
-    for i, value in enumerate(values):
-        result = builder.insert_value(result, value, i)
-    return result
 
 
 def call_function(builder: Builder, name: str, returns: IrType, *args: Value) -> Value:
@@ -86,10 +80,9 @@ class Converter:
             flag = b.zext(compare("!=", value, value.type(0)), I8)
             return flag if target == BOOL else self.convert(flag, arithmetic_dtype(BOOL), target)
         if target in HALVES:
-            is_double = source == FLOAT64
-            single = (
-                self._round_to_odd(value) if is_double else self.convert(value, source, FLOAT32)
-            )
+            if source == FLOAT64:
+                value, source = self._round_to_odd(value), FLOAT32
+            single = self.convert(value, source, FLOAT32)
             return self.to_bfloat16(single) if target == BFLOAT16 else self.to_float16(single)
 
         kind, grows = storage_type(target), target.itemsize > source.itemsize
@@ -114,9 +107,8 @@ class Converter:
         b = self.builder
         word = b.zext(bits, I32)
         magnitude = b.and_(word, I32(0x7FFF))
-        bias = b.select(
-            b.icmp_unsigned(">=", magnitude, I32(0x7C00)), I32(224 << 23), I32(112 << 23)
-        )
+        is_special = b.icmp_unsigned(">=", magnitude, I32(0x7C00))
+        bias = b.select(is_special, I32(224 << 23), I32(112 << 23))
         normal = b.add(b.shl(magnitude, I32(13)), bias)
         subnormal = b.bitcast(b.fmul(b.sitofp(magnitude, F32), F32(2.0**-24)), I32)
         unsigned = b.select(b.icmp_unsigned("<", magnitude, I32(0x400)), subnormal, normal)
@@ -162,26 +154,25 @@ class Converter:
         return b.select(b.fcmp_unordered("uno", value, value), kind(0), result)
 
 
-def _add_compensated(builder: Builder, total: Value, error: Value, term: Value) -> Value:
-    """Knuth's two-sum: the new total, and `error` plus what rounding took from that total."""
-    if isinstance(total.type, ir.IntType):
-        return make_tuple(builder, [builder.add(total, term), error])
-    new_total = builder.fadd(total, term)
-    from_term = builder.fsub(new_total, total)
-    from_total = builder.fsub(new_total, from_term)
-    lost = builder.fadd(builder.fsub(total, from_total), builder.fsub(term, from_term))
-    return make_tuple(builder, [new_total, builder.fadd(error, lost)])
-
-
-def _settle(builder: Builder, total: Value, error: Value) -> Value:
-    """The value of a compensated sum. Once the total is infinite, the error is NaN."""
-    if isinstance(total.type, ir.IntType):
-        return total
-    is_nan = builder.fcmp_unordered("uno", error, error)
-    return builder.select(is_nan, total, builder.fadd(total, error))
-
-
-def compensated_sum_functions(primitive: Jitted, types: NumbaType) -> tuple[Jitted, Jitted]:
+def sum_functions(primitive: Jitted, types: NumbaType, utils: ModuleType) -> tuple[Jitted, Jitted]:
     """`add_compensated` and `settle`, for the CPU or the GPU."""
-    add = primitive(lambda total, *_: types.UniTuple(total, 2)(total, total, total))
-    return add(_add_compensated), primitive(lambda total, _: total(total, total))(_settle)
+
+    @primitive(lambda total, *_: types.UniTuple(total, 2)(total, total, total))
+    def add_compensated(b: Builder, total: Value, error: Value, term: Value) -> Value:
+        """Knuth's two-sum: the new total, and `error` plus what rounding took from that total."""
+        if isinstance(total.type, ir.IntType):
+            return utils.pack_array(b, [b.add(total, term), error])
+        new_total = b.fadd(total, term)
+        from_term = b.fsub(new_total, total)
+        from_total = b.fsub(new_total, from_term)
+        lost = b.fadd(b.fsub(total, from_total), b.fsub(term, from_term))
+        return utils.pack_array(b, [new_total, b.fadd(error, lost)])
+
+    @primitive(lambda total, _: total(total, total))
+    def settle(b: Builder, total: Value, error: Value) -> Value:
+        """The value of a compensated sum. Once the total is infinite, the error is NaN."""
+        if isinstance(total.type, ir.IntType):
+            return total
+        return b.select(b.fcmp_unordered("uno", error, error), total, b.fadd(total, error))
+
+    return add_compensated, settle

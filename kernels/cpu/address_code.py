@@ -19,13 +19,13 @@ def advance(b: Builder, cursor: Value, words: Value, at: Value, steps: Value) ->
     """The cursor moved `steps` times by the byte strides in words[at:]."""
     strides, addresses = b.gep(words, [at]), cgutils.unpack_tuple(b, cursor)
     moves = [b.mul(b.load(b.gep(strides, [I64(i)])), steps) for i in range(len(addresses))]
-    return scalar.make_tuple(b, list(map(b.add, addresses, moves)))
+    return cgutils.pack_array(b, list(map(b.add, addresses, moves)))
 
 
 @primitive(lambda cursor, _: cursor(cursor, cursor))
 def moved(builder: Builder, cursor: Value, strides: Value) -> Value:
     addresses, steps = (cgutils.unpack_tuple(builder, one) for one in (cursor, strides))
-    return scalar.make_tuple(builder, list(map(builder.add, addresses, steps)))
+    return cgutils.pack_array(builder, list(map(builder.add, addresses, steps)))
 
 
 @primitive(lambda example, _: types.CPointer(example)(example, int64))

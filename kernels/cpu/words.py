@@ -7,7 +7,7 @@ kernel's planner declares, and the dimensions of its spaces. Only the first two 
 import struct
 from collections.abc import Callable, Sequence
 from operator import mul
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from minphi.kernels.plan.spaces import Space
 
@@ -15,14 +15,10 @@ Record = TypeVar("Record", bound=tuple[int, ...])
 STRIDES = 1  # a dimension's words are its size and, from here, each operand's stride in bytes
 
 
-class WordLayout(Generic[Record]):
-    """The position of each word. A kernel reads a field of the record as `words[at.field]`."""
-
-    def __init__(self, record: Callable[..., Record], operands: int) -> None:
-        self.scratch = operands
-        self.dims = self.scratch + 1 + len(record.__annotations__)
-        self.at = record(*range(self.scratch + 1, self.dims))
-        self.dim_words = STRIDES + operands
+def word_positions(record: Callable[..., Record], operands: int) -> tuple[int, Record, int]:
+    """Of the scratch address, of each field (read as `words[at.field]`), and of the dimensions."""
+    dims = operands + 1 + len(record.__annotations__)
+    return operands, record(*range(operands + 1, dims)), dims
 
 
 def call_packer(codes: str) -> Callable[..., bytes]:

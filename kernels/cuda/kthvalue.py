@@ -11,8 +11,7 @@ from minphi.kernels.compile.cuda import load_cubin
 from minphi.kernels.cuda.select.schedule import SCATTER_THREADS, SelectVariant, plan_selection
 from minphi.kernels.kthvalue import KthvalueGradKernel, KthvalueKernel
 from minphi.kernels.plan.rows import Rows
-from minphi.kernels.plan.sizes import ceil_div
-from minphi.kernels.plan.spaces import divisor_words
+from minphi.kernels.plan.spaces import ceil_div, divisor_words
 
 if TYPE_CHECKING:
     from minphi.backends.cuda.backend import CudaBackend

@@ -9,6 +9,7 @@ from minphi.kernels.compile.scalar_code import F32, I16, I32, I64
 
 ALL_LANES = 0xFFFFFFFF
 _GLOBAL = 1  # the address space
+_EIGHT_HALVES = ir.VectorType(I16, 8)  # which NVVM would split into two 8-byte accesses
 
 
 def asm(builder: Builder, returns: IrType, text: str, constraints: str, *args: Value) -> Value:
@@ -45,7 +46,7 @@ def flat_offset(builder: Builder, dims: list[list[Value]], index: Value, tensor:
 def load_pack(builder: Builder, pointer: Value, width: int) -> list[Value]:
     """`width` consecutive values by one aligned access."""
     vector = ir.VectorType(pointer.type.pointee, width)
-    if _needs_ptx(vector):
+    if vector == _EIGHT_HALVES:
         text = "ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"
         address, words = builder.ptrtoint(pointer, I64), ir.LiteralStructType([I32] * 4)
         loaded = asm(builder, words, text, "=r,=r,=r,=r,l,~{memory}", address)
@@ -58,18 +59,13 @@ def load_pack(builder: Builder, pointer: Value, width: int) -> list[Value]:
 
 def store_pack(builder: Builder, pointer: Value, values: list[Value]) -> None:
     pack = _vector(builder, values)
-    if _needs_ptx(pack.type):
+    if pack.type == _EIGHT_HALVES:
         words = _lanes(builder, builder.bitcast(pack, ir.VectorType(I32, 4)))
         text, address = "st.global.v4.b32 [$0], {$1, $2, $3, $4};", builder.ptrtoint(pointer, I64)
         asm(builder, ir.VoidType(), text, "l,r,r,r,r,~{memory}", address, *words)
     else:
         target = builder.bitcast(pointer, pack.type.as_pointer(_GLOBAL))
         builder.store(pack, target, align=_size(pack.type))
-
-
-def _needs_ptx(vector: IrType) -> bool:
-    """NVVM splits a vector of eight halves into two 8-byte accesses."""
-    return bool(vector == ir.VectorType(I16, 8))
 
 
 def _size(vector: IrType) -> int:
@@ -155,4 +151,4 @@ def _across_warp(operation: str) -> Jitted:
 
 
 warp_total, warp_or = _across_warp("add"), _across_warp("or")
-add_compensated, settle = scalar.compensated_sum_functions(primitive, types)
+add_compensated, settle = scalar.sum_functions(primitive, types, cgutils)

@@ -10,11 +10,8 @@ class Rows(NamedTuple):
     length: int
     step: int  # between a row's elements
     space: Space  # finds a row's start, then its element in each of the smaller tensors
+    total: int
     itemsizes: tuple[int, ...]
-
-    @property
-    def total(self) -> int:
-        return count(self.space)
 
 
 def plan_rows(axis: int, whole: TensorMeta | None, *per_row: TensorMeta | None) -> Rows:
@@ -29,7 +26,6 @@ def plan_rows(axis: int, whole: TensorMeta | None, *per_row: TensorMeta | None) 
         if len(meta.shape) > len(shape):  # keepdim
             columns[-1].pop(axis)
     dims = [Dim(size, tuple(c[i] for c in columns)) for i, size in enumerate(shape) if size != 1]
-    space = merge(sorted(dims, key=lambda dim: abs(dim.strides[0])))
-    return Rows(
-        length, step if length > 1 else 1, space or (Dim(1, (0,) * len(columns)),), itemsizes
-    )
+    zeros = (0,) * len(columns)
+    space = merge(sorted(dims, key=lambda dim: abs(dim.strides[0]))) or (Dim(1, zeros),)
+    return Rows(length, step if length > 1 else 1, space, count(space), itemsizes)

@@ -17,6 +17,14 @@ class Dim(NamedTuple):
 Space = tuple[Dim, ...]  # innermost first
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def ceil_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length() if n > 0 else 1
+
+
 def count(dims: Iterable[Dim]) -> int:
     total = 1
     for dim in dims:

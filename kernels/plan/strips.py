@@ -13,9 +13,9 @@ _CACHED_BYTES = 1 << 20  # a smaller input stays in cache in any order
 
 def bind_in_strips(loop: Loop, strip_bytes: int, bind: Callable[[Loop], Launch]) -> Launch:
     """One launch runs down strips of a few columns, and a second does the columns left over."""
-    rows = None if loop.body.sums or len(loop.swept) < 2 else _transposed_dimension(loop)
     width = strip_bytes // loop.body.itemsizes[loop.lead]
-    if rows is None or loop.swept[0].size < 2 * width:
+    is_wide = len(loop.swept) > 1 and loop.swept[0].size >= 2 * width
+    if loop.body.sums or not is_wide or (rows := _transposed_dimension(loop)) is None:
         return bind(loop)
     columns, *outer = loop.swept
     down, (strips, left) = outer.pop(rows - 1), divmod(columns.size, width)

@@ -48,7 +48,7 @@ def gather_function(dtypes: dict[int, DType], capacity: int) -> Jitted:
                 _emit_copy(b, source, row, dense, length, dtype)
             moved = b.sub(b.ptrtoint(dense, I64), b.mul(first, I64(dtype.itemsize)))
             addresses[n] = b.select(is_chosen, moved, addresses[n])
-        return scalar.make_tuple(b, addresses)
+        return cgutils.pack_array(b, addresses)
 
     return gather
 
@@ -95,7 +95,7 @@ def transpose_function(dtypes: dict[int, DType]) -> Jitted:
                     emit_prefetch(b, b.add(b.ptrtoint(line, I64), ahead))
                 for line in _lines(b, addresses[n], down[n], row, column, dtype):
                     b.store(vectors.pop(0), line, align=1)
-        return scalar.make_tuple(b, [scalar.make_tuple(b, one) for one in (addresses, down)])
+        return cgutils.pack_array(b, [cgutils.pack_array(b, one) for one in (addresses, down)])
 
     return transpose
 

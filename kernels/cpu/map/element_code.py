@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import int64, types, void
 
 from minphi.kernels.compile import scalar_code as scalar
-from minphi.kernels.compile.aliases import Builder, Context, Jitted, Value
+from minphi.kernels.compile.aliases import Builder, Jitted, Value
 from minphi.kernels.compile.cpu import has_feature
 from minphi.kernels.compile.cpu_toolchain import cgutils, formula_compiler, primitive
 from minphi.kernels.compile.formula_code import CompiledFormula
@@ -27,57 +27,49 @@ class _HalfHardwareConverter(scalar.Converter):
         return self.builder.bitcast(self.builder.fptrunc(value, ir.HalfType()), I16)
 
 
-def converter(builder: Builder) -> scalar.Converter:
-    in_hardware = has_feature("f16c") or platform.machine().lower() in ("aarch64", "arm64")
-    return _HalfHardwareConverter(builder) if in_hardware else scalar.Converter(builder)
-
-
-add_compensated, settle = scalar.compensated_sum_functions(primitive, types)
+_HAS_HALVES = has_feature("f16c") or platform.machine().lower() in ("aarch64", "arm64")
+CpuConverter = _HalfHardwareConverter if _HAS_HALVES else scalar.Converter
+add_compensated, settle = scalar.sum_functions(primitive, types, cgutils)
 # `math` rounds to an integer, which cannot be NaN or huge. The GPU's result is a float.
 _ROUNDING: dict[object, Jitted] = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc}
-_SUBSTITUTES = _ROUNDING | (math_code.substitutes() if has_feature("fma") else {})
-_formulas = formula_compiler(_SUBSTITUTES)
+_compile = formula_compiler(_ROUNDING | (math_code.SUBSTITUTES if has_feature("fma") else {}))
 
 
 def element_functions(variant: CpuVariant) -> tuple[Jitted, Jitted]:
     """`evaluate` and `store_sum` for one variant."""
-    body, dtype = variant.body, scalar.arithmetic_dtype(variant.body.dtype)
-    formula = _formulas.compile(body.formula, dtype, body.results)
+    body, formula = variant.body, _compile(variant.body)
     steps = [
         UNIT if step is NONE and not (operand.by_value or operand.summed) else step
         for step, operand in zip(variant.strides, body.operands, strict=True)
     ]
     gathered = variant._replace(strides=tuple(steps))
 
-    @primitive(lambda cursor, *rest: void(cursor, cursor, *[int64] * 3, rest[-1]), context=True)
+    @primitive(lambda cursor, *rest: void(cursor, cursor, *[int64] * 3, rest[-1]))
     def evaluate(
-        context: Context, b: Builder,
-        cursor: Value, strides: Value, chosen: Value, start: Value, stop: Value, sums: Value,
-    ) -> None:  # fmt: skip
+        b: Builder, at: Value, strides: Value, chosen: Value, start: Value, stop: Value, sums: Value
+    ) -> None:
         """Runs the formula on a range of elements, and stores the full outputs.
 
         Element i's term is added to `sums[i]` for column sums, and otherwise to `sums[0]`.
         """
-        args = [cursor, strides, start, stop, sums]
+        args = [at, strides, start, stop, sums]
         if gathered == variant:
-            return _emit_loop(context, b, variant, formula, args)
+            return _emit_loop(b, variant, formula, args)
         with b.if_else(cgutils.is_not_null(b, chosen)) as branches:
             for branch, form in zip(branches, (gathered, variant), strict=True):
                 with branch:
-                    _emit_loop(context, b, form, formula, args)
+                    _emit_loop(b, form, formula, args)
 
-    @primitive(void(int64, numba.from_dtype(dtype)))
+    @primitive(void(int64, numba.from_dtype(scalar.arithmetic_dtype(body.dtype))))
     def store_sum(builder: Builder, address: Value, value: Value) -> None:
-        stored = converter(builder).convert(value, body.dtype, body.operands[-1].dtype)
+        stored = CpuConverter(builder).convert(value, body.dtype, body.operands[-1].dtype)
         builder.store(stored, builder.inttoptr(address, stored.type.as_pointer()), align=1)
 
     return evaluate, store_sum
 
 
-def _emit_loop(
-    context: Context, b: Builder, variant: CpuVariant, formula: CompiledFormula, args: list[Value]
-) -> None:
-    body, convert = variant.body, converter(b).convert
+def _emit_loop(b: Builder, variant: CpuVariant, call: CompiledFormula, args: list[Value]) -> None:
+    body, convert = variant.body, CpuConverter(b).convert
     addresses, byte_strides = (cgutils.unpack_tuple(b, arg) for arg in args[:2])
     start, stop, sums = args[2:]
 
@@ -91,15 +83,13 @@ def _emit_loop(
 
     with cgutils.for_range(b, stop, start) as loop:
         values = []
-        for n, operand in enumerate(body.operands):
+        for n, operand in enumerate(body.operands[: body.inputs]):
             if operand.by_value:
                 value = scalar.from_word(b, addresses[n], operand.dtype)
-            elif operand.result is None:
-                value = _independent(b, b.load(pointer(n, loop.index), align=1), n, variant)
             else:
-                continue
+                value = _independent(b, b.load(pointer(n, loop.index), align=1), n, variant)
             values.append(convert(value, operand.dtype, body.dtype))
-        results = formula.call(context, b, values)
+        results = call(b, values)
         for n, operand in enumerate(body.operands):
             if operand.summed:
                 total = b.gep(sums, [loop.index]) if variant.by_columns else sums

@@ -4,10 +4,12 @@ An input is awkward if it is strided, or if rows are so short that a block spans
 input does not run straight through them. A table gives each element's offset within a block.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from minphi.core.meta import Shape
 from minphi.kernels.plan.loops import Body, Loop
 from minphi.kernels.plan.spaces import Dim, Space, count
 
@@ -33,11 +35,11 @@ NO_GATHERING = Gathering(0, 1, 0, b"")
 
 def runs_without_simd(loop: Loop) -> bool:
     """True for a strided output, and for a cheap formula that has no dense input."""
-    body, inner = loop.body, loop.inner
-    steps = inner.strides[: body.inputs]
-    if 1 not in steps and any(steps) and _row_cost(body) == _ROW_COST:
+    body, strides = loop.body, loop.inner.strides
+    inputs, outputs = strides[: body.inputs], strides[body.inputs : len(strides) - body.sums]
+    if 1 not in inputs and any(inputs) and _row_cost(body) == _ROW_COST:
         return True
-    return not _writes_densely(body, (inner,)) or len(body.operands) > _MOST_OPERANDS
+    return outputs.count(1) < len(outputs) or len(strides) > _MOST_OPERANDS
 
 
 def _row_cost(body: Body) -> int:
@@ -54,7 +56,9 @@ def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
     if loop.inner_is_kept:
         return loop, _down_columns(loop)
     depth, body, swept = 1, loop.body, loop.swept
-    while depth < len(swept) and _is_worth_joining(body, swept[: depth + 1]):
+    if len(swept) == 1 and {0, 1}.issuperset(swept[0].strides):
+        return loop, NO_GATHERING
+    while depth < len(swept) and _is_worth_joining(body, swept[:depth], swept[depth].strides):
         depth += 1
     *whole, last = swept[:depth]
     rows = min(_BLOCK // count(whole), last.size)
@@ -72,19 +76,20 @@ def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
 def _down_columns(loop: Loop) -> Gathering:
     body, columns, down = loop.body, loop.kept[0], loop.swept[0]
     rows = min(_BLOCK // columns.size, down.size // 2)
-    block: Space = (columns, Dim(rows, down.strides))
-    if rows < 2 or not _is_worth_joining(body, block):
-        rows, block = 1, (Dim(min(columns.size, COLUMN_TILE), columns.strides),)
-    inputs, _, pitch, table = _gathering(body, block)
-    return Gathering(inputs, rows, pitch, table)
+    if rows > 1 and _is_worth_joining(body, (columns,), down.strides):
+        return _gathering(body, (columns, Dim(rows, down.strides)))._replace(block=rows)
+    tile = Dim(min(columns.size, COLUMN_TILE), columns.strides)
+    return _gathering(body, (tile,))._replace(block=1)
 
 
-def _is_worth_joining(body: Body, block: Space) -> bool:
-    """Whether rows should span the last of these dimensions too."""
-    length = count(block[:-1])
-    if not 0 < length < SHORT_ROW or not _writes_densely(body, block):
+@lru_cache(maxsize=256)
+def _is_worth_joining(body: Body, row: Space, strides: Shape) -> bool:
+    """Whether rows should also span the next dimension, which has these strides."""
+    length, block = count(row), (*row, Dim(2, strides))
+    outputs = range(body.inputs, len(body.operands) - body.sums)
+    if not 0 < length < SHORT_ROW or not all(_is_dense(block, n) for n in outputs):
         return False
-    copies = _copies(body, block) - _copies(body, block[:-1])
+    copies = _copies(body, block) - _copies(body, row)
     return copies <= 0 or length * copies <= _row_cost(body) * (1 + body.sums)
 
 
@@ -94,6 +99,7 @@ def _copies(body: Body, block: Space) -> int:
     return len([n for n in range(body.inputs) if first[n] and last[n] and not _is_dense(block, n)])
 
 
+@lru_cache(maxsize=256)  # a block's size is capped, so many shapes have the same one
 def _gathering(body: Body, block: Space) -> Gathering:
     length = count(block)
     if not length or (len(block) == 1 and {0, 1}.issuperset(block[0].strides[: body.inputs])):
@@ -108,10 +114,6 @@ def _gathering(body: Body, block: Space) -> Gathering:
                 offsets = (starts + offsets).ravel()
             table[n, 0], table[n, 1:] = 1 if block[0].strides[n] else block[0].size, offsets
     return Gathering(inputs, length, 1 + length, table.tobytes())
-
-
-def _writes_densely(body: Body, block: Space) -> bool:
-    return all([_is_dense(block, n) for n in range(body.inputs, len(body.operands) - body.sums)])
 
 
 def _is_dense(block: Space, operand: int) -> bool:

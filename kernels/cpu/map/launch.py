@@ -14,7 +14,7 @@ from minphi.kernels.cpu.map.schedule import ANY, NONE, UNIT, CpuVariant, LoopSch
 from minphi.kernels.cpu.threads import runner
 from minphi.kernels.cpu.words import call_packer, pack_constants
 from minphi.kernels.plan.loops import Loop
-from minphi.kernels.plan.sizes import ceil_div
+from minphi.kernels.plan.spaces import ceil_div
 from minphi.kernels.plan.strips import bind_in_strips
 
 _STRIP_BYTES = 256

@@ -15,7 +15,7 @@ from minphi.kernels.cpu.map.copy_code import gather_function, transpose_function
 from minphi.kernels.cpu.map.element_code import add_compensated, element_functions, settle
 from minphi.kernels.cpu.map.gathering import COLUMN_TILE
 from minphi.kernels.cpu.map.schedule import ANY, COMBINE, TILE_COLUMNS, TILE_ROWS, TRANSPOSED
-from minphi.kernels.cpu.words import STRIDES, WordLayout
+from minphi.kernels.cpu.words import STRIDES, word_positions
 
 _PLAIN_TERMS = 16  # added in sequence, in each SIMD lane, before a fold
 _count_tiles = inlined(schedule.count_tiles)
@@ -43,8 +43,8 @@ def build(variant: schedule.CpuVariant) -> Callable[..., None]:
     body, sums, n = variant.body, variant.body.sums, len(variant.strides)
     zero, origin = arithmetic_dtype(body.dtype).type(0), (0,) * n
     stretch = _PLAIN_TERMS * (2 if ANY in variant.strides else 64) if sums else 1 << 62
-    layout = WordLayout(schedule.LoopSchedule, n)
-    at, partials_at, kept_at, dim_words = layout.at, layout.scratch, layout.dims, layout.dim_words
+    partials_at, at, kept_at = word_positions(schedule.LoopSchedule, n)
+    dim_words = STRIDES + n
     inputs = enumerate(body.operands[: body.inputs])
     arrays = {i: one.dtype for i, one in inputs if not one.by_value}
     transposed = {i: dtype for i, dtype in arrays.items() if variant.strides[i] is TRANSPOSED}

@@ -169,11 +169,10 @@ def _typed(function: Callable[..., _Real], *kinds: NumbaType) -> Typed:
     return (types.float64 if is_double else types.float32)(*kinds), emit
 
 
-def substitutes() -> dict[object, Jitted]:
-    """For a formula's compiler. They rely on a fused multiply-add instruction."""
-
-    def unary(function: Callable[..., _Real]) -> Jitted:
-        return intrinsic(lambda _, x: _typed(function, x))
-
-    power = intrinsic(lambda _, x, y: _typed(_pow, x, y))
-    return {math.pow: power, math.exp: unary(_exp), math.log: unary(_log), math.tanh: unary(_tanh)}
+# For a formula's compiler. They rely on a fused multiply-add instruction.
+SUBSTITUTES: dict[object, Jitted] = {
+    math.pow: intrinsic(lambda _, x, y: _typed(_pow, x, y)),
+    math.exp: intrinsic(lambda _, x: _typed(_exp, x)),
+    math.log: intrinsic(lambda _, x: _typed(_log, x)),
+    math.tanh: intrinsic(lambda _, x: _typed(_tanh, x)),
+}

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from minphi.kernels.cpu.map.gathering import COLUMN_TILE, LONG_FUNCTIONS, SHORT_ROW, Gathering
 from minphi.kernels.plan.loops import Body, Loop
-from minphi.kernels.plan.sizes import ceil_div
-from minphi.kernels.plan.spaces import count
+from minphi.kernels.plan.spaces import ceil_div, count
 
 TASK_ELEMENTS = 1 << 15
 COMBINE = -1  # the task that adds up partial sums
@@ -103,9 +102,8 @@ def plan_schedule(loop: Loop, gathering: Gathering) -> LoopSchedule:
         unit_width = min(columns, COLUMN_TILE)
     splits = swept * unit_width // TASK_ELEMENTS
     if loop.body.sums:
-        splits = min(splits, ceil_div(_ENOUGH_TASKS, units), _MAX_PARTIALS // kept)
-        if splits_for_locality := _splits_for_locality(loop):
-            splits = min(max(splits, splits_for_locality), _MAX_PARTIALS // kept)
+        splits = min(splits, ceil_div(_ENOUGH_TASKS, units))
+        splits = min(max(splits, _splits_for_locality(loop)), _MAX_PARTIALS // kept)
     # Whole cache lines, so that neighbouring tasks do not write to the same one.
     granule = 1 if loop.inner_is_kept else 64
     length = (ceil_div(swept, (splits or 1) * granule) or 1) * granule

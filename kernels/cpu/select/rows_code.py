@@ -12,18 +12,17 @@ from minphi.kernels.compile.keys_code import key_dtype, key_range
 from minphi.kernels.cpu import address_code
 from minphi.kernels.cpu.address_code import advance, divide, locate, pointer_like, remaining
 from minphi.kernels.cpu.select.quickselect_code import scans
-from minphi.kernels.cpu.select.schedule import RowWords
-from minphi.kernels.cpu.words import STRIDES, WordLayout
+from minphi.kernels.cpu.select.schedule import RowSchedule
+from minphi.kernels.cpu.words import STRIDES, word_positions
 
-_LAYOUT, _ORIGIN = WordLayout(RowWords, 3), (0, 0, 0)
-AT, SCRATCH, SPACE = _LAYOUT.at, _LAYOUT.scratch, _LAYOUT.dims
+SCRATCH, AT, SPACE = word_positions(RowSchedule, 3)
 _PREFETCH_DISTANCE = 16
 _TINY = 4
 
 
 @inlined
 def row_cursor(words: Pointer, row: int) -> Integers:
-    return locate(advance(_ORIGIN, words, 0, 1), words, SPACE, words[AT.space_rank], row)
+    return locate(advance((0, 0, 0), words, 0, 1), words, SPACE, words[AT.space_rank], row)
 
 
 @lru_cache(maxsize=len(DTYPES))

@@ -15,12 +15,11 @@ from minphi.kernels.cpu.address_code import pointer_like
 from minphi.kernels.cpu.select import schedule
 from minphi.kernels.cpu.select.quickselect_code import sample_position, scans
 from minphi.kernels.cpu.select.rows_code import AT, SCRATCH, row_cursor, row_functions
-from minphi.kernels.cpu.select.schedule import PIECE, STATE, TALLY_WORDS
+from minphi.kernels.cpu.select.schedule import HIGH, KEYS, LOW, PIECE, ROW, SKIP, TALLY_WORDS
 
 # A piece's tally: keys below the bracket, at its low end, strictly inside, and at its high end.
 BELOW, AT_LOW, INSIDE, AT_HIGH = range(TALLY_WORDS)
-LOW, HIGH, SKIP, ROW, KEYS = STATE.low, STATE.high, STATE.skip, STATE.row, STATE.keys
-_STATE_BYTES = 8 * len(STATE)
+_STATE_BYTES = 8 * schedule.STATE_WORDS
 
 
 def build(dtype: DType) -> Callable[..., None]:
@@ -76,7 +75,7 @@ def build(dtype: DType) -> Callable[..., None]:
 
     def kernel(words: Pointer, task: int) -> None:
         state, own = pointer_like(0, words[SCRATCH]), task * TALLY_WORDS
-        phase, pieces = state[STATE.phase], pointer_like(0, words[SCRATCH] + _STATE_BYTES)
+        phase, pieces = state[schedule.PHASE], pointer_like(0, words[SCRATCH] + _STATE_BYTES)
         if phase == schedule.BRACKET:
             state[LOW], state[HIGH] = bracket_end(words, state, -1), bracket_end(words, state, 1)
             state[SKIP] = -1

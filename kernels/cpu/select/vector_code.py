@@ -8,7 +8,7 @@ from minphi.kernels.compile.aliases import Builder, Jitted, Value
 from minphi.kernels.compile.cpu import has_feature
 from minphi.kernels.compile.cpu_toolchain import cgutils, primitive
 from minphi.kernels.compile.keys_code import order_key
-from minphi.kernels.compile.scalar_code import I8, I32, I64, call_function, make_tuple, splat
+from minphi.kernels.compile.scalar_code import I8, I32, I64, call_function, splat
 
 BLOCK_BYTES = 64 if has_feature("avx512bw") else 32
 _PAIR = types.UniTuple(int64, 2)
@@ -39,9 +39,8 @@ class _Block:
                 whole_case = b.load(source, align=1), I64(-1), b.block
             with partial:
                 name = f"llvm.masked.load.{self.suffix}.p0"
-                bits = call_function(
-                    b, name, self.kind, source, I32(1), self.in_range(), self.kind(0)
-                )
+                args = source, I32(1), self.in_range(), self.kind(0)
+                bits = call_function(b, name, self.kind, *args)
                 valid = b.sub(b.shl(I64(1), self.left), I64(1))
                 partial_case = bits, valid, b.block
         bits, self.valid = b.phi(self.kind), b.phi(I64)
@@ -54,9 +53,8 @@ class _Block:
         return self.b.icmp_signed("<", self.kind(list(range(self.lanes))), self.spread(self.left))
 
     def mask(self, flags: Value) -> Value:
-        return self.b.and_(
-            self.b.zext(self.b.bitcast(flags, ir.IntType(self.lanes)), I64), self.valid
-        )
+        bits = self.b.bitcast(flags, ir.IntType(self.lanes))
+        return self.b.and_(self.b.zext(bits, I64), self.valid)
 
     def store_compressed(self, mask: Value, target: Value) -> None:
         """Writes the keys that `mask` picks, one after another, and then anything."""
@@ -116,7 +114,7 @@ def block_functions(dtype: DType) -> tuple[Jitted, Jitted, Jitted]:
     def compare(b: Builder, source: Value, start: Value, stop: Value, key: Value) -> Value:
         """A bit for each lane that is below `key`, and one for each that equals it."""
         block = _Block(b, dtype, source, start, stop)
-        return make_tuple(b, [block.mask(block.compare(t, key)) for t in ("<", "==")])
+        return cgutils.pack_array(b, [block.mask(block.compare(t, key)) for t in ("<", "==")])
 
     @primitive(lambda source, *rest: int64(source, *[int64] * 4, rest[4], int64))
     def keep_between(
@@ -157,6 +155,6 @@ def ranking_function(key_dtype: DType) -> Jitted:
         name = f"llvm.vector.reduce.smax.{block.suffix}"
         largest = b.sext(call_function(b, name, block.kind.element, chosen), I64)
         exact = block.mask(b.icmp_signed("==", below, block.spread(rank)))
-        return make_tuple(b, [largest, exact])
+        return cgutils.pack_array(b, [largest, exact])
 
     return largest_within_rank

@@ -25,7 +25,8 @@ def _bind(loop: Loop, backend: CudaBackend) -> Launch:
     body, variant, kept = loop.body, tiling.plan_variant(loop), count(loop.kept)
     blocks, splits, lanes = tiling.plan_tiling(loop, variant, backend.multiprocessors)
     words = [kept, count(loop.swept), lanes if variant.short_rows else lanes.bit_length() - 1]
-    words += divisor_words(loop.kept + tiling.swept_space(loop, variant), variant.index_bits)
+    swept = loop.swept + loop.kept if variant.short_rows else loop.swept
+    words += divisor_words(loop.kept + swept, variant.index_bits)
     constants = struct.pack(f"<{len(words)}{'I' if variant.index_bits == 32 else 'Q'}", *words)
     takes_scratch = body.sums and not variant.short_rows
     codes = body.struct_codes + "QQ" * takes_scratch
@@ -41,9 +42,8 @@ def _bind(loop: Loop, backend: CudaBackend) -> Launch:
         for n, access in enumerate(variant.access)
         if access is VECTOR and not body.operands[n].by_value
     ]
-    partial_bytes = (
-        backend.pool.size_class(splits * kept * body.dtype.itemsize) if splits > 1 else 0
-    )
+    if splits > 1:
+        partial_bytes = backend.pool.size_class(splits * kept * body.dtype.itemsize)
 
     def launch(*addresses: object) -> None:
         values = operands(addresses)

@@ -19,7 +19,7 @@ from minphi.kernels.cuda.primitives_code import add_compensated, settle
 def build(variant: GpuVariant) -> Source:
     count, index = len(variant.body.operands), types.Integer.from_bitwidth(variant.index_bits)
     operands = types.UniTuple(types.int64, count)
-    geometry = types.UniTuple(index, (variant.kept_rank + variant.swept_rank) * (3 + count))
+    geometry = types.UniTuple(index, sum(variant.ranks) * (3 + count))
     constants = (index, index, index, geometry)
     if not variant.body.sums:
         return Source(_map_kernel(variant, index), (operands, *constants), THREADS)
@@ -67,9 +67,8 @@ def _short_rows_kernel(variant: GpuVariant, narrow: NumbaType) -> Callable[..., 
         whole = types.int32(size & -width)
         primitives.wait_for_previous_kernel()
         if thread * width < whole:
-            found = sweep(
-                operands, geometry, 0, base + thread * width, THREADS * width, base + whole
-            )
+            start = base + thread * width
+            found = sweep(operands, geometry, 0, start, THREADS * width, base + whole)
             for pack in range(unroll):
                 position = (pack * THREADS + thread) * width
                 if position < whole:

@@ -3,8 +3,14 @@
 from llvmlite import ir
 
 from minphi.kernels.compile import scalar_code as scalar
-from minphi.kernels.compile.aliases import Builder, Context, Jitted, NumbaType, Value
-from minphi.kernels.compile.cuda_toolchain import cgutils, formulas, from_dtype, primitive, types
+from minphi.kernels.compile.aliases import Builder, Jitted, Value
+from minphi.kernels.compile.cuda_toolchain import (
+    cgutils,
+    compile_formula,
+    from_dtype,
+    primitive,
+    types,
+)
 from minphi.kernels.compile.formula_code import CompiledFormula
 from minphi.kernels.cuda import primitives_code as primitives
 from minphi.kernels.cuda.map.tiling import Access, GpuVariant
@@ -20,7 +26,7 @@ class _Packs:
         self.convert = primitives.GpuConverter(builder).convert
         self.addresses = cgutils.unpack_tuple(builder, args[0])
         dims = primitives.unpack_dims(builder, args[1], len(self.addresses))
-        self.kept_dims, self.swept_dims = dims[: variant.kept_rank], dims[variant.kept_rank :]
+        self.kept_dims, self.swept_dims = dims[: variant.ranks[0]], dims[variant.ranks[0] :]
         self.kept = builder.trunc(args[2], self.index_type)
 
     def load(self, n: int, swept: Value) -> list[Value]:
@@ -61,8 +67,7 @@ class _Packs:
 
 def pack_functions(variant: GpuVariant) -> tuple[Jitted, Jitted, Jitted]:
     """`sweep`, `sweep_one` (for the elements after the last whole pack) and `store_sums`."""
-    body, dtype = variant.body, scalar.arithmetic_dtype(variant.body.dtype)
-    formula = formulas.compile(body.formula, dtype, body.results)
+    body, formula = variant.body, compile_formula(variant.body)
     single = variant._replace(width=1, unroll=1, access=(Access.SAME,) * len(body.operands))
 
     @primitive(lambda *kinds: types.void(*kinds[:2], types.int64, kinds[3]))
@@ -72,29 +77,27 @@ def pack_functions(variant: GpuVariant) -> tuple[Jitted, Jitted, Jitted]:
         packs = _Packs(b, variant, [operands, geometry, kept])
         packs.store(len(body.operands) - 1, packs.index_type(0), values)
 
-    value_type = from_dtype(dtype)
-    return _sweep(variant, formula, value_type), _sweep(single, formula, value_type), store_sums
+    return _sweep(variant, formula), _sweep(single, formula), store_sums
 
 
-def _sweep(variant: GpuVariant, formula: CompiledFormula, value_type: NumbaType) -> Jitted:
+def _sweep(variant: GpuVariant, formula: CompiledFormula) -> Jitted:
     body, width = variant.body, variant.width
-    inputs = range(body.inputs)
+    inputs, dtypes = range(body.inputs), [operand.dtype for operand in body.operands]
     count = width * variant.unroll if variant.short_rows else width if variant.by_columns else 1
-    returns = types.UniTuple(value_type, count)
+    returns = types.UniTuple(from_dtype(scalar.arithmetic_dtype(body.dtype)), count)
 
-    @primitive(lambda *kinds: returns(*kinds[:2], *[types.int64] * 4), context=True)
+    @primitive(lambda *kinds: returns(*kinds[:2], *[types.int64] * 4))
     def sweep(
-        context: Context, b: Builder,
-        operands: Value, geometry: Value, kept: Value, start: Value, step: Value, stop: Value,
-    ) -> Value:  # fmt: skip
-        """Runs the packs at start, start + step, ... below stop. Returns their terms.
+        b: Builder, operands: Value, dims: Value, kept: Value, start: Value, step: Value, end: Value
+    ) -> Value:
+        """Runs the packs at start, start + step, ... below end. Returns their terms.
 
         Those of one sum are added up, except for short rows, where a pack may span several sums.
         """
-        packs = _Packs(b, variant, [operands, geometry, kept])
-        start, step, stop = (b.trunc(arg, packs.index_type) for arg in (start, step, stop))
+        packs = _Packs(b, variant, [operands, dims, kept])
+        start, step, end = (b.trunc(arg, packs.index_type) for arg in (start, step, end))
         indices = [b.add(start, b.mul(step, step.type(u))) for u in range(variant.unroll)]
-        inside = [cgutils.true_bit] + [b.icmp_signed("<", i, stop) for i in indices[1:]]
+        inside = [cgutils.true_bit] + [b.icmp_signed("<", i, end) for i in indices[1:]]
         # A pack past the end reads the first one again, so all loads can be in flight together.
         safe = [b.select(ok, index, start) for ok, index in zip(inside, indices, strict=True)]
         first = [packs.load(n, start) for n in inputs]
@@ -107,24 +110,22 @@ def _sweep(variant: GpuVariant, formula: CompiledFormula, value_type: NumbaType)
         for index, ok, pack in zip(safe, inside, loaded, strict=True):
             results = []
             for lane in range(width):
-                values = [
-                    packs.convert(pack[n][lane], body.operands[n].dtype, body.dtype) for n in inputs
-                ]
-                results.append(formula.call(context, b, values))
+                values = [packs.convert(pack[n][lane], dtypes[n], body.dtype) for n in inputs]
+                results.append(formula(b, values))
             with b.if_then(ok):
                 for n, operand in enumerate(body.operands):
                     if operand.result is not None and not operand.summed:
                         packs.store(n, index, [result[operand.result] for result in results])
             summed = [result[body.operands[-1].result or 0] for result in results]
             if variant.short_rows:
-                terms.append(summed)
+                terms += summed
                 continue
             summed = summed if variant.by_columns else [_add_pairwise(b, summed)]
             terms.append([b.select(ok, term, term.type(0)) for term in summed])
         if variant.short_rows:
-            return scalar.make_tuple(b, [term for pack in terms for term in pack])
+            return cgutils.pack_array(b, terms)
         sums = [_add_pairwise(b, list(column)) for column in zip(*terms, strict=True)]
-        return scalar.make_tuple(b, sums)
+        return cgutils.pack_array(b, sums)
 
     return sweep
 

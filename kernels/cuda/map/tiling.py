@@ -10,12 +10,12 @@ None of it depends on addresses, so the order of a sum does not either.
 """
 
 from enum import StrEnum
+from functools import lru_cache
 from itertools import compress
 from typing import NamedTuple
 
 from minphi.kernels.plan.loops import Body, Loop
-from minphi.kernels.plan.sizes import ceil_div, ceil_power_of_two
-from minphi.kernels.plan.spaces import Space, count
+from minphi.kernels.plan.spaces import Dim, Space, ceil_div, ceil_power_of_two, count
 
 THREADS = 256
 PACK_BYTES = 16
@@ -53,8 +53,7 @@ class GpuVariant(NamedTuple):
     unroll: int
     access: tuple[Access, ...]
     swept_moves: tuple[bool, ...]  # False for an operand that a thread can load once
-    kept_rank: int
-    swept_rank: int
+    ranks: tuple[int, int]  # of the kept and the swept space
     by_columns: bool  # packs run along the kept space
     short_rows: bool  # the swept space is then the whole loop
     index_bits: int
@@ -66,17 +65,28 @@ class Tiling(NamedTuple):
     lanes: int  # for short rows, the rows of a block instead
 
 
-def swept_space(loop: Loop, variant: GpuVariant) -> Space:
-    """What the kernel's swept index runs through."""
-    return loop.swept + loop.kept if variant.short_rows else loop.swept
-
-
 def plan_variant(loop: Loop) -> GpuVariant:
     body, _, lead, kept, swept, by_columns = loop
-    operands, kept_rank = range(len(body.operands)), len(kept)
     is_along_rows = bool(kept) and not by_columns and len(swept) == 1
     if short_rows := is_along_rows and 1 < swept[0].size <= SHORT_ROW:
         kept, swept = (), swept + kept
+    reach = [0] * len(body.operands)
+    for size, strides in kept + swept:
+        for n, stride in enumerate(strides):
+            reach[n] += size * abs(stride)
+    index_bits = 32 if max(*reach, count(kept), count(swept)) < _NARROW_LIMIT else 64
+    pattern = Loop(body, (), lead, _pattern(kept), _pattern(swept), by_columns)
+    return _variant(pattern, (len(loop.kept), len(swept)), short_rows, index_bits)
+
+
+def _pattern(space: Space) -> Space:
+    """Of the outermost size, packs depend only on the remainder. So a new batch size is no work."""
+    return space and (*space[:-1], Dim(space[-1].size % _WIDEST_PACK, space[-1].strides))
+
+
+@lru_cache(maxsize=1024)
+def _variant(loop: Loop, ranks: tuple[int, int], short_rows: bool, index_bits: int) -> GpuVariant:
+    body, _, lead, kept, swept, by_columns = loop
     along, across = (kept, swept) if by_columns else (swept, kept)  # packs run along the first
 
     # A costly formula is bound by arithmetic, so it is faster with more threads that each do less.
@@ -96,25 +106,9 @@ def plan_variant(loop: Loop) -> GpuVariant:
     else:
         unroll = SUM_UNROLL if width == 1 else SHORT_ROW_UNROLL if short_rows else MAP_UNROLL
 
-    reach = [0] * len(operands)
-    for size, strides in kept + swept:
-        for n in operands:
-            reach[n] += size * abs(strides[n])
-    index_bits = 32 if max(*reach, count(kept), count(swept)) < _NARROW_LIMIT else 64
-    access = tuple([_access(along, across, n, width) for n in operands])
+    access = tuple(_access(along, across, n, width) for n in range(len(body.operands)))
     moves = tuple(map(any, zip(*[dim.strides for dim in swept], strict=True)))
-    return GpuVariant(
-        body,
-        width,
-        unroll,
-        access,
-        moves,
-        kept_rank,
-        len(swept),
-        by_columns,
-        short_rows,
-        index_bits,
-    )
+    return GpuVariant(body, width, unroll, access, moves, ranks, by_columns, short_rows, index_bits)
 
 
 def plan_tiling(loop: Loop, variant: GpuVariant, multiprocessors: int) -> Tiling:
@@ -164,7 +158,5 @@ def _access(along: Space, across: Space, operand: int, width: int) -> Access:
         return SCATTERED
     if step == 0:
         return SAME
-    for dim in along[rank:] + across:
-        if dim.strides[operand] % width:
-            return ADJACENT
-    return VECTOR
+    is_aligned = all(dim.strides[operand] % width == 0 for dim in along[rank:] + across)
+    return VECTOR if is_aligned else ADJACENT

@@ -8,7 +8,7 @@ from numba import cuda
 from minphi.kernels.compile.aliases import Integers, Pointer
 from minphi.kernels.compile.cuda_toolchain import Source, pointer_to, types
 from minphi.kernels.cuda.primitives_code import ALL_LANES, wait_for_previous_kernel
-from minphi.kernels.cuda.select.rows_code import key_function, locate_row, selection_arguments
+from minphi.kernels.cuda.select.rows_code import key_function, locate_row, selector
 from minphi.kernels.cuda.select.schedule import BISECT_THREADS, SelectVariant
 
 int32, uint32 = types.int32, types.uint32
@@ -59,4 +59,4 @@ def build(variant: SelectVariant) -> Source:
         if found >= 0 and row < rows:
             out[out_at], indices[index_at] = x[start + found * step], found
 
-    return Source(kernel, selection_arguments(variant), BISECT_THREADS)
+    return selector(kernel, variant)

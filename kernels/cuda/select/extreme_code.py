@@ -8,8 +8,7 @@ from numba import cuda
 from minphi.kernels.compile.aliases import Integers, Pointer
 from minphi.kernels.compile.cuda_toolchain import Source, device, pointer_to, types
 from minphi.kernels.cuda.primitives_code import ALL_LANES, wait_for_previous_kernel
-from minphi.kernels.cuda.select import rows_code
-from minphi.kernels.cuda.select.rows_code import key_function, locate_row, tile_loader
+from minphi.kernels.cuda.select.rows_code import key_function, locate_row, selector, tile_loader
 from minphi.kernels.cuda.select.schedule import SelectVariant
 
 int32 = types.int32
@@ -26,9 +25,8 @@ def _lesser(key: int, index: int, other_key: int, other_index: int) -> tuple[int
 def _least_in_warp(key: int, index: int, levels: int) -> tuple[int, int]:
     for level in range(levels):
         other_key = cuda.shfl_xor_sync(ALL_LANES, key, 1 << level)
-        key, index = _lesser(
-            key, index, other_key, cuda.shfl_xor_sync(ALL_LANES, index, 1 << level)
-        )
+        other_index = cuda.shfl_xor_sync(ALL_LANES, index, 1 << level)
+        key, index = _lesser(key, index, other_key, other_index)
     return key, index
 
 
@@ -67,4 +65,4 @@ def build(variant: SelectVariant) -> Source:
             if thread == 0:
                 out[out_at], indices[index_at] = row[found * step], found
 
-    return Source(kernel, rows_code.selection_arguments(variant), threads)
+    return selector(kernel, variant)

@@ -19,7 +19,7 @@ from minphi.kernels.cuda.primitives_code import atomic_add, atomic_or, warp_or
 from minphi.kernels.cuda.select import histogram_code, rows_code, schedule
 from minphi.kernels.cuda.select.histogram_code import BINS, NOTES, ONES, ZEROS, digit_of
 from minphi.kernels.cuda.select.rows_code import GROUP, locate_row
-from minphi.kernels.cuda.select.schedule import DIGIT_BITS, RADIX_THREADS, SelectVariant
+from minphi.kernels.cuda.select.schedule import DIGIT_BITS, THREADS_PER_CANDIDATE, SelectVariant
 
 int32, uint32, int64 = types.int32, types.uint32, types.int64
 
@@ -29,7 +29,7 @@ BASE, KEY_BITS, FIRST, INDEX_BITS, RANK, COUNT = range(6)
 GATHERED, ALL_ONES, ALL_ZEROS = range(6, 9)
 
 
-def _steps(variant: SelectVariant) -> tuple[NumbaType, Jitted, Jitted, Jitted]:
+def _steps(variant: SelectVariant) -> tuple[NumbaType, Jitted, Jitted, Jitted, Jitted]:
     _, key_type, least, _ = rows_code.key_function(variant.dtype)
     items, threads = variant.items, variant.threads
     all_key_bits, tile = 8 * variant.dtype.itemsize, items * threads
@@ -59,10 +59,7 @@ def _steps(variant: SelectVariant) -> tuple[NumbaType, Jitted, Jitted, Jitted]:
     ) -> None:  # fmt: skip
         """Counts the tile's candidates into the histogram, or gathers them if they are few."""
         base, key_bits, first, index_bits, _, count = state
-        shift, gathers = (
-            max(key_bits - DIGIT_BITS, 0),
-            count <= threads // schedule.THREADS_PER_CANDIDATE,
-        )
+        shift, gathers = max(key_bits - DIGIT_BITS, 0), count <= threads // THREADS_PER_CANDIDATE
         bins, thread = uint32(1 << (key_bits - shift)), cuda.threadIdx.x & (threads - 1)
         size = int32(min(length - start, tile))
         left = int32(size - thread)
@@ -102,18 +99,15 @@ def _steps(variant: SelectVariant) -> tuple[NumbaType, Jitted, Jitted, Jitted]:
                 if matches >> j & 1:
                     atomic_add(histogram, (start - first + j * threads + thread) >> index_shift, 1)
 
-    return key_type, whole_row, rows_code.tile_loader(variant), scan_tile
+    rank_directly = device(histogram_code.index_at_rank)
+    return key_type, whole_row, rows_code.tile_loader(variant), scan_tile, rank_directly
 
 
 def build(variant: SelectVariant) -> Source:
-    key_type, whole_row, load_tile, scan_tile = _steps(variant)
-    rank_directly = device(histogram_code.index_at_rank)
-    items, threads, choose_bin = (
-        variant.items,
-        variant.threads,
-        histogram_code.bin_chooser(int32, variant.threads),
-    )
-    tile, few = items * threads, threads // schedule.THREADS_PER_CANDIDATE
+    key_type, whole_row, load_tile, scan_tile, rank_directly = _steps(variant)
+    choose_bin = histogram_code.bin_chooser(int32, variant.threads)
+    items, threads = variant.items, variant.threads
+    tile, few = items * threads, threads // THREADS_PER_CANDIDATE
     candidate_words = 2 * few
 
     def kernel(
@@ -151,14 +145,13 @@ def build(variant: SelectVariant) -> Source:
         if index >= 0:
             out[out_at], indices[index_at] = row[index * step], index
 
-    return Source(kernel, rows_code.selection_arguments(variant), variant.threads)
+    return rows_code.selector(kernel, variant)
 
 
 def build_shared(variant: SelectVariant) -> Source:
-    key_type, whole_row, load_tile, scan_tile = _steps(variant)
-    rank_directly = device(histogram_code.index_at_rank)
-    items, tile = variant.items, variant.items * RADIX_THREADS
-    choose_bin = histogram_code.bin_chooser(int64, RADIX_THREADS)
+    key_type, whole_row, load_tile, scan_tile, rank_directly = _steps(variant)
+    items, threads, tile = variant.items, variant.threads, variant.items * variant.threads
+    choose_bin = histogram_code.bin_chooser(int64, threads)
 
     @device
     def save(record: Pointer, state: Integers) -> None:
@@ -174,18 +167,13 @@ def build_shared(variant: SelectVariant) -> Source:
         notes = pointer_to(cuda.shared.array(NOTES, int64), 0)
         histogram = pointer_to(cuda.shared.array(BINS, int32), 0)
         is_last = cuda.shared.array(1, int32)
-        record, thread = (
-            pointer_to(records, cuda.blockIdx.x * schedule.RECORD_WORDS),
-            cuda.threadIdx.x,
-        )
-        totals, candidates = (
-            pointer_to(record, schedule.STATE_WORDS),
-            pointer_to(record, schedule.STATE_WORDS + BINS),
-        )
+        record = pointer_to(records, cuda.blockIdx.x * schedule.RECORD_WORDS)
+        thread, totals = cuda.threadIdx.x, pointer_to(record, schedule.STATE_WORDS)
+        candidates = pointer_to(record, schedule.STATE_WORDS + BINS)
         row_at, out_at, index_at = locate_row(geometry, cuda.blockIdx.x)
         row = pointer_to(x, row_at)
-        for j in range(BINS // RADIX_THREADS):
-            histogram[j * RADIX_THREADS + thread] = 0
+        for j in range(BINS // threads):
+            histogram[j * threads + thread] = 0
         if thread == 0:
             notes[ONES] = notes[ZEROS] = 0
         cuda.syncthreads()
@@ -193,8 +181,8 @@ def build_shared(variant: SelectVariant) -> Source:
 
         if stage == 0:
             if cuda.blockIdx.y == 0:
-                for j in range(BINS // RADIX_THREADS):
-                    totals[j * RADIX_THREADS + thread] = 0
+                for j in range(BINS // threads):
+                    totals[j * threads + thread] = 0
                 if thread < schedule.STATE_WORDS - GATHERED:
                     record[GATHERED + thread] = 0
                 save(record, whole_row(length, rank))
@@ -212,11 +200,9 @@ def build_shared(variant: SelectVariant) -> Source:
             scan_tile(keys, start, length, state, histogram, notes, gathered, candidates)
             start += cuda.gridDim.y * tile
         cuda.syncthreads()
-        for j in range(BINS // RADIX_THREADS):
-            if histogram[j * RADIX_THREADS + thread]:
-                atomic_add(
-                    totals, j * RADIX_THREADS + thread, histogram[j * RADIX_THREADS + thread]
-                )
+        for j in range(BINS // threads):
+            if histogram[j * threads + thread]:
+                atomic_add(totals, j * threads + thread, histogram[j * threads + thread])
         cuda.syncthreads()
         if thread == 0:
             if notes[ONES] | notes[ZEROS]:
@@ -227,7 +213,7 @@ def build_shared(variant: SelectVariant) -> Source:
         if not is_last[0]:
             return
 
-        if state[COUNT] > RADIX_THREADS // schedule.THREADS_PER_CANDIDATE:
+        if state[COUNT] > threads // THREADS_PER_CANDIDATE:
             if thread == 0:
                 notes[ONES], notes[ZEROS] = record[ALL_ONES], record[ALL_ZEROS]
                 record[ALL_ONES] = record[ALL_ZEROS] = 0
@@ -238,4 +224,4 @@ def build_shared(variant: SelectVariant) -> Source:
         if index >= 0:
             out[out_at], indices[index_at], record[COUNT] = row[index * step], index, 0
 
-    return Source(kernel, rows_code.selection_arguments(variant), variant.threads)
+    return rows_code.selector(kernel, variant)

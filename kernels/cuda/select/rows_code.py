@@ -3,10 +3,10 @@
 from numba import cuda
 
 from minphi.core.dtypes import DType
+from minphi.kernels.compile import cuda_toolchain
 from minphi.kernels.compile.aliases import Builder, Integers, Jitted, NumbaType, Pointer, Value
 from minphi.kernels.compile.cuda_toolchain import Source, device, pointer_to, primitive, types
 from minphi.kernels.compile.keys_code import key_range, order_key
-from minphi.kernels.compile.scalar_code import make_tuple
 from minphi.kernels.cuda.primitives_code import flat_offset, unpack_dims, wait_for_previous_kernel
 from minphi.kernels.cuda.select.schedule import SCATTER_THREADS, SelectVariant
 
@@ -16,10 +16,11 @@ _WORDS, _OFFSETS = types.CPointer(types.int64), types.UniTuple(types.int64, _TEN
 
 
 @primitive(lambda geometry, _: _OFFSETS(geometry, types.int64))
-def locate_row(builder: Builder, geometry: Value, row: Value) -> Value:
+def locate_row(b: Builder, geometry: Value, row: Value) -> Value:
     """The row's offset in each of the three tensors."""
-    dims = unpack_dims(builder, geometry, _TENSORS)
-    return make_tuple(builder, [flat_offset(builder, dims, row, n) for n in range(_TENSORS)])
+    dims = unpack_dims(b, geometry, _TENSORS)
+    offsets = [flat_offset(b, dims, row, n) for n in range(_TENSORS)]
+    return cuda_toolchain.cgutils.pack_array(b, offsets)
 
 
 def key_function(dtype: DType) -> tuple[Jitted, NumbaType, int, int]:
@@ -54,10 +55,11 @@ def tile_loader(variant: SelectVariant) -> Jitted:
     return load_tile
 
 
-def selection_arguments(variant: SelectVariant) -> tuple[NumbaType, ...]:
-    """x, out, indices, records, counters, stage, rank, lane_bits, rows, length, step, geometry."""
+def selector(kernel: Jitted, variant: SelectVariant) -> Source:
+    """A selection kernel with its arguments' types, which are the same for every method."""
     values = types.CPointer(types.Integer.from_bitwidth(8 * variant.dtype.itemsize))
-    return values, values, _WORDS, _WORDS, *[types.int64] * 7, _geometry(variant.rank)
+    arguments = values, values, _WORDS, _WORDS, *[types.int64] * 7, _geometry(variant.rank)
+    return Source(kernel, arguments, variant.threads)
 
 
 def build_scatter(variant: tuple[int, int]) -> Source:

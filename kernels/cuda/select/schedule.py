@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from minphi.core.dtypes import DType
 from minphi.kernels.plan.rows import Rows
-from minphi.kernels.plan.sizes import ceil_div, ceil_power_of_two
+from minphi.kernels.plan.spaces import ceil_div, ceil_power_of_two
 
 BISECT_THREADS = 128
 SCATTER_THREADS = 256
