@@ -107,8 +107,8 @@ def _arguments_read(rule: Callable[..., Any], params: tuple[str, ...]) -> set[st
 
 def _apply_rule(op: Op, caller: str, dtype: DType, arguments: dict[str, Any]) -> Outputs:
     tensors = {name: arguments[name] for name in op.inputs if arguments.get(name)}
-    context, rule = InferContext(caller, dtype, tensors, op), traits(op).rule
-    given = rule(context, *[arguments[name] for name in op.infer_meta_params])
+    ctx, rule = InferContext(caller, dtype, tensors, op), traits(op).rule
+    given = rule(ctx, *[arguments[name] for name in op.infer_meta_params])
     if getattr(rule, "__module__", None) == __name__ and len(given) == len(op.outputs):
         return list(given)
     try:
@@ -137,9 +137,8 @@ def _check_against_forward(op: Op, forward: Op, dtype: DType, arguments: dict[st
     given = {source: arguments[name] for name, (source, is_grad) in sources.items() if not is_grad}
     shapes = {name: given[name].shape for name in forward.outputs if given.get(name)}
     needed = set(forward.infer_meta_params)
-    if needed <= given.keys() and all(
-        given[n] for n in needed & {*forward.inputs} - {*forward.optional}
-    ):
+    required = needed & {*forward.inputs} - {*forward.optional}
+    if needed <= given.keys() and all(given[name] for name in required):
         results = zip(forward.outputs, _apply_rule(forward, op.name, dtype, given), strict=True)
         shapes = {name: result[0] for name, result in results if result}
     for name in op.inputs:
@@ -151,26 +150,26 @@ def _check_against_forward(op: Op, forward: Op, dtype: DType, arguments: dict[st
             )
 
 
-def _elementwise(context: InferContext, x: TensorMeta, *_: object) -> Outputs:
-    op = context.definition
-    shape = context.broadcast([name for name in op.infer_meta_params if name in context.tensors])
-    return [(shape, context.dtype)] * len(op.outputs)
+def _elementwise(ctx: InferContext, x: TensorMeta, *_: object) -> Outputs:
+    op = ctx.definition
+    shape = ctx.broadcast([name for name in op.infer_meta_params if name in ctx.tensors])
+    return [(shape, ctx.dtype)] * len(op.outputs)
 
 
-def _broadcast(context: InferContext, x: TensorMeta, *_: object) -> Outputs:
+def _broadcast(ctx: InferContext, x: TensorMeta, *_: object) -> Outputs:
     """A rule apart, because it promotes only the tensors in `data_type`, and so not a mask."""
-    return _elementwise(context, x)
+    return _elementwise(ctx, x)
 
 
-def _unchanged(context: InferContext, x: TensorMeta, *_: object) -> Outputs:
-    op = context.definition
+def _unchanged(ctx: InferContext, x: TensorMeta, *_: object) -> Outputs:
+    op = ctx.definition
     is_promoted = x.is_number or op.infer_meta_params[0] in op.dtype_from
-    like_x = x.shape, context.dtype if is_promoted else x.dtype
-    return [context.gradient_of(x) if op.forward else like_x] * len(op.outputs)
+    like_x = x.shape, ctx.dtype if is_promoted else x.dtype
+    return [ctx.gradient_of(x) if op.forward else like_x] * len(op.outputs)
 
 
-def _gradients(context: InferContext, *inputs: TensorMeta | None) -> Outputs:
-    return list(map(context.gradient_of, inputs))
+def _gradients(ctx: InferContext, *inputs: TensorMeta | None) -> Outputs:
+    return list(map(ctx.gradient_of, inputs))
 
 
 def _without_axes(shape: Shape, axes: Iterable[int], keepdim: bool) -> Shape:
@@ -178,45 +177,41 @@ def _without_axes(shape: Shape, axes: Iterable[int], keepdim: bool) -> Shape:
     return tuple(1 if i in gone else n for i, n in enumerate(shape) if keepdim or i not in gone)
 
 
-def _kthvalue(context: InferContext, x: TensorMeta, k: int, axis: int, keepdim: bool) -> Outputs:
-    axis = context.axis(axis, x.shape)
+def _kthvalue(ctx: InferContext, x: TensorMeta, k: int, axis: int, keepdim: bool) -> Outputs:
+    axis = ctx.axis(axis, x.shape)
     length, where = x.shape[axis] if x.shape else 1, f"axis {axis} of shape {x.shape}"
     if length == 0:
-        raise ValueError(f"{context.op}: {where} is empty; select along an axis that has elements")
+        raise ValueError(f"{ctx.op}: {where} is empty; select along an axis that has elements")
     if not 1 <= k <= length:
-        raise ValueError(f"{context.op}: k={k} is out of range for {where}; use 1..{length}")
+        raise ValueError(f"{ctx.op}: k={k} is out of range for {where}; use 1..{length}")
     shape = _without_axes(x.shape, [axis], keepdim)
-    return [(shape, context.dtype), (shape, INT64)]
+    return [(shape, ctx.dtype), (shape, INT64)]
 
 
-def _kthvalue_grad(
-    context: InferContext, x: TensorMeta, indices: TensorMeta, *_: object
-) -> Outputs:
+def _kthvalue_grad(ctx: InferContext, x: TensorMeta, indices: TensorMeta, *_: object) -> Outputs:
     if indices.dtype != INT64:
-        raise TypeError(f"{context.op}: indices has dtype {indices.dtype}; cast it to int64")
-    return [(x.shape, context.dtype)]
+        raise TypeError(f"{ctx.op}: indices has dtype {indices.dtype}; cast it to int64")
+    return [(x.shape, ctx.dtype)]
 
 
-def _reduce(
-    context: InferContext, x: TensorMeta, axis: int | Shape | None, keepdim: bool
-) -> Outputs:
+def _reduce(ctx: InferContext, x: TensorMeta, axis: int | Shape | None, keepdim: bool) -> Outputs:
     chosen = (axis,) if isinstance(axis, int) else axis or range(len(x.shape))
-    axes = [context.axis(one, x.shape) for one in chosen]
+    axes = [ctx.axis(one, x.shape) for one in chosen]
     if len(set(axes)) < len(axes):
-        raise ValueError(f"{context.op}: axis={axis} repeats an axis; name each one once")
-    return [(_without_axes(x.shape, axes, keepdim), context.dtype)]
+        raise ValueError(f"{ctx.op}: axis={axis} repeats an axis; name each one once")
+    return [(_without_axes(x.shape, axes, keepdim), ctx.dtype)]
 
 
-def _sum(context: InferContext, x: TensorMeta, axis: int | Shape | None, keepdim: bool) -> Outputs:
-    dtype = context.dtype if context.dtype in FLOATS else INT64
-    return _reduce(replace(context, dtype=dtype), x, axis, keepdim)
+def _sum(ctx: InferContext, x: TensorMeta, axis: int | Shape | None, keepdim: bool) -> Outputs:
+    dtype = ctx.dtype if ctx.dtype in FLOATS else INT64
+    return _reduce(replace(ctx, dtype=dtype), x, axis, keepdim)
 
 
-def _cast(context: InferContext, x: TensorMeta, dtype: DType) -> Outputs:
+def _cast(ctx: InferContext, x: TensorMeta, dtype: DType) -> Outputs:
     return [(x.shape, dtype)]
 
 
-def _cast_grad(context: InferContext, x: TensorMeta, *_: object) -> Outputs:
+def _cast_grad(ctx: InferContext, x: TensorMeta, *_: object) -> Outputs:
     return [(x.shape, x.dtype)]
 
 

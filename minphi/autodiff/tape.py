@@ -8,7 +8,7 @@ from typing import NamedTuple
 from minphi.core.attributes import Attributes
 from minphi.core.dtypes import FLOATS
 from minphi.core.meta import HOST, TensorMeta, dense_meta
-from minphi.core.op import Array, Arrays
+from minphi.core.op import Array, Arrays, Function
 from minphi.core.regions import Region
 from minphi.dispatch.arguments import Call
 from minphi.dispatch.gradient import GradientRecipe
@@ -138,9 +138,7 @@ class Tape(Trace):
         return Variable(self, value) if is_float else value
 
 
-def _saving(
-    recipe: GradientRecipe, values: list[Array], attributes: Attributes
-) -> Callable[[Arrays], Arrays]:
+def _saving(recipe: GradientRecipe, values: list[Array], attributes: Attributes) -> Function:
     """A record's function, which keeps only those of the call's tensors that it reads."""
     for at, value in enumerate(values):
         if at not in recipe.reads and value is not None and not (meta := describe(value)).is_number:

@@ -1,13 +1,13 @@
 """`vjp`, `grad` and `value_and_grad`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from minphi.autodiff.tape import Node, Tape, Variable
 from minphi.core.dtypes import FLOATS
-from minphi.core.op import Array
+from minphi.core.op import Array, Arrays, Function
 from minphi.core.trees import Tree, leaves, leaves_like, nesting_of, rebuilt, tree_map
 from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.libraries import (
@@ -21,8 +21,6 @@ from minphi.dispatch.libraries import (
 from minphi.eager.tensor import Tensor, convert
 from minphi.eager.traced import Traced, check_function, with_kind_of
 from minphi.interop.foreign import FunctionScope
-
-Function = Callable[..., Array]
 
 
 def vjp(f: Function, *args: Array) -> tuple[Array, Function]:
@@ -84,7 +82,7 @@ def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Fun
     return differentiated
 
 
-def _vjp(name: str, f: Function, args: tuple[Array, ...]) -> tuple[Array, Function]:
+def _vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
     check_function(name, f)
     if not any(map(is_foreign, leaves(args))):
         return _plain_vjp(name, f, args)
@@ -112,7 +110,7 @@ def _scope(name: str, tree: Tree, earlier: FunctionScope | None = None) -> Funct
     return FunctionScope(given, [f"{name}: an argument"] * len(given), earlier)
 
 
-def _plain_vjp(name: str, f: Function, args: tuple[Array, ...]) -> tuple[Array, Function]:
+def _plain_vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
     tape = Tape(name)
 
     def traced(leaf: Array) -> Array:

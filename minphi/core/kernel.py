@@ -7,7 +7,7 @@ thinking once for each signature and returns a function of the addresses alone.
 import inspect
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -124,9 +124,7 @@ def newest(kernels: Iterable[Kernel]) -> dict[tuple[str, str, str], Kernel]:
     return {kernel.key.slot: kernel for kernel in kernels}
 
 
-def stacked(
-    older: tuple[Kernel, ...], added: tuple[Kernel, ...], override: bool
-) -> tuple[Kernel, ...]:
+def stacked(older: Iterable[Kernel], added: Sequence[Kernel], override: bool) -> tuple[Kernel, ...]:
     slots = newest(added)
     older = tuple(k for k in older if not (k.replaceable and k.key.slot in slots))
     taken = newest(older)
@@ -136,4 +134,4 @@ def stacked(
                 f"{kernel.op}: cannot register {kernel.source} for {kernel.key}, because "
                 f"{holder.source} holds {holder.key}; pass override=True to replace it"
             )
-    return older + added
+    return *older, *added

@@ -24,9 +24,5 @@ def list_kernels(
     for name in [filters["backend"]] if backend is not None else backend_names():
         import_plugin(name)
     names = KernelFactory if op is None else [KernelFactory.op(op).name]
-    return [
-        kernel.record
-        for name in names
-        for kernel in KernelFactory[name].values()
-        if all(getattr(kernel.key, field) == value for field, value in filters.items())
-    ]
+    kernels = [kernel for name in names for kernel in KernelFactory[name].values()]
+    return [k.record for k in kernels if filters.items() <= vars(k.record).items()]

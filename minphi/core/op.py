@@ -17,6 +17,7 @@ from minphi.core.selection import Selection
 # An op takes and returns its caller's kind of array, which no annotation can follow.
 Array: TypeAlias = Any
 Arrays: TypeAlias = tuple[Array, ...]
+Function: TypeAlias = Callable[..., Array]
 # A call that is bound to one signature: from its operands and attributes to its results.
 Run: TypeAlias = Callable[[Sequence[Array], Attributes], Array]
 

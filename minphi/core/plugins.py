@@ -66,7 +66,5 @@ def _every_kernel() -> set[Kernel]:
 def installed_plugins() -> list[Plugin]:
     from importlib.metadata import entry_points  # a slow import, which most programs never need
 
-    return [
-        Plugin(entry.name.upper(), entry.value.partition("[")[0].replace(" ", ""))
-        for entry in entry_points(group=ENTRY_POINT_GROUP)
-    ]
+    entries = entry_points(group=ENTRY_POINT_GROUP)
+    return [Plugin(e.name.upper(), e.value.partition("[")[0].replace(" ", "")) for e in entries]

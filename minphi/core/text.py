@@ -1,5 +1,6 @@
 """Plain tables, for the reports that are returned as strings."""
 
+import operator
 from collections.abc import Collection, Sequence
 
 
@@ -12,10 +13,6 @@ def table(rows: Sequence[Sequence[object]], numbers: Collection[int] = (), inden
     """The columns in `numbers` are aligned right."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = (
-        "  ".join(
-            (str.rjust if i in numbers else str.ljust)(c, widths[i]) for i, c in enumerate(row)
-        )
-        for row in cells
-    )
+    aligns = [str.rjust if i in numbers else str.ljust for i in range(len(widths))]
+    lines = ("  ".join(map(operator.call, aligns, row, widths)) for row in cells)
     return "\n".join(indent + line.rstrip() for line in lines)

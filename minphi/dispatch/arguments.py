@@ -50,6 +50,8 @@ class Call(NamedTuple):
     def targets(self) -> list[Target]:
         op, name = self.op, self.op.inplace
         if not self.options.inplace:
+            if len(self.operands) == len(op.inputs):
+                return []
             outs = enumerate(range(len(op.inputs), len(self.operands)))
             given = [(i, at) for i, at in outs if self.operands[at] is not None]
             return [Target(i, at, op.name, op.operand_names[at], "omit out=") for i, at in given]

@@ -39,11 +39,8 @@ def check_fit(call: Call, metas: Metas, results: Metas) -> None:
         if result is None:
             raise target.error(ValueError, "is for a result that is not computed", "pass None")
         if given.shape != result.shape:
-            raise ValueError(
-                f"{target.caller}: the result has shape {result.shape} but {target.name} has "
-                f"{given.shape}; {target.alternative}"
-                + (" instead" if call.options.inplace else ", or pass an array of that shape")
-            )
+            problem = f"the result has shape {result.shape} but {target.name} has {given.shape}"
+            raise ValueError(f"{target.caller}: {problem}; {target.alternative} instead")
         if given.dtype != result.dtype and not call.options.inplace:
             problem = f"is {given.dtype} but the result is {result.dtype}"
             raise target.error(TypeError, problem, f"pass a {result.dtype} array")
@@ -54,11 +51,7 @@ def check_apart(targets: Sequence[Target], arrays: Sequence[Array]) -> None:
     regions = list(map(_exact_region, arrays))
     for (first, a), (second, b) in itertools.combinations(zip(targets, regions, strict=True), 2):
         if a.overlaps(b):
-            raise shared_target_error(first, second)
-
-
-def shared_target_error(first: Target, second: Target) -> Exception:
-    return second.error(ValueError, f"shares memory with {first.name}", "pass another array")
+            raise second.error(ValueError, f"shares memory with {first.name}", "pass another array")
 
 
 def maps_elements(plan: Plan) -> bool:

@@ -1,6 +1,5 @@
 """Calling an op with the arguments of its function, by its name or by the op itself."""
 
-
 from minphi.codegen.keywords import keywords
 from minphi.core.attributes import REQUIRED
 from minphi.core.errors import suggest

@@ -30,13 +30,8 @@ from minphi.eager.tracing import catching_trace, trace_for
 if TYPE_CHECKING:
     from minphi.backends.cuda.backend import CudaBackend
 
-_UFUNC_OPS: dict[object, str] = {
-    np.add: "add",
-    np.subtract: "subtract",
-    np.multiply: "multiply",
-    np.divide: "divide",
-    np.power: "elementwise_pow",
-}
+_UFUNC_OPS = {getattr(np, name): name for name in ("add", "subtract", "multiply", "divide")}
+_UFUNC_OPS[np.power] = "elementwise_pow"
 _PICKLE_FORMAT = 1
 
 
@@ -311,7 +306,5 @@ def to_tensor(data: Operand, device: object = None, dtype: object = None) -> Ten
     if not isinstance(data, Tensor):
         array = host_array(data, "to_tensor: data").view()
         data = Tensor(host_meta(array, "to_tensor"), array)
-    return data._as(
-        data.device if device is None else as_device(device, "to_tensor"),
-        data.dtype if dtype is None else dtype,
-    )
+    place = data.device if device is None else as_device(device, "to_tensor")
+    return data._as(place, data.dtype if dtype is None else dtype)

@@ -10,7 +10,7 @@ from minphi.core.dtypes import FLOATS
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel, source_line
 from minphi.core.keys import KernelKey, Layout
-from minphi.core.op import Array, Op, link, origin_of
+from minphi.core.op import Array, Function, Op, link, origin_of
 from minphi.eager.apply import apply
 from minphi.eager.by_name import bind_arguments
 from minphi.extension.portable import OpFunction
@@ -23,7 +23,7 @@ Formula = Callable[..., object]
 class ElementwiseOp(Protocol):
     def __call__(self, *operands: Array, **named: Array) -> Array: ...
 
-    def gradient(self, formula: Formula) -> Callable[..., Array]:
+    def gradient(self, formula: Formula) -> Function:
         """Decorates a function of the inputs and `out_grad` that gives each input's gradient."""
 
 
@@ -49,7 +49,7 @@ def elementwise(formula: Formula) -> ElementwiseOp:
     return cast(ElementwiseOp, caller)
 
 
-def _gradient(forward: Op, formula: Formula) -> Callable[..., Array]:
+def _gradient(forward: Op, formula: Formula) -> Function:
     forward.check_callable()
     name = f"{forward.name}_grad"
     function, reads = _unwrapped(formula, name)
@@ -104,7 +104,7 @@ def _define(op: Op, function: FunctionType, reads: Sequence[str]) -> Op:
     return KernelFactory.define([op], kernels, whole_files=False)[0]
 
 
-def _caller(op: Op) -> Callable[..., Array]:
+def _caller(op: Op) -> Function:
     count = len(op.inputs)
 
     def function(*operands: Array, **named: Array) -> Array:

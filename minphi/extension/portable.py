@@ -7,14 +7,13 @@ import importlib
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, update_wrapper
 from types import ModuleType
 from typing import Self
 
 from minphi.core.factory import KernelFactory
-from minphi.core.op import Array, Op, Origin
+from minphi.core.op import Array, Function, Op, Origin
 from minphi.eager.apply import apply
 from minphi.eager.by_name import bind_arguments, op_named
 from minphi.extension.shipping import pack, unpack
@@ -27,9 +26,7 @@ class OpFunction(partial[Array]):
     op: Op | None  # None for one that an op's own kernel held when it was pickled
 
     @classmethod
-    def of(
-        cls, op: Op, function: Callable[..., Array], like: Callable[..., object] | None = None
-    ) -> Self:
+    def of(cls, op: Op, function: Function, like: Function | None = None) -> Self:
         """`like` lends its signature and docstring."""
         update_wrapper(self := cls(function), like or function)
         self.op, op.functions = op, op.functions | {self.__name__: self}
@@ -38,9 +35,8 @@ class OpFunction(partial[Array]):
     def __reduce__(self) -> tuple[object, ...]:
         op = self.op or op_named(self.__name__)[0]
         op.check_callable()
-        is_importable = op.origin.module not in ("__main__", "__mp_main__") and getattr(
-            sys.modules.get(op.origin.module or ""), "__spec__", None
-        )
+        module = None if op.origin.module in ("__main__", "__mp_main__") else op.origin.module
+        is_importable = getattr(sys.modules.get(module or ""), "__spec__", None)
         return restore_op, (self.__name__, op.name, tuple(op.origin), bool(is_importable), pack(op))
 
     def __deepcopy__(self, _: object) -> Self:
@@ -62,7 +58,7 @@ class OpModule(ModuleType):
 
 def restore_op(
     function: str, op: str, where: tuple[str, int, str | None], is_importable: bool, packed: bytes
-) -> Callable[..., Array]:
+) -> Function:
     """A main process keeps its own definition, as it would a function's. A worker follows."""
     origin = Origin(*where)
     if is_importable and origin.module:

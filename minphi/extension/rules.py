@@ -68,8 +68,7 @@ def _check_built_in_rule(op: Op) -> None:
         return
     if params[0] not in set(op.inputs) - set(op.optional):
         raise ValueError(f"{name} has {params[0]} first; start `param` with a required tensor")
-    gives_any = (
-        name.startswith(("Elementwise", "Lerp", "Broadcast", "Unchanged")) and not op.forward
-    )
+    repeats = ("Elementwise", "Lerp", "Broadcast", "Unchanged")
+    gives_any = name.startswith(repeats) and not op.forward
     if not gives_any and count != (2 if name == "KthvalueInferMeta" else 1):
         raise ValueError(f"{name} does not fit the {count} outputs; choose another rule")

@@ -22,7 +22,6 @@ def coverage(
 
 
 def _status(op: str, backend: str, dtype: str) -> str:
-    selection = select(
-        op, KernelFactory[op], KernelKey(backend, Layout.NCHW, dtype), has_rank_four=True
-    )
+    key = KernelKey(backend, Layout.NCHW, dtype)
+    selection = select(op, KernelFactory[op], key, has_rank_four=True)
     return "fallback" if selection.is_fallback else "native" if selection.kernel else "missing"

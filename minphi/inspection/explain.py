@@ -116,10 +116,8 @@ def _why(kernel: Kernel, call: CheckedCall, is_refused: bool) -> str:
 
 def _steps(plan: Plan, call: Call, metas: Metas) -> Iterator[tuple[str, str]]:
     op = plan.op
-    steps = [
-        (step.name, f"{step}, {step.nbytes:,} bytes" if step.nbytes else str(step))
-        for step in plan.conversions()
-    ]
+    conversions = plan.conversions()
+    steps = [(c.name, f"{c}, {c.nbytes:,} bytes" if c.nbytes else str(c)) for c in conversions]
     yield from (step for step in steps if step[0] in op.inputs)
     for name, meta in zip(op.inputs, plan.kernel_inputs, strict=True):
         is_read = meta and not meta.is_number and name not in op.no_need_buffer

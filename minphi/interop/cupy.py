@@ -21,9 +21,8 @@ class _CuPy(ForeignLibrary):
     keys = {cupy.ndarray: _key}  # noqa: RUF012
 
     def describe(self, array: Array, where: str) -> TensorMeta:
-        meta = TensorMeta(
-            array.shape, (), as_dtype(array.dtype, where), gpu_device(array.device.id)
-        )
+        dtype, device = as_dtype(array.dtype, where), gpu_device(array.device.id)
+        meta = TensorMeta(array.shape, (), dtype, device)
         return strided_as(meta, array.data.ptr, array.strides, where)
 
     def address(self, meta: TensorMeta) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from minphi.backends.cuda.install import gpu_backend
 from minphi.core.backend import is_writeable
 from minphi.core.errors import DeviceError
-from minphi.core.meta import HOST, TensorMeta
+from minphi.core.meta import HOST, Shape, TensorMeta
 from minphi.core.op import Array
 from minphi.dispatch.libraries import ArrayLibrary, ExternalArray, Imported
 from minphi.dispatch.streams import StreamScope
@@ -42,9 +42,7 @@ class ForeignLibrary(ArrayLibrary):
         return tensor
 
 
-def strided_as(
-    meta: TensorMeta, pointer: int, byte_strides: Iterable[int], where: str
-) -> TensorMeta:
+def strided_as(meta: TensorMeta, pointer: int, byte_strides: Shape, where: str) -> TensorMeta:
     itemsize = meta.dtype.itemsize
     if any(step % itemsize for step in (pointer, *byte_strides)):
         raise TypeError(f"{where} has {meta.dtype} elements at unaligned addresses; pass a copy")

@@ -2,14 +2,14 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from minphi.core.backend import Buffer, is_writeable
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST, TensorMeta, dense_meta
-from minphi.core.op import Array
+from minphi.core.op import Array, Arrays, Function
 from minphi.core.trees import leaves
 from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.inplace import overlaps_itself
@@ -90,9 +90,7 @@ class Parameter:
         return copy
 
 
-def named_leaves(
-    f: Callable[..., Array], examples: tuple[Array, ...]
-) -> Iterator[tuple[str, Array]]:
+def named_leaves(f: Function, examples: Arrays) -> Iterator[tuple[str, Array]]:
     try:
         signature = inspect.signature(f).parameters.values()
         names = [p.name for p in signature if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -120,9 +118,8 @@ def _is_real(value: object) -> bool:
 
 def _is_same(argument: object, example: object) -> bool:
     try:
-        return argument is example or (
-            type(argument) is type(example) and bool(argument == example)
-        )
+        is_alike = type(argument) is type(example)
+        return argument is example or (is_alike and bool(argument == example))
     except ValueError:  # it holds arrays
         return False
 

@@ -1,13 +1,11 @@
 """`build`: from a function and its examples to a program."""
 
-from collections.abc import Callable
-
-from minphi.core.op import Array
+from minphi.core.op import Array, Function
 from minphi.eager.traced import check_function
 from minphi.static.program import Program
 
 
-def build(f: Callable[..., Array], *examples: Array, reuse_outputs: bool = False) -> Program:
+def build(f: Function, *examples: Array, reuse_outputs: bool = False) -> Program:
     """Traces `f` once, on arrays or TensorSpecs, and plans its kernels and memory. Nothing runs.
 
     With `reuse_outputs`, each call writes its results where the last one did.

@@ -11,7 +11,7 @@ import numpy as np
 
 from minphi.core.devices import get_backend
 from minphi.core.meta import BY_VALUE, HOST
-from minphi.core.op import Array
+from minphi.core.op import Array, Arrays, Function
 from minphi.core.regions import region_at
 from minphi.core.text import printable
 from minphi.core.trees import leaves_like, nesting_of, rebuilt, tree_map
@@ -36,9 +36,7 @@ _PLAIN = {Tensor, np.ndarray, float}
 class Program:
     """Call it as its function. Print it for the plan."""
 
-    def __init__(
-        self, function: Callable[..., Array], examples: tuple[Array, ...], reuse_outputs: bool
-    ) -> None:
+    def __init__(self, function: Function, examples: Arrays, reuse_outputs: bool) -> None:
         self._function, self._name = function, getattr(function, "__name__", "program")
         self._parameters = [Parameter(self._name, *n) for n in named_leaves(function, examples)]
         self._arguments = {p.value: i for i, p in enumerate(self._parameters) if p.value}
@@ -135,7 +133,7 @@ class Program:
             results = self(*rebuilt(self._nesting, scope.operands))
             return tree_map(scope.handed_back, results)
 
-    def _leaves(self, args: tuple[Array, ...]) -> Sequence[Array]:
+    def _leaves(self, args: Arrays) -> Sequence[Array]:
         given = leaves_like(self._nesting, args)
         if given is None:
             names = ", ".join(parameter.name for parameter in self._parameters)
@@ -214,5 +212,5 @@ def _nester(nesting: Array) -> Callable[[list[Array]], Array]:
     return partial(rebuilt, nesting)
 
 
-def _is_flat(nesting: tuple[Array, ...]) -> bool:
+def _is_flat(nesting: Arrays) -> bool:
     return all(part is None for part in nesting)

@@ -1,14 +1,14 @@
 """Traces a function into steps. Each call is planned by the dispatcher, and nothing runs."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from minphi.core.dtypes import DType
 from minphi.core.meta import HOST, TensorMeta
-from minphi.core.op import Array
+from minphi.core.op import Array, Function
 from minphi.core.regions import Region
 from minphi.core.trees import Tree, leaves, nesting_of, rebuilt
 from minphi.dispatch.arguments import Call
@@ -80,9 +80,7 @@ class Recorder(Trace):
     def note_read(self, region: Region) -> None:
         self._read_by_python.append(region._replace(buffer=None))
 
-    def trace(
-        self, f: Callable[..., Array], nesting: Tree, parameters: Sequence[Parameter]
-    ) -> tuple[Tree, list[object]]:
+    def trace(self, f: Function, nesting: Tree, parameters: list[Parameter]) -> tuple[Tree, Tree]:
         """How the results are nested, and a `Returned` or a constant for each."""
         symbols = [
             Symbol(self, p.value, Kind(arguments=frozenset([i]))) if p.value else p.fixed
@@ -173,12 +171,10 @@ class Recorder(Trace):
     ) -> list[Value | None]:
         written = [places.get(i) or (m and Value(m)) for i, m in enumerate(plan.kernel_outputs)]
         self.steps.append(Step(inputs, tuple(written), plan))
-        return [
-            self._converted(value, meta)
-            if value and meta and i not in places and value.meta != meta
-            else value
-            for i, (value, meta) in enumerate(zip(written, plan.outputs, strict=True))
-        ]
+        for i, (value, meta) in enumerate(zip(written, plan.outputs, strict=True)):
+            if value and meta and i not in places and value.meta != meta:
+                written[i] = self._converted(value, meta)
+        return written
 
     def _note_write(self, target: Value, writer: str) -> None:
         region = target.region
@@ -212,9 +208,8 @@ class Recorder(Trace):
     def _nearest(self, value: Value, device: str) -> Value:
         """An exact copy of `value` on `device` if there is one, or else `value`."""
         place = value.meta.dtype, device
-        return next(
-            (v for v in self._valid_forms(value) if (v.meta.dtype, v.meta.device) == place), value
-        )
+        forms = self._valid_forms(value)
+        return next((v for v in forms if (v.meta.dtype, v.meta.device) == place), value)
 
     def _remember(self, value: Value, form: Value) -> None:
         self._forms.setdefault(value, {})[form.meta] = form, len(self.steps)

@@ -10,6 +10,7 @@ from minphi.core.backend import Buffer, Memory
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST, TensorMeta
 from minphi.dispatch.bind import BoundCall, bare
+from minphi.dispatch.host_arrays import BUFFERS
 from minphi.dispatch.instruments import Activity, Observer, profiler
 from minphi.dispatch.transforms import copier
 from minphi.static.memory import Slab
@@ -38,14 +39,8 @@ class Replay:
         moving: Collection[Value],
     ) -> None:
         """`moving` are the arguments and the `outputs` that lie elsewhere at each call."""
-        memories = {
-            s: get_backend(s.device).allocate(s.nbytes) for s in dict.fromkeys(slabs.values())
-        }
-        allocators = [
-            (v, get_backend(v.meta.device).allocator(v.meta))
-            for v in outputs
-            if not v.meta.is_number
-        ]
+        memories = {s: get_backend(s.device).allocate(s.nbytes) for s in {*slabs.values()}}
+        allocators = [(v, BUFFERS.allocator(v.meta)) for v in outputs if not v.meta.is_number]
         self._fresh = [(value, allocate) for value, allocate in allocators if value in moving]
         self.reused = {value: allocate() for value, allocate in allocators if value not in moving}
         self._slots: Slots = {v: v and v.data for step in steps for v in step.inputs + step.outputs}

@@ -37,10 +37,8 @@ class CudaBackend(Backend):
     def __init__(self, index: int) -> None:
         super().__init__("GPU", index)
         self.context = context = Context(index)
-        self.capability = (
-            context.attribute("COMPUTE_CAPABILITY_MAJOR"),
-            context.attribute("COMPUTE_CAPABILITY_MINOR"),
-        )
+        major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
+        self.capability = major, minor
         self.multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")
         if self.capability < OLDEST_CAPABILITY or not context.attribute("MEMORY_POOLS_SUPPORTED"):
             raise DeviceError(

@@ -41,9 +41,7 @@ def lazy_results(call: Call, plan: Plan) -> list[Array]:
         missing_axes=tuple(grid.missing_axes(meta.shape) if meta else () for meta in plan.outputs),
     )
     blocks = grid.run(task)
-    return [
-        meta and grid.result(blocks, i, meta, task.widens) for i, meta in enumerate(plan.outputs)
-    ]
+    return [m and grid.result(blocks, i, m, task.widens) for i, m in enumerate(plan.outputs)]
 
 
 class _Grid:
@@ -82,9 +80,8 @@ class _Grid:
         chunks: list[Shape] = [(sizes.get(axis, 1),) for axis in self._axes]
         for axis in self._split:
             chunks[axis] = (1,) * len(self._chunks[axis]) if axis in summed else self._chunks[axis]
-        array = blocks.map_blocks(
-            itemgetter(position), chunks=tuple(chunks), meta=self._meta(dtype)
-        )
+        like = self._meta(dtype)
+        array = blocks.map_blocks(itemgetter(position), chunks=tuple(chunks), meta=like)
         if summed:
             array = da.reduction(array, _total, _total, summed, True, dtype, meta=array._meta)
         if dtype != meta.dtype:

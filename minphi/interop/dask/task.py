@@ -39,10 +39,8 @@ class BlockCall:
     def __call__(self, *blocks: Array) -> Arrays:
         op = self._own_op() or unpack(self.name, self.packed)
         with fallback(self.policy):
-            operands = [
-                call("cast", block, FLOAT32) if self.widens and block.dtype in HALVES else block
-                for block in blocks
-            ]
+            halves = HALVES if self.widens else ()
+            operands = [call("cast", b, FLOAT32) if b.dtype in halves else b for b in blocks]
             for position, constant in self.constants.items():
                 operands.insert(position, constant)
             result = dispatch(op, tuple(operands), self.attributes, self.options)
@@ -68,6 +66,5 @@ class BlockCall:
 def _with_axes(result: Array, axes: tuple[int, ...]) -> Array:
     if result is None or not axes:
         return result
-    return result[
-        tuple(None if axis in axes else slice(None) for axis in range(result.ndim + len(axes)))
-    ]
+    rank = result.ndim + len(axes)
+    return result[tuple(None if axis in axes else slice(None) for axis in range(rank))]

@@ -61,10 +61,10 @@ class MinphiOp(torch.autograd.Function):  # type: ignore[misc]
         if not node.descriptions:
             tensors = [(at, v) for at, v in enumerate(values) if isinstance(v, torch.Tensor)]
             node.descriptions |= {at: _Description(v.shape, v.dtype, v.device) for at, v in tensors}
-        if node.watched:  # of which torch counts no versions
-            ctx.watches = node.recipe.watches(listed := list(values), node.watched)
-            values = tuple(listed)
         if node.pick_others:
+            if node.watched:  # of which torch counts no versions
+                ctx.watches = node.recipe.watches(listed := list(values), node.watched)
+                values = tuple(listed)
             ctx.others = node.pick_others(values)
         # What `save_for_backward` and `set_materialize_grads` do, without the two calls.
         ctx.to_save, ctx.materialize_grads = node.pick_saved(values), False

@@ -5,14 +5,14 @@ One operator serves them all, so an op that is defined or redefined later needs 
 
 import hashlib
 import json
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 
 from minphi.core.cache import Cache
 from minphi.core.factory import KernelFactory
-from minphi.core.op import Array, Arrays, Op
+from minphi.core.op import Array, Arrays, Function, Op
 from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.call import dispatch
 from minphi.dispatch.libraries import metas_of, plain_operand
@@ -93,12 +93,9 @@ def _without_symbolic_floats(call: Call) -> Arrays:
     ranked = [meta for meta in plan.inputs if meta and meta.shape]
     is_alike = plan.kernel.is_elementwise and is_elementwise(call.op) and ranked
 
-    def fixed(value: Array) -> Array:
-        return (
-            torch.ones((), dtype=torch.float64, device="cpu") * value if is_alike else float(value)
-        )
-
-    return tuple(fixed(one) if isinstance(one, torch.SymFloat) else one for one in call.operands)
+    one = partial(torch.ones, (), dtype=torch.float64, device="cpu")
+    fixed: Function = (lambda value: one() * value) if is_alike else float
+    return tuple(fixed(v) if isinstance(v, torch.SymFloat) else v for v in call.operands)
 
 
 def _encoded(value: Array, tensors: list[Array], sizes: list[Array]) -> Array:
@@ -147,11 +144,8 @@ def _plan(call: Call) -> Plan:
 
 def _fake(tensors: list[Array], sizes: list[Array], form: str) -> list[Array]:
     home = max(tensors, key=lambda tensor: not tensor.is_cpu)
-    return [
-        home.new_empty_strided(meta.shape, meta.strides, dtype=TORCH_DTYPES[meta.dtype])
-        for meta in _plan(_call_of(tensors, sizes, form)).outputs
-        if meta
-    ]
+    metas = filter(None, _plan(_call_of(tensors, sizes, form)).outputs)
+    return [home.new_empty_strided(m.shape, m.strides, dtype=TORCH_DTYPES[m.dtype]) for m in metas]
 
 
 def _present(result: Array) -> list[Array]:
