@@ -221,3 +221,10 @@ def test_only_the_ops_own_calls_are_discarded_and_a_full_cache_keeps_the_newest(
     for size in [*range(3, len(ones)), len(ones) - 100]:
         mp.abs(ones[:size])
     assert len(plans) == len(ones) - 1 and len(mp.KernelFactory.op("abs").calls) == MOST_BOUND_CALLS
+
+
+def test_check_op_checks_a_functions_own_op():
+    old = scaler(2.0)
+    scaler(3.0)
+    with pytest.raises(TypeError, match="scale: the op was redefined"):
+        mp.testing.check_op(old, reference=lambda x: 3 * x)

@@ -4,8 +4,10 @@ import importlib
 import inspect
 import re
 
+import numpy as np
 import pytest
 
+from minphi.backends.cpu import address_of
 from tests.support import ROOT
 
 IR = ["Assign", "Const", "Global", "FreeVar", "Expr.call", "Block.append", "Scope.make_temp"]
@@ -78,3 +80,23 @@ def test_only_the_toolchains_import_private_modules():
     files = [*(ROOT / "kernels").rglob("*.py"), ROOT / "minphi" / "half.py"]
     users = {path.name for path in files if private.search(path.read_text(encoding="utf-8"))}
     assert users == {"cpu_toolchain.py", "cuda_toolchain.py"}
+
+
+def test_numpy_keeps_an_arrays_address_after_its_header():
+    array = np.ones(8)[3:]
+    assert address_of(array) == array.ctypes.data, "NumPy moved the address; see backends/cpu.py"
+
+
+def test_torch_keeps_what_we_use():
+    torch = pytest.importorskip("torch")
+    private = importlib.import_module("minphi.interop.torch.private")  # which names most of it
+    tensor, node = torch.ones(2), torch._C._FunctionBase
+    assert private.tensor_key(tensor) and private.version(tensor) == 0
+    assert private.base_of(tensor[1:]) is tensor
+    assert private.quick_empty("cpu")((2,), (1,), torch.int8).shape == (2,)
+    names = ["_backward_cls", "to_save", "materialize_grads"]
+    assert [
+        n for n in names if not hasattr(node, n) and not hasattr(torch.autograd.Function, n)
+    ] == []
+    if torch.cuda.is_available():
+        assert private.stream_reader(0)() == torch.cuda.current_stream(0).cuda_stream

@@ -1,6 +1,8 @@
 """The checkout's layout, and the examples in the docs."""
 
+import ast
 import doctest
+import graphlib
 import tomllib
 
 import pytest
@@ -27,6 +29,25 @@ def test_every_package_is_listed_for_the_wheel():
         for path in (ROOT / top).rglob("*.py")
     }
     assert found == set(listed)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too."""
+    files = {
+        ".".join(("minphi", *path.relative_to(ROOT).with_suffix("").parts)).replace(
+            "minphi.minphi", "minphi"
+        ): path
+        for top in ("minphi", "kernels")
+        for path in (ROOT / top).rglob("*.py")
+        if path.name != "__init__.py"
+    }
+    imports = {module: set() for module in files}
+    for module, path in files.items():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                named = {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+                imports[module] |= named & files.keys()
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(files)
 
 
 def test_the_public_names_exist_and_are_documented():
