@@ -22,6 +22,7 @@ from minphi.extension.rules import register_infer_meta
 from minphi.extension.specs import load_ops
 from minphi.inspection.explain import explain
 from minphi.inspection.profile import profile
+from minphi.interop.torch import register_operator
 from minphi.static.build import build
 
 __version__ = "0.1.0"
@@ -70,3 +71,4 @@ LIBRARY_PATHS["cupy", "ndarray"] = "minphi.interop.cupy:CUPY"
 LIBRARY_PATHS["dask", "Array"] = "minphi.interop.dask.library:DASK"
 LIBRARY_PATHS[ANY_PRODUCER] = "minphi.interop.producers:PRODUCERS"
 KernelFactory.define(op_table.OPS, kernels_of(op_table.KERNELS), whole_files=False)
+register_operator()

@@ -228,3 +228,14 @@ def test_check_op_checks_a_functions_own_op():
     scaler(3.0)
     with pytest.raises(TypeError, match="scale: the op was redefined"):
         mp.testing.check_op(old, reference=lambda x: 3 * x)
+
+
+def test_a_format_1_modules_function_is_bound_across_a_reload(tmp_path):
+    text, namespace = (ROOT / "tests/data/generated_format_1.txt").read_text(), {}
+    namespace |= {"__name__": "stored", "__file__": str(tmp_path / "stored.py")}
+    exec(text, namespace)
+    old = namespace["scale"]
+    exec(text.replace("'float', 2.0", "'int', 2"), namespace)
+    assert namespace["scale"](X, 3).tolist() == [3, -6]
+    with pytest.raises(TypeError, match="scale: the op was redefined"):
+        old(X, 3)

@@ -5,7 +5,6 @@ import weakref
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from minphi.core.attributes import Attribute, Attributes
@@ -83,7 +82,7 @@ class Op:
         outs = [f"out[{i}]" for i in range(len(self.outputs))] if is_several else ["out"]
         self.operand_names = (*self.inputs, *outs)
         self.labels = tuple(f"{self.name}: {name}" for name in self.operand_names)  # for errors
-        self.result_type = result_type(self.result_fields or self.outputs) if is_several else None
+        self.result_type = RESULT_TYPES[self.result_fields or self.outputs] if is_several else None
         self.origin = BUILT_IN
         # Oldest first, overridden ones included. Replaced whole, so readers need no lock.
         self.kernels: tuple[Kernel, ...] = ()
@@ -165,17 +164,26 @@ class Op:
         return result if self.result_type else (result,)
 
 
-@lru_cache(maxsize=1024)
-def result_type(names: tuple[str, ...]) -> type[Arrays]:
-    """The named tuple for several outputs. It cannot be imported, so a pickle holds its fields."""
-    kind = cast(Any, namedtuple)("Result", names, rename=True)
-    kind.__reduce__ = lambda self: (restore_result, (names, tuple(self)))
-    return cast(type[Arrays], kind)
+class ResultTypes(dict[tuple[str, ...], type[Arrays]]):
+    """The named tuple for each set of outputs. Results refer to them, so none is dropped."""
+
+    on_new: Callable[[type[Arrays]], None] | None = None
+
+    def __missing__(self, names: tuple[str, ...]) -> type[Arrays]:
+        kind = cast(Any, namedtuple)("Result", names, rename=True)
+        # The class cannot be imported, so a pickle holds its fields.
+        kind.__reduce__ = lambda self: (restore_result, (names, tuple(self)))
+        if self.on_new:
+            self.on_new(kind)
+        return self.setdefault(names, kind)
+
+
+RESULT_TYPES = ResultTypes()
 
 
 def restore_result(names: tuple[str, ...], values: Arrays) -> Arrays:
     """Stored pickles name this function."""
-    return tuple.__new__(result_type(names), values)
+    return tuple.__new__(RESULT_TYPES[names], values)
 
 
 def link(family: Iterable[Op]) -> None:

@@ -14,10 +14,11 @@ from minphi.dispatch.bind import BoundCall
 from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.inplace import bind_writing, check_targets
 from minphi.dispatch.instruments import instrumented, profiler
+from minphi.dispatch.labels import check_labels
 from minphi.dispatch.libraries import KEYS, ArrayLibrary, deciding_library, library_of, metas_of
 from minphi.dispatch.prepare import prepare
 from minphi.dispatch.streams import StreamScope, on_stream_of
-from minphi.infermeta import traits
+from minphi.infermeta import is_elementwise, traits
 
 
 def dispatch(op: Op, operands: Arrays, attributes: Attributes, options: Options | None) -> Array:
@@ -56,10 +57,18 @@ def _attribute_key(op: Op, values: Attributes) -> Hashable:
     return tuple(key)
 
 
+def check_operands(call: Call) -> None:
+    op = call.op
+    op.check_callable()
+    check_targets(call)
+    if not KEYS.keys() >= {*map(type, call.operands)}:
+        broadcasts = is_elementwise(op) or op.infer_meta == "BroadcastInferMeta"
+        check_labels(op.name, zip(op.operand_names, call.operands, strict=False), broadcasts)
+
+
 def _bind(call: Call) -> Run:
     """The result is kept, so it must not refer to this call's operands."""
-    call.op.check_callable()
-    check_targets(call)
+    check_operands(call)
     home = deciding_library(call)
     return (not call.options.is_inner and home.intercept(call)) or bind_arrays(call, home)
 

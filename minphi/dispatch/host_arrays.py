@@ -1,6 +1,7 @@
 """NumPy's arrays, Python's numbers, and whatever NumPy can read."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -10,11 +11,14 @@ from numpy.typing import NDArray
 
 from minphi.core.backend import Buffer
 from minphi.core.devices import get_backend
-from minphi.core.dtypes import FLOAT64, FLOATS, DType, as_dtype
+from minphi.core.dtypes import DTYPES, FLOAT64, FLOATS, DType, as_dtype
 from minphi.core.meta import HOST, NUMBERS, TensorMeta
 from minphi.core.op import Array
 from minphi.dispatch.arguments import Target
+from minphi.dispatch.labels import check_labels, is_labelled
 from minphi.dispatch.libraries import ArrayLibrary, Imported
+
+_LEAVES = frozenset({bool, int, float, np.ndarray, *(dtype.type for dtype in DTYPES.values())})
 
 
 class Buffers(ArrayLibrary):
@@ -53,7 +57,7 @@ class Buffers(ArrayLibrary):
         return host_array(array, where)
 
     def key(self, array: Array) -> object:
-        return super().key(array) or type(array)
+        return super().key(array) or (None if is_labelled(array) else type(array))
 
     def is_plain(self, array: Array) -> bool:
         if type(array) is np.ndarray:
@@ -63,6 +67,9 @@ class Buffers(ArrayLibrary):
     def check_target(self, array: Array, target: Target) -> None:
         if not isinstance(array, np.ndarray):
             problem = f"is a {type(array).__name__}, which cannot be written to"
+            if isinstance(array, list | tuple) and any(hasattr(one, "shape") for one in array):
+                remedy = f"call {target.caller} on each of its arrays in a loop"
+                raise TypeError(f"{target.caller}: {target.name} {problem}; {remedy}")
             raise target.error(TypeError, problem, "pass an array")
         if not array.flags.writeable:
             raise target.error(ValueError, "is read-only", "copy it")
@@ -73,10 +80,9 @@ BUFFERS = Buffers()
 
 def host_array(value: object, where: str) -> NDArray[Any]:
     """`value` as an array that kernels can address; a copy only if it has to be."""
-    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        raise TypeError(f"{where} is a masked array, whose mask would be lost; pass its .filled()")
+    check_nested(value, where)
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)
     except ValueError as error:
         raise ValueError(f"{where} is not rectangular; pass an array ({error})") from None
     except (RuntimeError, TypeError) as error:
@@ -85,12 +91,27 @@ def host_array(value: object, where: str) -> NDArray[Any]:
         raise TypeError(
             f"{where} holds arrays that NumPy cannot read ({error}); stack them first"
         ) from error
+    check_nested(array, where)  # which another library's `__array__` may have given
+    array = np.asarray(array)
     if array.dtype.kind in "OSU":
         raise TypeError(
             f"{where} is {value!r:.60}, which is not numeric; pass an array or a number"
         )
     dtype = as_dtype(array.dtype, where)
     return array if is_addressable(array) else array.astype(dtype, order="C")
+
+
+def check_nested(value: object, where: str) -> None:
+    """Refuses what NumPy would drop in silence: a mask, or the labels of rows that differ."""
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError(f"{where} is a masked array, whose mask would be lost; pass its .filled()")
+    if isinstance(value, list | tuple | deque) and not _LEAVES.issuperset(map(type, value)):
+        first: tuple[str, object] | None = None
+        for i, item in enumerate(value):
+            if is_labelled(item):
+                first = first or (f"item {i}", item)
+                check_labels(where, [first, (f"item {i}", item)], broadcasts=True)
+            check_nested(item, f"{where}[{i}]")
 
 
 def exact_integers(data: Array, dtype: DType, where: str) -> Array:

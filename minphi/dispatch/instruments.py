@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -11,10 +12,11 @@ from minphi.core.devices import get_backend
 from minphi.core.dtypes import FLOATS
 from minphi.core.keys import KernelKey
 from minphi.core.meta import NUMBERS
-from minphi.core.op import Array, Run
+from minphi.core.op import Array, Function, Run
 from minphi.dispatch.arguments import Call
 from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.inplace import writes_directly
+from minphi.dispatch.libraries import library_of
 from minphi.dispatch.prepare import Metas, Plan
 
 Check = Callable[[Sequence[Array]], None]
@@ -51,6 +53,9 @@ def instrumented(run: Run, call: Call, plan: Plan, metas: Metas) -> Run:
         run = _after(lambda _: permit_fallback(plan.selection, home), run)
     if NUMBERS[int] in plan.inputs:
         run = _after(range_checker(plan), run)
+    for at, operand in enumerate(call.operands):
+        if guard := library_of(operand).guard(operand):
+            run = _after(partial(_guarded, guard, at, call.labels[at]), run)
     if not (observer := profiler.observer):
         return run
     copied = sum(step.nbytes for step in plan.conversions())
@@ -79,6 +84,10 @@ def range_checker(plan: Plan) -> Check:
                 )
 
     return check
+
+
+def _guarded(guard: Function, at: int, where: str, operands: Sequence[Array]) -> None:
+    guard(operands[at], where)
 
 
 def _after(check: Check, run: Run) -> Run:

@@ -114,15 +114,25 @@ class ArrayLibrary(ABC):
         """What changes when the array is given other memory."""
         return None
 
+    def liveness(self, array: Array) -> Callable[[], bool] | None:
+        """Whether the array's present memory still exists, if the library can free it early."""
+        return None
+
+    def guard(self, array: Array) -> Callable[[Array, str], None] | None:
+        """A check that every call must make of an array with this one's key."""
+        return None
+
 
 class ExternalArray:
     """The array that a Tensor is a view of."""
 
     def __init__(self, library: ArrayLibrary, array: Array) -> None:
         self.library, self.array, self._placement = library, array, library.placement(array)
+        self.is_alive = library.liveness(array)
 
     def has_moved(self) -> bool:
-        return self.library.placement(self.array) != self._placement
+        is_freed = self.is_alive and not self.is_alive()
+        return is_freed or self.library.placement(self.array) != self._placement
 
     def note_written(self) -> None:
         self.library.note_written(self.array)

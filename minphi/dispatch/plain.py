@@ -84,6 +84,11 @@ def bind_plain(code: Callable[..., object], plan: Plan) -> Run:
         except Exception as error:
             error.add_note(f"{op.name}: raised by the kernel {kernel.source} for {kernel.key}")
             raise
+        if returned is NotImplemented:
+            raise NotImplementedError(
+                f"{op.name}: {kernel.source} returned NotImplemented, and so wrote no result; "
+                "make it handle every call of its key, or register it for fewer"
+            )
         if returned is not None and _was_not_stored(returned, values[count]):
             raise TypeError(
                 f"{op.name}: {kernel.source} returned its result; "

@@ -145,7 +145,7 @@ def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
         if not result or (options.wanted and not options.wanted[i]):
             continue
         own = meta = dense_meta(*result, device, order)
-        if meta.nbytes > sys.maxsize:
+        if type(nbytes := meta.nbytes) is int and nbytes > sys.maxsize:  # a symbol has no bound
             raise MemoryError(
                 f"{op.name}: a result of shape {meta.shape} fits no memory; split the call"
             )

@@ -21,7 +21,7 @@ from minphi.core.meta import HOST, Shape, TensorMeta, dense_meta, device_index
 from minphi.core.op import Array
 from minphi.core.regions import region_at
 from minphi.dispatch.arguments import Target
-from minphi.dispatch.host_arrays import BUFFERS, exact_integers, host_array, host_meta
+from minphi.dispatch.host_arrays import BUFFERS, check_nested, exact_integers, host_array, host_meta
 from minphi.dispatch.libraries import ArrayLibrary, ExternalArray, Imported, describe, library_of
 from minphi.dispatch.transforms import converted
 from minphi.eager.apply import apply
@@ -52,12 +52,24 @@ class Tensor:
     """An array on a device. Make one with `to_tensor`."""
 
     __module__ = "minphi"  # pickles name the class, so it must not move with this file
-    __slots__ = ("__weakref__", "_buffer", "_external", "_meta")
+    __slots__ = ("__weakref__", "_buffer", "_external", "_key", "_meta")
     _external: ExternalArray  # set only on a view of another library's array
 
     def __init__(self, meta: TensorMeta, buffer: Buffer) -> None:
-        self._meta = meta
-        self._buffer = buffer
+        self._meta, self._buffer = meta, buffer
+        self._key: object = meta
+
+    def _view_of(self, external: ExternalArray) -> None:
+        """Calls on a view whose memory can be freed are bound apart, and only they check it."""
+        self._external = external
+        self._key = (self._meta,) if external.is_alive else self._meta
+
+    def _check_alive(self, where: str = "Tensor: it") -> None:
+        if (external := external_of(self)) and external.is_alive and not external.is_alive():
+            raise RuntimeError(
+                f"{where} is a view of a {self._meta} array whose memory has since been moved or "
+                "freed; make the view or the call again, or pass a copy"
+            )
 
     @property
     def shape(self) -> Shape:
@@ -77,6 +89,7 @@ class Tensor:
 
     def numpy(self) -> NDArray[Any]:
         """The data as a NumPy array: shared on the CPU, copied from any other device."""
+        self._check_alive()
         if catching_trace() and (trace := trace_for(())):
             trace.note_read(region_at(self._meta, self._buffer))
         array: NDArray[Any] = self._buffer
@@ -90,6 +103,7 @@ class Tensor:
         return self._as(as_device(device, "Tensor.to"), self.dtype)
 
     def _as(self, device: str, dtype: DType, copy: bool = False) -> "Tensor":
+        self._check_alive()
         if (device, dtype) == (self._meta.device, self.dtype) and not copy:
             return self
         result: Tensor = convert(self, dense_meta(self.shape, dtype, device, self.layout))
@@ -158,6 +172,7 @@ class Tensor:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if backend_name(self.device) != "GPU":
             raise AttributeError(f"a Tensor on {self.device} has no __cuda_array_interface__")
+        self._check_alive()
         backend = self._share()
         interface = backend.expose(self._buffer, self._meta).__cuda_array_interface__
         return {**interface, "stream": backend.current_stream() or dlpack.LEGACY_STREAM}
@@ -217,14 +232,14 @@ class Tensor:
             device = HOST
         dtype = as_dtype(state["dtype"], "pickle")
         array = host_array(state["bits"], "pickle").view(dtype)
-        self._meta = dense_meta(array.shape, dtype, device, Layout(state["layout"]))
+        self._key = self._meta = dense_meta(array.shape, dtype, device, Layout(state["layout"]))
         stored = host_meta(array, "pickle")
         self._buffer = array if stored == self._meta else converted(array, stored, self._meta)
 
 
 class _Tensors(ArrayLibrary):
     array_type = Tensor
-    keys = {Tensor: operator.attrgetter("_meta")}  # noqa: RUF012
+    keys = {Tensor: operator.attrgetter("_key")}  # noqa: RUF012
 
     def describe(self, array: Tensor, where: str) -> TensorMeta:
         return array._meta
@@ -237,7 +252,8 @@ class _Tensors(ArrayLibrary):
 
         def allocate_tensor() -> Tensor:
             tensor = new(Tensor)  # which saves each op the call of __init__
-            tensor._meta, tensor._buffer = meta, allocate()
+            tensor._key = tensor._meta = meta
+            tensor._buffer = allocate()
             return tensor
 
         return allocate_tensor
@@ -247,6 +263,9 @@ class _Tensors(ArrayLibrary):
 
     def imported(self, array: Tensor, where: str) -> Imported:
         return Imported(array if type(array) is Tensor else Tensor(array._meta, array._buffer))
+
+    def guard(self, array: Tensor) -> Callable[[Tensor, str], None] | None:
+        return None if array._key is array._meta else Tensor._check_alive
 
     def check_target(self, array: Tensor, target: Target) -> None:
         if not is_writeable(array._buffer):
@@ -275,6 +294,8 @@ def buffer_of(operand: Array) -> Buffer:
 
 def convert(operand: Array, target: TensorMeta) -> Array:
     """A new Tensor, or number, as `target` describes. A number fills every element."""
+    if isinstance(operand, Tensor):
+        operand._check_alive()
     if trace := trace_for([operand]):
         return trace.convert(operand, target)
     result = converted(buffer_of(operand), describe(operand), target)
@@ -300,6 +321,7 @@ def to_tensor(data: Operand, device: object = None, dtype: object = None) -> Ten
     """
     dtype = None if dtype is None else as_dtype(dtype, "to_tensor")
     if dtype is not None and isinstance(data, list | tuple | int):
+        check_nested(data, "to_tensor: data")
         data = exact_integers(data, dtype, "to_tensor")
     if (library := library_of(data)).is_foreign:
         data = library.plain(data, "to_tensor: data")

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from types import FunctionType
 
 from minphi.core.attributes import Attribute, Attributes
 from minphi.core.factory import KernelFactory
@@ -30,7 +31,13 @@ apply = _ByName().apply
 
 
 def define(ops: Iterable[OpDef], rows: Iterable[KernelRow], module: str, file: str) -> None:
-    """The module's functions give `_apply` only a name, so it gets one that knows its own ops."""
+    """The functions give `_apply` only a name, so each gets globals in which that knows its op."""
     own = _ByName({op.name: op for op in format_2.define(list(ops), rows, module, file)})
     if (namespace := sys._getframe(1).f_globals).get("_MINPHI_FORMAT") == 1:
         namespace["_apply"] = own.apply
+        private = dict(namespace)  # which a reload of the module leaves alone
+        for name in namespace["__all__"]:
+            old = namespace[name]
+            new = FunctionType(old.__code__, private, name, old.__defaults__)
+            new.__kwdefaults__, new.__annotations__ = old.__kwdefaults__, old.__annotations__
+            namespace[name] = new

@@ -1,6 +1,7 @@
 """What all other libraries' arrays share: they are imported as Tensors over the same memory."""
 
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 from minphi.backends.cuda.install import gpu_backend
 from minphi.core.backend import is_writeable
@@ -22,7 +23,7 @@ class ForeignLibrary(ArrayLibrary):
     def imported(self, array: Array, where: str) -> Imported:
         meta = self.describe(array, where)
         tensor = Tensor(meta, self.buffer_reader(meta)(array))
-        tensor._external = ExternalArray(self, array)
+        tensor._view_of(ExternalArray(self, array))
         current = None if meta.device == HOST else self.stream(meta.device)
         return Imported(tensor, current() if current else None)
 
@@ -58,13 +59,25 @@ class FunctionScope(StreamScope):
         """The function may also use Tensors that it captured, or that an `earlier` one left."""
         super().__init__(given, names)
         self._given = given
-        if earlier:
-            self.libraries |= earlier.libraries
-            for device, streams in earlier.streams.items():
-                self.streams.setdefault(device, set()).update(streams)
-            self.must_finish |= earlier.must_finish
+        self.libraries |= earlier.libraries if earlier else {}
         for device in self.libraries:
             self.include(device, None)
+        # A stream that only the earlier scope used may be destroyed by now, so its handle is never
+        # given to the driver. The host waits for the device instead.
+        self._must_wait: list[str] = []
+        for device, streams in earlier.streams.items() if earlier else ():
+            if current := self.libraries[device].stream(device):
+                self.include(device, current())
+            if streams - self.streams[device]:
+                self._must_wait.append(device)
+        self.must_finish |= {*self._must_wait, *(earlier.must_finish if earlier else ())}
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        for backend in map(gpu_backend, self._must_wait):
+            if not backend.is_capturing():
+                backend.synchronize()
+        return self
 
     def handed_back(self, result: Array) -> Array:
         """A result as the caller's kind of array. Call it before the scope ends."""

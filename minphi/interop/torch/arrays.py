@@ -74,8 +74,7 @@ class TorchArrays(ForeignLibrary):
             tensor, memory = imported.operand, _ReadOnly(copy.data_ptr(), copy)
             tensor._buffer = array_over(memory, tensor._meta) if copy.is_cpu else memory
             return imported
-        if meta.size and not array.untyped_storage().data_ptr():
-            raise ValueError(f"{where} is a {meta} tensor with no memory; pass one that has values")
+        check_memory(array, meta, where)
         return super().imported(array, where)
 
     def wrap(self, tensor: Tensor) -> Array:
@@ -100,6 +99,11 @@ class TorchArrays(ForeignLibrary):
     def placement(self, array: Array) -> object:
         return array.data_ptr(), array.shape, array.stride()
 
+    def liveness(self, array: Array) -> Callable[[], bool]:
+        storage = array.untyped_storage()
+        address, nbytes = storage.data_ptr(), storage.nbytes()
+        return lambda: storage.data_ptr() == address and storage.nbytes() >= nbytes
+
     def allocate(self, meta: TensorMeta) -> Array:
         try:
             return self.allocator(meta)()
@@ -116,6 +120,17 @@ def _empty_strided(device: str) -> Callable[..., Array]:
         return private.quick_empty("cpu" if device == HOST else "cuda")
     place = torch.device("cuda", device_index(device))
     return lambda shape, steps, dtype: torch.empty_strided(shape, steps, dtype=dtype, device=place)
+
+
+def check_memory(array: Array, meta: TensorMeta, where: str) -> None:
+    """A storage can be freed or shrunk under its tensors, as sharded training does."""
+    storage = array.untyped_storage()
+    needed = array.storage_offset() * meta.dtype.itemsize + meta.byte_span()[1]
+    if meta.size and (storage.nbytes() < needed or not storage.data_ptr()):
+        raise ValueError(
+            f"{where} is a {meta} tensor with no memory for its elements (its storage has "
+            f"{storage.nbytes():,} bytes); pass one that has values"
+        )
 
 
 def is_abstract(array: Array) -> bool:

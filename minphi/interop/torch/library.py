@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
+from minphi.backends.cpu import array_over
 from minphi.core.attributes import Attributes
+from minphi.core.backend import Memory
 from minphi.core.op import Array, Run
 from minphi.dispatch.arguments import Call
 from minphi.dispatch.call import bind_arrays, bind_importing, dispatch
 from minphi.dispatch.inplace import check_apart, check_fit
-from minphi.dispatch.libraries import library_of, metas_of
-from minphi.interop.torch import private
-from minphi.interop.torch.arrays import TorchArrays, has_tangent, is_abstract
+from minphi.dispatch.libraries import library_of, metas_of, plain_operand, region_of
+from minphi.eager.tensor import to_tensor
+from minphi.interop.torch import check_version, private
+from minphi.interop.torch.arrays import TorchArrays, check_memory, has_tangent, is_abstract
 from minphi.interop.torch.autograd import MinphiOp, quick_apply, recipe_for, recording
 from minphi.interop.torch.operator import call_operator
 
@@ -24,8 +28,12 @@ class _Torch(TorchArrays):
         if not is_plain:  # and then the call has no key, so what is returned here runs only once
             _refuse_transforms(call.op.name, tensors)
             is_traced = bool(private.dispatch_modes()) or any(map(is_abstract, tensors))
-        elif not is_recorded:
-            return None
+        else:
+            for operand, where in zip(call.operands, call.labels, strict=True):
+                if isinstance(operand, torch.Tensor):
+                    check_memory(operand, self.describe(operand, where), where)
+            if not is_recorded:
+                return None
         if targets := [call.operands[target.position] for target in call.targets]:
             if not all(isinstance(target, torch.Tensor) for target in targets):
                 return bind_importing(call, self)  # which refuses whatever torch is following
@@ -61,24 +69,57 @@ def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
             if is_recorded and array.is_leaf and array.requires_grad:
                 problem = "is a leaf tensor that requires grad"
                 raise target.error(RuntimeError, problem, "update it under torch.no_grad()")
-        if len(targets) > 1 and not is_traced:
-            check_apart(targets, arrays)
+        if len(targets) > 1:
+            check_apart(targets, _in_one_storage(arrays) if is_traced else arrays)
         inputs, apart = call.inputs, options._replace(inplace=False, like=torch.Tensor)
         if recipe:
-            inputs = recipe.apart_from_targets(call, _shares_memory, torch.clone)
+            inputs = recipe.apart_from_targets(
+                call, _have_one_base if is_traced else _overlap, _copy
+            )
         result = dispatch(op, inputs, attributes, apart)
         outputs = op.outputs_of(result)
         results = tuple([None if one is None else TORCH.describe(one, "") for one in outputs])
         check_fit(call, metas_of(call), results)
         for target, array in zip(targets, arrays, strict=True):
             array.copy_(outputs[target.output])
+            if not is_traced:
+                region_of(array).note_write(target.caller)
         return call.with_targets(result)
 
     return run
 
 
-def _shares_memory(value: Array, target: Array) -> bool:
+def _have_one_base(value: Array, target: Array) -> bool:
     return isinstance(value, torch.Tensor) and private.base_of(value) is private.base_of(target)
+
+
+def _overlap(value: Array, target: Array) -> bool:
+    is_tensor = isinstance(value, torch.Tensor)
+    return region_of(value if is_tensor else plain_operand(value, "")).overlaps(region_of(target))
+
+
+def _copy(value: Array) -> Array:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    tensor = to_tensor(value)
+    return tensor._as(tensor.device, tensor.dtype, copy=True)
+
+
+def _in_one_storage(tensors: list[Array]) -> list[Array]:
+    """Traced tensors have no addresses. These arrays, never read, overlap where they would."""
+    bases = [id(private.base_of(tensor)) for tensor in tensors]
+    arrays = []
+    for tensor, base in zip(tensors, bases, strict=True):
+        if bases.count(base) == 1:
+            arrays.append(np.empty(0))
+            continue
+        meta = TORCH.describe(tensor, "")
+        meta = meta._replace(
+            shape=tuple(map(int, meta.shape)), strides=tuple(map(int, meta.strides))
+        )
+        start = (bases.index(base) + 1 << 48) + int(tensor.storage_offset()) * tensor.itemsize
+        arrays.append(array_over(Memory(start), meta))
+    return arrays
 
 
 def _refuse_transforms(name: str, tensors: list[Array]) -> None:
@@ -95,4 +136,5 @@ def _refuse_transforms(name: str, tensors: list[Array]) -> None:
         )
 
 
+check_version()
 TORCH = _Torch()

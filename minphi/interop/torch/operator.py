@@ -12,7 +12,7 @@ import torch
 
 from minphi.core.cache import Cache
 from minphi.core.factory import KernelFactory
-from minphi.core.op import Array, Arrays, Function, Op
+from minphi.core.op import RESULT_TYPES, Array, Arrays, Function, Op, restore_result
 from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.call import dispatch
 from minphi.dispatch.libraries import metas_of, plain_operand
@@ -37,25 +37,42 @@ def call_operator(call: Call) -> Array:
     call = call._replace(operands=tuple(map(_as_argument, call.operands, call.labels)))
     if any(isinstance(operand, torch.SymFloat) for operand in call.operands):
         call = call._replace(operands=_without_symbolic_floats(call))
-    _traced.add(digest := _digest(op, op.revision), op)
+    digest = _digest(op, op.revision)
+    if (twin := _traced.get(digest, op)) is not op and not twin.retirement:  # as from two pickles
+        digest += f"/{op.revision}"
+    _traced.add(digest, op)
+    # torch keys its compile cache by the form, which must therefore show what the rule gave.
+    outputs = _plan(call).outputs
+    layouts = [meta and (meta.dtype, str([*meta.shape, *meta.strides])) for meta in outputs]
     parts = op.name, call.operands, call.attributes, options.wanted, op.no_need_buffer
-    form = json.dumps(_encoded((*parts, options.order, digest), tensors, sizes))
+    form = json.dumps(_encoded((*parts, options.order, digest, tuple(layouts)), tensors, sizes))
     results = iter(torch.ops.minphi.call(tensors, sizes, form))
-    if not op.result_type:
-        return next(results)
-    return op.result([meta and next(results) for meta in _plan(call).outputs])
+    return op.result([meta and next(results) for meta in outputs])
 
 
 def _kernel(tensors: list[Array], sizes: list[Array], form: str) -> list[Array]:
     with torch.no_grad():
-        return _present(dispatch(*_call_of(tensors, sizes, form, is_inner=True)))
+        results = _present(dispatch(*_call_of(tensors, sizes, form, is_inner=True)))
+    if (traced := _traced_dtypes(form)) and traced != [result.dtype for result in results]:
+        raise _stale(_parsed(form)[0])
+    return results
+
+
+@lru_cache(maxsize=4096)
+def _traced_dtypes(form: str) -> list[object]:
+    """Compiled code checks a result's shape and strides itself, but not its dtype."""
+    return [getattr(torch, layout[0]) for part in _parsed(form)[7:] for layout in part if layout]
+
+
+def _stale(name: str) -> RuntimeError:
+    return RuntimeError(f"{name}: the op was redefined after it was traced; compile again")
 
 
 def _with_autograd(tensors: list[Array], sizes: list[Array], form: str) -> list[Array]:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return _present(dispatch(*_call_of(tensors, sizes, form)))
-    with private.below_autograd():
-        results: list[Array] = torch.ops.minphi.call(tensors, sizes, form)
+    with private.below_autograd():  # AOTInductor passes an empty `sizes` as None
+        results: list[Array] = torch.ops.minphi.call(tensors, sizes or [], form)
     return results
 
 
@@ -123,7 +140,7 @@ def _call_of(tensors: list[Array], sizes: list[Array], form: str, is_inner: bool
     op = _op_of(name, digest)
     counts = len(op.inputs), len(op.attributes)
     if op.retirement or unread != op.no_need_buffer or (len(operands), len(attributes)) != counts:
-        raise RuntimeError(f"{name}: the op was redefined after it was traced; compile again")
+        raise _stale(name)
     options = Options(wanted, order=order, like=torch.Tensor, is_inner=is_inner)
     return Call(op, operands, op.check_attributes(attributes), options)
 
@@ -155,3 +172,7 @@ def _present(result: Array) -> list[Array]:
 _library.impl("call", _kernel, "CompositeExplicitAutograd")
 _library.impl("call", _with_autograd, "Autograd")
 torch.library.register_fake("minphi::call", _fake, lib=_library)
+torch.serialization.add_safe_globals([restore_result])
+RESULT_TYPES.on_new = private.name_result_type
+for _kind in list(RESULT_TYPES.values()):
+    private.name_result_type(_kind)

@@ -5,9 +5,12 @@ from functools import partial
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 from minphi.core.op import Array
+from minphi.interop.torch import check_version
 
+check_version()
 _C = torch._C
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -17,6 +20,8 @@ is_wrapped: Callable[[Array], bool] = _C._functorch.is_functorch_wrapped_tensor
 below_autograd = _C._AutoDispatchBelowAutograd
 is_zero_tensor: Callable[[Array], bool] = torch.Tensor._is_zerotensor
 _grad_enabled = torch.is_grad_enabled
+# A view of a freed storage has its offset for an address, so only a low one needs a closer look.
+_LOW_ADDRESS = 1 << 40
 
 
 def tensor_key(tensor: Array) -> tuple[object, ...] | None:
@@ -27,13 +32,24 @@ def tensor_key(tensor: Array) -> tuple[object, ...] | None:
     if dispatch_modes() or is_transforming() or is_jit_tracing() or forward_ad._current_level >= 0:
         return None
     try:
-        if tensor.is_neg() or not tensor.data_ptr():
+        if tensor.is_neg() or (tensor.data_ptr() < _LOW_ADDRESS and _has_no_memory(tensor)):
             return None
         strides = tensor.is_contiguous() or tensor.stride()
         is_recorded = tensor.requires_grad and _grad_enabled()
         return tensor.shape, strides, tensor.dtype, tensor.get_device(), is_recorded
     except RuntimeError:  # it is sparse or nested
         return None
+
+
+def _has_no_memory(tensor: Array) -> bool:
+    return not (tensor.data_ptr() and tensor.untyped_storage().data_ptr())
+
+
+def name_result_type(kind: Array) -> None:
+    """So that an exported program that returns this named tuple can be saved and loaded."""
+    if kind not in _pytree.SUPPORTED_NODES:
+        name = ".".join(("minphi.Result", *kind._fields))
+        _pytree._register_namedtuple(kind, serialized_type_name=name)
 
 
 def version(tensor: Array) -> int:

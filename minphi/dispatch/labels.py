@@ -1,0 +1,43 @@
+"""pandas and xarray operands. Ops combine by position, so labels that disagree are refused."""
+
+import itertools
+from collections.abc import Iterable
+from functools import lru_cache
+
+from minphi.core.op import Array
+
+
+def is_labelled(value: object) -> bool:
+    return _is_labelled_type(type(value))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _is_labelled_type(kind: type) -> bool:
+    return any(str(base.__module__).startswith(("pandas", "xarray")) for base in kind.__mro__)
+
+
+def check_labels(where: str, named: Iterable[tuple[str, Array]], broadcasts: bool) -> None:
+    """Axes are paired from the last. Unless the op `broadcasts`, only equal shapes are compared."""
+    labelled = [(name, value) for name, value in named if is_labelled(value)]
+    for (name, value), (other_name, other) in itertools.combinations(labelled, 2):
+        pairs = zip(_axes(value)[::-1], _axes(other)[::-1], strict=False)
+        for axis, ((dim, index), (other_dim, other_index)) in enumerate(pairs, 1):
+            if not broadcasts and value.shape != other.shape:
+                break
+            if None not in (dim, other_dim) and dim != other_dim:
+                problem = f"dimensions {value.dims} and {other.dims}; transpose or broadcast one"
+            elif index is not None and other_index is not None and not index.equals(other_index):
+                problem = f"different labels on axis {-axis}; align them"
+            else:
+                continue
+            raise ValueError(
+                f"{where}: {name} and {other_name} have {problem}, "
+                "or pass their .to_numpy() to combine them by position"
+            )
+
+
+def _axes(value: Array) -> list[tuple[object, Array]]:
+    """Each axis's dimension name and pandas index. Either may be None."""
+    if hasattr(type(value), "dims"):
+        return [(dim, getattr(value, "indexes", {}).get(dim)) for dim in value.dims]
+    return [(None, index) for index in getattr(value, "axes", ())]
