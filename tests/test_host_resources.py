@@ -1,8 +1,13 @@
 """The memory pool and the CPU's threads."""
 
+import itertools
+import operator
 import tracemalloc
+from _thread import interrupt_main
+from functools import partial
 
 import numpy as np
+import pytest
 
 import minphi as mp
 from minphi.backends.pool import Pool
@@ -42,3 +47,24 @@ def test_a_gradient_allocates_no_full_size_temporary():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < out_grad.nbytes // 8
+
+
+@pytest.mark.parametrize("limit", [0, 1024, 1 << 20])
+def test_ctrl_c_as_blocks_come_back_is_raised_and_loses_none(limit):
+    released = []
+    pool = Pool(partial(next, itertools.count(1)), released.append, precision=4)
+    pool.limit = limit
+    blocks = [pool.take(512) for _ in range(4)]
+    with pytest.raises(KeyboardInterrupt):
+        # No Python code runs between the two, so a block's finalizer meets the signal first.
+        list(map(operator.call, [interrupt_main, blocks.clear]))
+    pool.trim()
+    assert (sorted(released), pool.usage()[:2]) == ([1, 2, 3, 4], (0, 0))
+
+
+def test_ctrl_c_while_the_pool_makes_room_is_raised():
+    pool = Pool(partial(next, itertools.count(1)), lambda pointer: interrupt_main(), precision=4)
+    pool.limit = 0
+    with pytest.raises(KeyboardInterrupt):
+        pool.take(512)
+        pool.usage()

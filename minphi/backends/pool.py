@@ -2,10 +2,15 @@
 
 Blocks come back from `__del__`, which can interrupt any code on any thread, so there is no lock:
 a block changes hands only through one atomic list operation.
+
+Python discards an exception in `__del__`, and a function can meet Ctrl-C before its first `try`.
+So a block's `__del__` resumes a generator, which is already inside one.
 """
 
+from _thread import interrupt_main
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from minphi.core.backend import Memory
@@ -21,24 +26,15 @@ class PoolUsage(NamedTuple):
 
 
 class Block(Memory):
-    __slots__ = ("size",)
+    __slots__ = ("__del__",)
     __init__ = object.__init__  # `take` fills the slots, which saves each op a Python call
-    owner: "Pool"
-    size: int
+    __del__: Callable[[], object]
 
-    def __del__(self) -> None:
-        try:
-            pool, size = self.owner, self.size
-        except AttributeError:  # Ctrl-C came before `take` had filled it in
-            return
-        pool._in_use -= size
-        if pool._cached + size > pool.limit:
-            if size > pool.limit:
-                pool._release(self.pointer)
-                return
-            pool.trim(pool.limit - size)
-        pool._free[size].append(self.pointer)
-        pool._cached += size
+
+class _CtrlC:
+    """Presses Ctrl-C again as it dies, which is after the `__del__` that returned it."""
+
+    __del__ = staticmethod(interrupt_main)
 
 
 class Pool:
@@ -48,6 +44,7 @@ class Pool:
         """Sizes are rounded up to `precision` significant bits, so that near sizes share blocks."""
         self._acquire, self._release, self._precision = acquire, release, precision
         self._free: dict[int, list[int]] = defaultdict(list)
+        self._finalizers: dict[int, Callable[[], object]] = {}  # for each address that we hold
         self.limit = integer_setting("MINPHI_POOL_MB", 1024, minimum=0) << 20
         self._in_use = self._cached = self._peak = 0
 
@@ -62,12 +59,41 @@ class Pool:
             self._cached -= size
         except IndexError:
             pointer = self._acquire(size)
+            next(returns := self._returns(pointer, size))
+            self._finalizers[pointer] = partial(next, returns, None)
         self._in_use += size
         if self._in_use > self._peak:
             self._peak = self._in_use
         block: Block = Block()
-        block.pointer, block.owner, block.size = pointer, self, size
+        block.pointer, block.owner, block.__del__ = pointer, self, self._finalizers[pointer]
         return block
+
+    def _returns(self, pointer: int, size: int) -> Iterator[object]:
+        """Each step after the first takes the address back."""
+        free, entry, is_out = self._free[size], (pointer,), False
+        try:
+            yield (is_out := True)
+            while size <= self.limit:
+                if self._cached + size > self.limit:
+                    self.trim(self.limit - size)
+                # No call or jump from here to the yield, so no other thread finds this running.
+                is_out = False
+                self._in_use -= size
+                self._cached += size
+                free += entry
+                yield (is_out := True)
+            is_out = False
+            self._in_use -= size
+            self._drop(pointer)
+        except KeyboardInterrupt:
+            if is_out:
+                self._in_use -= size
+                self._drop(pointer)
+            yield _CtrlC()
+
+    def _drop(self, pointer: int) -> None:
+        del self._finalizers[pointer]
+        self._release(pointer)
 
     def trim(self, keep: int = 0) -> None:
         """Releases blocks, longest-known sizes first, until at most `keep` bytes are cached."""
@@ -78,7 +104,7 @@ class Pool:
                 except IndexError:
                     break
                 self._cached -= size
-                self._release(pointer)
+                self._drop(pointer)
 
     def usage(self) -> PoolUsage:
         return PoolUsage(self._in_use, self._cached, self._peak)
