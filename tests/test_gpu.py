@@ -209,3 +209,49 @@ def test_released_memory_leaves_the_pool(gpu):
     on_gpu(np.ones(1 << 20))
     mp.release_memory("gpu")
     assert gpu.pool.usage().cached == 0
+
+
+def test_a_program_keeps_its_stream_under_another_context(gpu, cu):
+    x = on_gpu(np.zeros(1 << 24, np.float32))
+    program = mp.build(lambda x: mp.add(mp.add(x, 1.0), 1.0), x)
+    program(x)
+    with gpu.context.current():
+        try:
+            status, other = cu.cuCtxCreate(None, 0, gpu.context.device)
+        except TypeError:  # before CUDA 13
+            status, other = cu.cuCtxCreate(0, gpu.context.device)
+        assert not status
+        try:
+            for _ in range(200):
+                mp.add_(x, 1.0)
+            result = program(x)
+            assert int(cu.cuCtxGetCurrent()[1]) == int(other)
+        finally:
+            cu.cuCtxDestroy(other)
+    assert np.all(result.numpy() == 202)
+
+
+def test_streams_that_are_destroyed_with_work_left(gpu, cu):
+    array = random((2, 1 << 22), "int64")
+    x, call, totals = on_gpu(array), gpu.context.call, []
+    mp.synchronize()
+    for _ in range(20):
+        stream = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        with gpu.use_stream(stream):
+            totals += [mp.sum(x * 2) for _ in range(5)]
+        call(cu.cuStreamDestroy, stream)
+    mp.synchronize()
+    assert {int(total) for total in totals} == {2 * array.sum()}
+    totals.clear()
+    mp.release_memory()
+
+
+def test_a_capture_survives_much_retired_memory():
+    torch = pytest.importorskip("torch")
+    x, owner = torch.ones(80 << 20, device="cuda"), torch.ones(80 << 20, device="cuda")
+    other = type("Other", (), {"__cuda_array_interface__": owner.__cuda_array_interface__})()
+    mp.add(x, other)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = mp.add(x, other)
+    graph.replay()
+    assert float(y[0]) == 2

@@ -216,9 +216,10 @@ def test_a_gpu_that_is_too_old():
     pytest.importorskip("numba_cuda")
     volta = """
     from unittest import mock
-    from minphi.backends.cuda import backend
+    from minphi.backends.cuda import backend, driver
     attributes = {"COMPUTE_CAPABILITY_MAJOR": 7, "COMPUTE_CAPABILITY_MINOR": 0}
-    backend.Context = lambda index: mock.Mock(attribute=lambda name: attributes.get(name, 1))
+    card = mock.Mock(attribute=lambda name: attributes.get(name, 1))
+    backend.Context = lambda index: driver.Context(99) if index else card
     backend.CudaBackend.describe = lambda self: "sm_{}{}".format(*self.capability)
     """
     assert "needs sm_75 or later with stream-ordered memory, and this is sm_70" in run_python(

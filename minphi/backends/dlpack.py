@@ -1,7 +1,7 @@
 """DLPack, both ways.
 
-NumPy makes and consumes the capsules, with sound deleters, over arrays that are never read. The two
-fields that NumPy cannot express, a GPU and bfloat16, are changed in the capsule itself.
+NumPy makes and consumes the capsules, with sound deleters, over arrays that are never read. What
+NumPy cannot know or express (a GPU, bfloat16, our copy) is changed in the capsule itself.
 """
 
 import ctypes
@@ -17,7 +17,8 @@ CPU, CUDA = 1, 2
 HOST_CODES, CUDA_CODES = (CPU, 3), (CUDA, 13)  # with pinned memory, and managed memory
 LEGACY_STREAM = 1  # stream 0, as DLPack and the CUDA array interface write it
 _UINT_CODE, _BFLOAT_CODE = 1, 4
-_VERSIONED_HEADER_BYTES = 32
+_FLAGS_OFFSET, _VERSIONED_HEADER_BYTES = 24, 32
+_IS_COPIED = 2
 
 
 class _DLTensorStart(ctypes.Structure):
@@ -39,7 +40,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def capsule(
-    array: NDArray[Any], device: tuple[int, int], max_version: tuple[int, int] | None
+    array: NDArray[Any], device: tuple[int, int], max_version: tuple[int, int] | None, is_copy: bool
 ) -> object:
     is_bfloat = array.dtype == BFLOAT16
     exported = array.view(np.uint16) if is_bfloat else array
@@ -48,6 +49,9 @@ def capsule(
     tensor.device_type, tensor.device_id = device
     if is_bfloat:
         tensor.dtype_code = _BFLOAT_CODE
+    if is_copy and b"versioned" in (name := _capsule_name(result)):
+        flags = ctypes.c_uint64.from_address(_capsule_pointer(result, name) + _FLAGS_OFFSET)
+        flags.value |= _IS_COPIED
     return result
 
 

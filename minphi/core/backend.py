@@ -17,6 +17,10 @@ from minphi.core.meta import TensorMeta
 Buffer: TypeAlias = Any
 
 
+class UnfitDeviceError(DeviceError):
+    """One device cannot be used, though the next of its backend may be."""
+
+
 class Memory:
     """A device address, and the object whose life keeps it valid."""
 

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Iterator
 from functools import cache
 
-from minphi.core.backend import Backend
+from minphi.core.backend import Backend, UnfitDeviceError
 from minphi.core.dtypes import name_of
 from minphi.core.errors import DeviceError, suggest
 from minphi.core.factory import KernelFactory
 from minphi.core.keys import as_backend_name
-from minphi.core.meta import HOST
+from minphi.core.meta import HOST, gpu_device
 from minphi.core.plugins import LazyBackend, Plugin, installed_plugins
 
 # Backend name -> its first device, or the means to open it.
@@ -97,7 +97,7 @@ def as_device(value: object, where: str) -> str:
     text, colon, index = name_of(value).lower().partition(":")
     if text == "auto" and not colon:
         try:
-            return get_backend("gpu").device
+            return first_usable_gpu()
         except DeviceError:
             return HOST
     name = as_backend_name(text).lower()
@@ -118,11 +118,25 @@ def get_backend(device: str) -> Backend:
     with _lock:
         if device not in _opened:
             entry = _registered[name.upper()]
-            if index:
+            if index and name == "gpu" and isinstance(entry, LazyBackend):
+                _opened[device] = entry.open_at(int(index))  # GPU 0 may be unfit, or another job's
+            elif index:
                 _opened[device] = get_backend(name).sibling(int(index))
             else:
                 _opened[device] = entry.open() if isinstance(entry, LazyBackend) else entry
         return _opened[device]
+
+
+def first_usable_gpu() -> str:
+    """Raises DeviceError if there is none."""
+    unfit: list[DeviceError] = []
+    while True:
+        try:
+            return get_backend(gpu_device(len(unfit))).device
+        except UnfitDeviceError as error:
+            unfit.append(error)
+        except DeviceError as error:
+            raise (unfit[0] if unfit else error) from None
 
 
 def unusable_reason(name: str) -> str | None:

@@ -20,6 +20,10 @@ class LazyBackend:
         backend: Backend = pkgutil.resolve_name(self.path)()
         return backend
 
+    def open_at(self, index: int) -> Backend:
+        backend: Backend = pkgutil.resolve_name(self.path)(index)
+        return backend
+
 
 class Plugin(LazyBackend):
     """Whatever goes wrong in it becomes a DeviceError, for those who ask for its device."""

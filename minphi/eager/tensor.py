@@ -187,19 +187,24 @@ class Tensor:
         if dl_device is not None and tuple(dl_device) != device:
             if tuple(dl_device) != (dlpack.CPU, 0) or copy is False:
                 raise BufferError(f"cannot export from {self.device} to {dl_device}; use .to()")
-            return self.to(HOST).__dlpack__(max_version=max_version)
+            return dlpack.capsule(self.to(HOST)._buffer, (dlpack.CPU, 0), max_version, True)
         tensor = self._as(self.device, self.dtype, bool(copy))
         if self.device == HOST:
             if stream is not None:
                 raise ValueError(f"__dlpack__: stream={stream} means nothing on the CPU; pass None")
-            return dlpack.capsule(tensor._buffer, device, max_version)
+            return dlpack.capsule(tensor._buffer, device, max_version, bool(copy))
         backend = gpu_backend(self.device)
-        if not backend.is_current(stream or 0):
+        if stream == -1:
             tensor._share()
-            if stream != -1:
-                backend.precede(stream or 0)
+        elif not backend.is_current(stream or 0):
+            theirs = backend.stream(stream or 0)
+            if theirs.is_capturing() and not backend.is_capturing():
+                with backend.using(theirs):  # so that nothing waits, which would break the capture
+                    tensor._share()
+            else:
+                tensor._share().precede(stream or 0)
         array = array_over(tensor._buffer, tensor._meta)
-        return dlpack.capsule(array, device, max_version)
+        return dlpack.capsule(array, device, max_version, bool(copy))
 
     def __getstate__(self) -> dict[str, Any]:
         bits = self.numpy().view(f"u{self.dtype.itemsize}")

@@ -4,7 +4,7 @@ import numpy as np
 
 from minphi.backends import dlpack
 from minphi.backends.cpu import address_of
-from minphi.backends.cuda.install import gpu_backend
+from minphi.backends.cuda.install import gpu_backend, gpu_holding
 from minphi.core.backend import Memory
 from minphi.core.dtypes import BFLOAT16, as_dtype
 from minphi.core.meta import TensorMeta, dense_meta, gpu_device
@@ -66,8 +66,9 @@ def _by_interface(producer: Array, where: str) -> Imported:
     dtype = BFLOAT16 if is_bfloat else as_dtype(typestr, where)
     if not np.dtype(typestr).isnative:
         raise TypeError(f"{where} is byte-swapped; pass a {dtype} array in native order")
-    backend = gpu_backend(gpu_device(gpu_backend("gpu").index_holding(pointer)))
+    backend = gpu_holding(pointer)
     meta = dense_meta(tuple(interface["shape"]), dtype, backend.device)
     meta = strided_as(meta, pointer or 0, interface.get("strides") or meta.byte_strides(), where)
-    memory = backend.shared(Memory(pointer or 0, producer), meta.span, not is_read_only)
-    return Imported(Tensor(meta, memory), interface.get("stream"))
+    stream = interface.get("stream")
+    memory = backend.shared(Memory(pointer or 0, producer), meta.span, not is_read_only, stream)
+    return Imported(Tensor(meta, memory), stream)

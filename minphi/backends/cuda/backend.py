@@ -1,5 +1,6 @@
 """One NVIDIA GPU."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,9 +15,9 @@ from minphi.backends.cuda.driver import Context, checked, cu
 from minphi.backends.cuda.sharing import ExternalStream, SharedMemory
 from minphi.backends.cuda.stream import CudaEvent, Stream
 from minphi.backends.pool import Pool
-from minphi.core.backend import Backend, Memory
+from minphi.core.backend import Backend, Memory, UnfitDeviceError
 from minphi.core.errors import DeviceError
-from minphi.core.meta import TensorMeta
+from minphi.core.meta import TensorMeta, device_index
 
 OLDEST_CAPABILITY = (7, 5)
 _MOST_RETIRED = 1024
@@ -41,13 +42,14 @@ class CudaBackend(Backend):
         self.capability = major, minor
         self.multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")
         if self.capability < OLDEST_CAPABILITY or not context.attribute("MEMORY_POOLS_SUPPORTED"):
-            raise DeviceError(
-                f"the GPU is unusable: minphi needs sm_75 or later with stream-ordered memory, "
-                f"and this is {self.describe()}; use device='cpu'"
+            raise UnfitDeviceError(
+                f"{self.device} is unusable: minphi needs sm_75 or later with stream-ordered "
+                f"memory, and this is {self.describe()}; use another GPU, or device='cpu'"
             )
+        context.retain()
         # Stream 0 is also the default of PyTorch, CuPy and Numba, so their work stays in order.
         self._streams: dict[object, Stream] = dict.fromkeys((0, _LEGACY), Stream(context, 0))
-        # Both tables are bounded by the streams in use, whose pools may still own live blocks.
+        # Both tables are bounded because CUDA reuses handles; see `Stream.claim`.
         self._external: dict[object, Stream] = {}
         self.thread = _PerThread(self._streams[0])
 
@@ -74,6 +76,7 @@ class CudaBackend(Backend):
     @contextmanager
     def using(self, stream: Stream) -> Iterator[Stream]:
         """Runs this thread's ops on another stream. The caller orders it against the others."""
+        stream.claim()
         previous, self.thread.stream = self.thread.stream, stream
         try:
             yield stream
@@ -87,21 +90,27 @@ class CudaBackend(Backend):
         """Makes our stream wait for the work queued so far on another."""
         self.stream(handle).precede(self.current_stream())
 
-    def shared(self, memory: Memory, nbytes: int, writeable: bool = True) -> Memory:
-        """`memory`, made safe to use on any stream until the result dies."""
+    def shared(
+        self, memory: Memory, nbytes: int, writeable: bool = True, stream: int | None = None
+    ) -> Memory:
+        """`memory`, made safe to use on any stream until the result dies. `stream` is its own."""
+        self.context.retire_dropped()
         count, held = len(self.context.retired), self.context.retired_bytes
-        if (count > _MOST_RETIRED or held > _MOST_RETIRED_BYTES) and not self.is_capturing():
+        if (count > _MOST_RETIRED or held > _MOST_RETIRED_BYTES) and self._may_wait(stream):
             self.synchronize()
         if isinstance(memory, SharedMemory):
             return memory
         return SharedMemory(self.context, memory, nbytes, writeable and memory.writeable)
 
-    def index_holding(self, pointer: int | None) -> int:
-        """The number of the GPU that an address is on."""
-        if not pointer:
-            return 0
-        ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        return max(int(self.context.call(cu.cuPointerGetAttributes, 1, [ordinal], pointer)[0]), 0)
+    def _may_wait(self, stream: int | None) -> bool:
+        """A wait would break any capture, and the caller's stream may not be ours yet."""
+        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+        handles, index = [self.current_stream(), stream], device_index(self.device)
+        if torch and torch.cuda.is_initialized():
+            handles.append(torch.cuda.current_stream(index).cuda_stream)
+        if cupy:
+            handles.append(cupy.cuda.get_current_stream(index).ptr)
+        return not any(self.stream(handle).is_capturing() for handle in handles if handle)
 
     def sibling(self, index: int) -> Backend:
         return CudaBackend(index)
@@ -159,8 +168,14 @@ class CudaBackend(Backend):
 
     def release_memory(self) -> None:
         self.synchronize()
+        released = []
         for stream in list(self._streams.values()):
             stream.pool.trim()
+            released += stream.take_released()
+        if released:  # their streams may be gone, so they are freed on ours once all work is done
+            self.synchronize()
+            for pointer in released:
+                self.context.call(cu.cuMemFreeAsync, pointer, 0)
         self.synchronize()  # the driver hands freed blocks back to the system at this point
 
     def describe(self) -> str:

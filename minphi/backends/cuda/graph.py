@@ -5,11 +5,11 @@ To update a step, it is simply run again: on a `_Recorder`, a launch rewrites th
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 
 from minphi.backends.cuda.backend import CudaBackend
-from minphi.backends.cuda.driver import DriverFunction, cu
+from minphi.backends.cuda.driver import DriverFunction, checked, cu
 from minphi.backends.cuda.stream import Stream
 from minphi.backends.pool import Pool
 from minphi.core.backend import Memory
@@ -44,12 +44,18 @@ class Graph:
         # One for each of the steps' launches and each thread that has rewritten it.
         self._parameters: dict[tuple[int, int, int], cu.CUDA_KERNEL_NODE_PARAMS] = {}
 
-    def launch(self, moved: Iterable[int]) -> None:
+    def launch(self, moved: Collection[int]) -> None:
         """`moved` are the steps whose operands are not where they were at the last launch."""
+        context = self._backend.context
+        # Unlike a kernel, a graph would launch without complaint on another context's stream 0.
+        if not context.is_current():
+            with context.current():
+                return self.launch(moved)
         if self._executable is None:
             self._capture()
-        self._run(moved, self._rewrite_node)
-        self._call(cu.cuGraphLaunch, self._executable, self._recorder.handle)
+        if moved:
+            self._run(moved, self._rewrite_node)
+        checked(cu.cuGraphLaunch, self._executable, self._recorder.handle)
 
     def launch_singly(self) -> None:
         """For a stream that is itself being captured. The program must outlive that capture."""
@@ -110,9 +116,8 @@ class Graph:
                 )
 
     def _add_node(self, *launch: object) -> tuple[int]:
-        self._call(cu.cuLaunchKernelEx, *launch)
-        with self._backend.context.current():
-            dependencies = cu.cuStreamGetCaptureInfo(self._recorder.handle)[4]
+        checked(cu.cuLaunchKernelEx, *launch)
+        dependencies = cu.cuStreamGetCaptureInfo(self._recorder.handle)[4]
         self._nodes[-1].append(cu.CUgraphNode(int(dependencies[0])))
         return (0,)
 
@@ -124,9 +129,5 @@ class Graph:
             for field in (f"{shape}Dim{axis}" for shape in ("grid", "block") for axis in "XYZ"):
                 setattr(parameters, field, getattr(config, field))
         node = next(self._pending)
-        self._call(cu.cuGraphExecKernelNodeSetParams, self._executable, node, parameters)
+        checked(cu.cuGraphExecKernelNodeSetParams, self._executable, node, parameters)
         return (0,)
-
-    def _call(self, function: DriverFunction, *arguments: object) -> None:
-        if function(*arguments)[0]:  # most likely, another context is current
-            self._backend.context.call(function, *arguments)

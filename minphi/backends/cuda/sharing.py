@@ -1,6 +1,7 @@
 """Streams and memory that are shared with another library."""
 
 from collections.abc import Callable
+from functools import partial
 
 from minphi.backends.cuda.driver import Context
 from minphi.backends.cuda.stream import Stream
@@ -13,12 +14,13 @@ class ExternalStream(Stream):
     def __init__(self, ours: Stream, allocate: Callable[[int], Memory]) -> None:
         super().__init__(ours._context, ours.handle)
         self._ours = ours
+        self.claim = ours.claim  # type: ignore[method-assign]
         self.pool.take = allocate  # type: ignore[method-assign, assignment]
 
     @property
     def counters(self) -> Memory:
         """A graph gets its own, since graphs captured on one stream may be replayed on several."""
-        return self.new_counters() if self.is_capturing() else self._ours.counters
+        return self._ours.counters if self.claim() else self.new_counters()
 
 
 class SharedMemory(Memory):
@@ -27,12 +29,10 @@ class SharedMemory(Memory):
     When this dies, its owner is kept until the device has next been waited for.
     """
 
-    __slots__ = ("_context", "_nbytes", "writeable")
+    __slots__ = ("__del__", "writeable")
 
     def __init__(self, context: Context, memory: Memory, nbytes: int, writeable: bool) -> None:
         super().__init__(memory.pointer, memory)
-        self._context, self._nbytes, self.writeable = context, nbytes, writeable
-
-    def __del__(self) -> None:
-        self._context.retired.append(self.owner)
-        self._context.retired_bytes += self._nbytes
+        self.writeable = writeable
+        # Not a Python function, in which Ctrl-C would be lost, and the owner with it.
+        self.__del__ = partial(context.dropped.append, (memory, nbytes))

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 
 from minphi.backends.cuda.driver import Context, DriverFunction, checked, cu
@@ -32,11 +32,30 @@ class CudaEvent:
 
 
 class Stream:
+    """Its owner may destroy it at any time, so the handle is used only during that owner's call."""
+
     def __init__(self, context: Context, handle: int) -> None:
         self._context, self.handle = context, handle
         self.launch: DriverFunction = cu.cuLaunchKernelEx  # a graph's recorder puts its own here
         # A freed block goes straight to the next op on this stream, which runs after its last user.
         self.pool = Pool(self._acquire, self._release, precision=7)
+        self._id: int | None = None
+        self._released: list[int] = []  # by the pool, but not yet given to the driver
+
+    def claim(self) -> bool:
+        """Makes what is kept under this handle safe to use. False under capture, when none runs.
+
+        CUDA gives a destroyed stream's handle to a new one, even while the old one has work left.
+        """
+        if not self.handle:
+            return True
+        if self.is_capturing():  # which asking for the id would break
+            return False
+        if (now := int(self._context.call(cu.cuStreamGetId, self.handle))) != self._id:
+            if self._id is not None:
+                self._context.synchronize()
+            self._id = now
+        return True
 
     @cached_property
     def counters(self) -> Memory:
@@ -86,14 +105,29 @@ class Stream:
             raise DeviceError("cannot allocate during graph capture; run the ops once before it")
         if size <= self._context.call(cu.cuDeviceTotalMem, self._context.device):
             for _attempt in range(2):
+                self._free(self.take_released())
                 try:
                     return int(self._context.call(cu.cuMemAllocAsync, size, self.handle))
                 except MemoryError:
                     self._context.synchronize()
                     self.pool.trim()
+                    self._free(self.take_released())
                     self.synchronize()
         raise MemoryError(f"cannot allocate {size:,} bytes on the GPU")
 
     def _release(self, pointer: int) -> None:
-        if not sys.is_finalizing():
+        if self.handle:  # which may be dead by now
+            self._released.append(pointer)
+        elif not sys.is_finalizing():
+            self._free([pointer])
+
+    def take_released(self) -> list[int]:
+        pointers = []
+        with suppress(IndexError):  # another thread was quicker
+            while self._released:
+                pointers.append(self._released.pop())
+        return pointers
+
+    def _free(self, pointers: list[int]) -> None:
+        for pointer in pointers:
             self._context.call(cu.cuMemFreeAsync, pointer, self.handle)
