@@ -1,4 +1,8 @@
 import json
+import os
+import shlex
+import subprocess
+import sys
 from importlib.util import find_spec
 from xml.etree import ElementTree
 
@@ -219,3 +223,29 @@ def test_transposed_adds_are_judged_against_the_same_layout(bench):
     assert peers == [["torch", "torch.contiguous"], ["torch"]]
     assert "add-transposed against torch.contiguous" in printed
     assert "add-transposed-order-k against torch" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "redirection", "status"),
+    [
+        ("kernels", ">&-", 0),
+        ("info", "<&- >&- 2>&-", 0),
+        ("kernels lrep", "2>&-", 2),
+        ("kernels", "1</dev/null", 0),
+        ("--help", "", 0),
+        ("kernels", "", 0),
+        ("kernels lrep", "2>&1", 2),
+        ("explain abs 'int8[2]'", "", 1),
+        ("kernels abs --json", ">/dev/full", 2),
+    ],
+)
+def test_closed_streams_and_broken_pipes_keep_the_status(arguments, redirection, status):
+    if "full" in redirection and not os.path.exists("/dev/full"):
+        pytest.skip("no /dev/full")
+    unread, pipe = os.pipe()
+    os.close(unread)
+    line = f"exec {shlex.quote(sys.executable)} -m minphi {arguments} {redirection}"
+    done = subprocess.run(line, shell=True, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    os.close(pipe)
+    assert done.returncode == status
+    assert "No space left" in done.stderr if "full" in redirection else not done.stderr

@@ -1,13 +1,13 @@
 """Argument parsing. Each command is imported only when it runs."""
 
 import argparse
-import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from minphi.cli.inputs import load
+from minphi.cli.streams import standard_streams
 from minphi.core.errors import DeviceError, KernelNotFoundError
 
 _BAD_INPUT = ValueError, TypeError, IndexError, ImportError, OSError, MemoryError
@@ -76,6 +76,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with standard_streams():
+        return _run(argv)
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = _parser()
     # argparse leaves over the arguments of a call that come after an option.
     options, rest = parser.parse_known_args(argv)
@@ -86,10 +91,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         for source in getattr(options, "load", None) or ():
             load(source)
-        return int(pkgutil.resolve_name(f"minphi.cli.{options.command}:run")(options))
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        status = int(pkgutil.resolve_name(f"minphi.cli.{options.command}:run")(options))
+        sys.stdout.flush()  # so that a full disk is reported
+        return status
     except (*_BAD_INPUT, DeviceError, KernelNotFoundError) as error:
         print(f"minphi {options.command}: {error}", file=sys.stderr)
         return 2
