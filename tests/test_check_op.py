@@ -196,3 +196,45 @@ def test_a_gradient_kernel(fault, message, dtype, load):
     else:
         with pytest.raises(AssertionError, match=message):
             check_op("axpy", X, Y, 2.0)
+
+
+@pytest.mark.parametrize("statistic", ["float32", "float64"])
+@pytest.mark.parametrize("factor", [2, 3])
+def test_saved_outputs_and_their_gradients_keep_their_own_dtypes(load, statistic, factor):
+    @mp.register_infer_meta("WithStatistic")
+    def rule(ctx, x):
+        return [(x.shape, ctx.dtype), (x.shape, statistic), (x.shape, "int32")]
+
+    load("""
+        - op : twice
+          args : (Tensor x)
+          output : Tensor(out), Tensor(stat), Tensor(count)
+          infer_meta : {func : WithStatistic}
+          backward : twice_grad
+        - backward_op : twice_grad
+          forward : twice (Tensor x) -> Tensor(y), Tensor(s), Tensor(n)
+          args : (Tensor x, Tensor s, Tensor n, Tensor y_grad, Tensor s_grad)
+          output : Tensor(x_grad)
+          infer_meta : {func : GeneralUnaryGradInferMeta, param : [x]}
+    """)
+    dtypes = ["float16", "float32", "float64"]
+
+    @mp.register_kernel("twice", dtypes=dtypes)
+    def twice(ctx, x, out, stat, count):
+        out[...], stat[...], count[...] = 2 * x, x, 2
+
+    @mp.register_kernel("twice_grad", dtypes=dtypes)
+    def twice_grad(ctx, x, s, n, y_grad, s_grad, x_grad):
+        assert s.dtype == s_grad.dtype == statistic
+        assert (n.dtype, y_grad.dtype) == ("int32", x.dtype)
+        x_grad[...] = factor * y_grad + s_grad
+
+    if factor == 3:
+        with pytest.raises(AssertionError, match="finite differences"):
+            check_op("twice", X, backend="cpu")
+        return
+    assert len(check_op("twice", X, backend="cpu")) == 6
+    saved = X.astype(statistic)
+    assert check_op("twice_grad", X, saved, X.astype("i4"), Y, saved, backend="cpu")
+    plain = {"reference": lambda x: (2 * x, x, np.full(x.shape, 2)), "backend": "cpu"}
+    assert check_op("twice", X, **plain)

@@ -12,6 +12,7 @@ from minphi.testing.harness import Arrays, HostArray, Values, call_of
 
 EXAMPLE = "the example"
 _EMPTY = "empty input"
+BEHIND = "the forward call"  # among a backward op's values, those of its forward op
 SHAPE = (3, 4, 5)
 _ATTRIBUTES: dict[str, object] = {
     **dict.fromkeys(("int", "int64_t"), 2),
@@ -150,14 +151,31 @@ def arrays_of(op: Op, values: Values) -> Arrays:
 def with_dtype(op: Op, values: Values, dtype: DType) -> Values:
     """The values for a kernel of `dtype`, C-contiguous. A tensor of indices keeps its own."""
     promoted, changes = call_of(op, values).promoted, dict[str, object]()
+    given = _forward_dtypes(op, values, dtype)
     for name in op.inputs:
         value = values[name]
         if isinstance(value, np.ndarray):
             follows = name in promoted or (dtype in FLOATS and value.dtype in FLOATS)
-            changes[name] = _converted(value, dtype) if follows else value.copy()
+            own = dtype if name in promoted else given.get(name, dtype if follows else value.dtype)
+            changes[name] = _converted(value, own) if own == dtype else value.astype(own, order="C")
         elif name in promoted and dtype not in FLOATS:
             changes[name] = int(_converted(np.asarray(value), dtype))
     return values | changes
+
+
+def _forward_dtypes(op: Op, values: Values, dtype: DType) -> dict[str, DType]:
+    """Of the outputs and their gradients that a backward op takes, after a call in `dtype`."""
+    forward = op.forward_op
+    if forward is None or BEHIND not in values:
+        return {}
+    try:
+        results = call_of(forward, with_dtype(forward, values[BEHIND], dtype)).results
+    except (ValueError, TypeError):  # its rule refuses that dtype
+        return {}
+    dtypes = {name: one[1] for name, one in zip(forward.outputs, results, strict=True) if one}
+    return {
+        name: dtypes[source] for name in op.inputs if (source := op.source_of(name)[0]) in dtypes
+    }
 
 
 def _converted(array: HostArray, dtype: DType) -> HostArray:

@@ -120,17 +120,19 @@ class _Checker:
             for gradient in () if self.faults else op.gradient_ops:
                 self._check_gradient(op, gradient, shapes, given, None)
             return
-        if example:
-            self._check_kernels(op, {cases.EXAMPLE: example}, given)
         behind = forward_values(forward, op, example) if example else None
         if behind is None or not cases.arrays_of(forward, behind):
             try:
                 behind = cases.made_up_example(forward)
             except cases.NeedsExampleError:
-                if example:
-                    return
-                raise
-        self._check_gradient(forward, op, cases.shape_cases(forward, behind), None, given)
+                if not example:
+                    raise
+                behind = None
+        if example:
+            known = {cases.BEHIND: behind} if behind else {}
+            self._check_kernels(op, {cases.EXAMPLE: example | known}, given)
+        if behind:
+            self._check_gradient(forward, op, cases.shape_cases(forward, behind), None, given)
 
     def _check_gradient(
         self, forward: Op, op: Op, shapes: Cases, truth: Reference | None, given: Reference | None

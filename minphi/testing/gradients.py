@@ -5,7 +5,7 @@ import numpy as np
 from minphi.core.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, FLOATS
 from minphi.core.kernel import Kernel
 from minphi.core.op import Op
-from minphi.testing.cases import arrays_of, random_array, with_dtype
+from minphi.testing.cases import BEHIND, arrays_of, random_array, with_dtype
 from minphi.testing.harness import Fault, HostArray, Values, call_of, run_kernel
 from minphi.testing.reference import TOLERANCES, Reference, mean_size
 
@@ -31,7 +31,7 @@ def backward_values(forward: Op, backward: Op, values: Values, reference: Refere
         if source:
             value = known[source]
             result[name] = random_array(value.shape, len(result) + 100) if is_gradient else value
-    return result
+    return result | {BEHIND: values}
 
 
 def check_by_differences(
