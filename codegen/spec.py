@@ -176,6 +176,9 @@ def _inplace_target(value: Value, tensors: list[str], outputs: tuple[str, ...]) 
     for pair in pairs:
         for name, known in zip(pair, (tensors, outputs), strict=True):
             _names_among(_text(name, value), known, "inplace")
+    if len(pairs) > 1:
+        second = "({} -> {})".format(*pairs[1])
+        raise BadNode(value, f"inplace has a second pair, {second}, which is unsupported; keep one")
     return pairs[0][0] if len(outputs) == 1 else None
 
 

@@ -275,3 +275,16 @@ def test_a_mask_is_broadcast_but_not_promoted(load):
     ops = load(AXPY.replace("Elementwise", "Broadcast"))
     mp.register_kernel("axpy", dtypes="float32")(axpy)
     assert_same(ops.axpy(np.ones(1, "f4"), np.array([True, False])), np.array([2, 1], "f4"))
+
+
+@pytest.mark.parametrize("outputs", ["Tensor(a)", "Tensor(a), Tensor(b)"])
+@pytest.mark.parametrize("pairs", ["(x -> a), (y -> a)", "[(x -> a), (y -> a)]"])
+def test_a_second_inplace_pair_is_refused(load, outputs, pairs):
+    with pytest.raises(mp.SpecError, match=r"both: inplace has a second pair, \(y -> a\)"):
+        load(f"""
+            - op : both
+              args : (Tensor x, Tensor y)
+              output : {outputs}
+              infer_meta : {{func : ElementwiseInferMeta}}
+              inplace : {pairs}
+        """)
