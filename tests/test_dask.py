@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minphi as mp
-from tests.support import AXPY, assert_same, random
+from tests.support import AXPY, assert_same, random, run_python
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -38,7 +38,7 @@ def compare(f, *arrays, chunks=2):
             expected.dtype,
         )
         assert_same(result.compute(scheduler="sync"), expected)
-        for index in np.ndindex(result.numblocks if result.ndim else ()):
+        for index in np.ndindex(result.numblocks) if hasattr(result, "blocks") else ():
             block = result.blocks[index] if result.ndim else result
             assert block.compute(scheduler="sync").shape == block.shape
 
@@ -199,3 +199,19 @@ def test_a_graph_never_runs_a_later_definition():
         results.append(scale(da.ones(2)))
     with pytest.raises(RuntimeError, match="scale: the op was redefined"):
         results[0].compute()
+
+
+def test_with_query_planning():
+    script = """
+    import dask.array as da, numpy as np, minphi as mp
+    from tests.test_dask import compare, whole_numbers
+    x, y = whole_numbers((5, 4)), whole_numbers((4,), seed=1)
+    compare(lambda x, y: mp.lerp(x, y, 0.5), x, y, chunks=[2, 3])
+    compare(mp.multiply_grad, x, y, x, chunks=[2, 3, 1])
+    compare(lambda x: (*mp.kthvalue(mp.abs(x), 2, 0), mp.sum(x), mp.sum(mp.add(x, y), 1)), x)
+    compare(lambda x: mp.sum(mp.cast(x, "float16")), x)
+    # Dask rewrites the expressions on both sides of ours.
+    a, b = da.from_array(x, 2).rechunk((4, 1)) + 1, da.from_array(x, 3)
+    assert np.array_equal((mp.multiply(a, b)[1:] + 1).compute(), ((x + 1) * x)[1:] + 1)
+    """
+    run_python(script, DASK_ARRAY__QUERY_PLANNING="True")

@@ -58,7 +58,7 @@ class _Grid:
             if plan.op.inputs[position] in plan.unread and array.size:
                 array = da.empty_like(array)  # so that it is not computed
             self._operands += array, tuple(sizes)
-        self._chunks, self._operands[::2] = da.core.unify_chunks(*self._operands)
+        self._chunks, self._operands[::2] = _unified(self._operands[::2], self._operands[1::2])
         self._split = [axis for axis in self._axes if len(self._chunks.get(axis, ())) > 1]
 
     def missing_axes(self, shape: Shape) -> Axes:
@@ -87,7 +87,8 @@ class _Grid:
         if dtype != meta.dtype:
             array = array.map_blocks(partial(_cast, meta.dtype), meta=self._meta(meta.dtype))
         missing = self.missing_axes(meta.shape)
-        return array.squeeze(missing) if missing else array
+        kept = tuple(0 if axis in missing else slice(None) for axis in self._axes)
+        return array[kept] if missing else array
 
     def _sizes(self, shape: Shape) -> dict[int, int]:
         """A tensor's size along each of the call's axes that it has."""
@@ -115,6 +116,20 @@ def _structure(plan: Plan, rank: int) -> tuple[Axes, Axes]:
     return (), every  # nothing is known of which elements a user's op combines
 
 
+def _unified(arrays: list[Array], axes: list[Axes]) -> tuple[dict[int, Shape], list[Array]]:
+    """As `unify_chunks`, which does not take the arrays of Dask's `array.query-planning`."""
+    offered: dict[int, set[Shape]] = {}
+    for array, own in zip(arrays, axes, strict=True):
+        for axis, sizes in zip(own, array.chunks, strict=True):
+            offered.setdefault(axis, set()).add(sizes)
+    chunks = {axis: da.core.common_blockdim(one - {(1,)} or one) for axis, one in offered.items()}
+    unified = []
+    for array, own in zip(arrays, axes, strict=True):
+        wanted = tuple(chunks[a] if n > 1 else (n,) for a, n in zip(own, array.shape, strict=True))
+        unified.append(array if wanted == array.chunks else array.rechunk(wanted))
+    return chunks, unified
+
+
 def _in_one_piece(array: Array, is_whole: list[bool]) -> Array:
     """One chunk along some axes. The others shrink, so that a block still fits in memory."""
     if all(count == 1 for count, whole in zip(array.numblocks, is_whole, strict=True) if whole):
@@ -122,7 +137,7 @@ def _in_one_piece(array: Array, is_whole: list[bool]) -> Array:
     wanted = tuple(-1 if whole else own for whole, own in zip(is_whole, array.chunks, strict=True))
     joined = array.rechunk(wanted)
     limit = parse_bytes(config.get("array.chunk-size"))
-    if math.prod(joined.chunksize) * array.itemsize <= limit:
+    if math.prod(map(max, joined.chunks)) * array.dtype.itemsize <= limit:
         return joined
     return array.rechunk(tuple(-1 if whole else "auto" for whole in is_whole))
 
