@@ -61,11 +61,13 @@ class Pool:
             pointer = self._acquire(size)
             next(returns := self._returns(pointer, size))
             self._finalizers[pointer] = partial(next, returns, None)
-        self._in_use += size
-        if self._in_use > self._peak:
-            self._peak = self._in_use
+        self._in_use = in_use = self._in_use + size
+        if in_use > self._peak:
+            self._peak = in_use
         block: Block = Block()
-        block.pointer, block.owner, block.__del__ = pointer, self, self._finalizers[pointer]
+        block.pointer = pointer
+        block.owner = self
+        block.__del__ = self._finalizers[pointer]
         return block
 
     def _returns(self, pointer: int, size: int) -> Iterator[object]:
@@ -73,9 +75,7 @@ class Pool:
         free, entry, is_out = self._free[size], (pointer,), False
         try:
             yield (is_out := True)
-            while size <= self.limit:
-                if self._cached + size > self.limit:
-                    self.trim(self.limit - size)
+            while self._cached + size <= self.limit or self._make_room(size):
                 # No call or jump from here to the yield, so no other thread finds this running.
                 is_out = False
                 self._in_use -= size
@@ -90,6 +90,11 @@ class Pool:
                 self._in_use -= size
                 self._drop(pointer)
             yield _CtrlC()
+
+    def _make_room(self, size: int) -> bool:
+        if fits := size <= self.limit:
+            self.trim(self.limit - size)
+        return fits
 
     def _drop(self, pointer: int) -> None:
         del self._finalizers[pointer]
