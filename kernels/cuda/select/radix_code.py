@@ -13,7 +13,13 @@ leaves the state in the row's record.
 from numba import cuda
 
 from minphi.kernels.compile.aliases import Integers, Jitted, NumbaType, Pointer
-from minphi.kernels.compile.cuda_toolchain import Source, device, pointer_to, types
+from minphi.kernels.compile.cuda_toolchain import (
+    Source,
+    device,
+    pointer_to,
+    target_capability,
+    types,
+)
 from minphi.kernels.cuda import primitives_code as primitives
 from minphi.kernels.cuda.primitives_code import atomic_add, atomic_or, warp_or
 from minphi.kernels.cuda.select import histogram_code, rows_code, schedule
@@ -33,6 +39,8 @@ def _steps(variant: SelectVariant) -> tuple[NumbaType, Jitted, Jitted, Jitted, J
     _, key_type, least, _ = rows_code.key_function(variant.dtype)
     items, threads = variant.items, variant.threads
     all_key_bits, tile = 8 * variant.dtype.itemsize, items * threads
+    # From 10.0, NVVM leaves the gathering loop rolled, where an index would put `keys` in memory.
+    selects_keys = target_capability() >= (10, 0)
 
     @device
     def whole_row(length: int, rank: int) -> Integers:
@@ -83,7 +91,16 @@ def _steps(variant: SelectVariant) -> tuple[NumbaType, Jitted, Jitted, Jitted, J
         low = int32(max(first - start, 0) - thread + threads - 1) // threads
         high = int32(min(first + (1 << index_bits) - start, size) - thread + threads - 1) // threads
         matches = uint32(matches & ((1 << high) - (1 << low)))
-        if gathers:
+        if gathers and selects_keys:
+            while matches:
+                bit, key = uint32(matches & ~(matches - 1)), key_type(0)
+                for j in range(items):
+                    key = key_type(key | (keys[j] & -int64(bit >> j & 1)))
+                slot = min(atomic_add(gathered, 0, 1), count - 1)
+                candidates[2 * slot] = key
+                candidates[2 * slot + 1] = start + (cuda.ffs(bit) - 1) * threads + thread
+                matches = uint32(matches ^ bit)
+        elif gathers:
             for group in range(items // GROUP):
                 if matches >> (group * GROUP) & ((1 << GROUP) - 1):
                     for j in range(GROUP):
