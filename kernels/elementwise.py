@@ -3,12 +3,13 @@
 import linecache
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from types import FunctionType
 
 from minphi.core.kernel import Launch, PlannedKernel, Signature
-from minphi.kernels.compile.cache import fingerprint
-from minphi.kernels.compile.captures import FormulaError, frozen
+from minphi.kernels.compile.cache import compile_lock, fingerprint
+from minphi.kernels.compile.captures import FormulaError, Snapshot, frozen
 from minphi.kernels.plan.loops import Loop, plan_loops
 
 ENGINES = {
@@ -34,17 +35,39 @@ class ElementwiseKernel(PlannedKernel):
 
 
 class UserFormulaKernel(PlannedKernel):
-    """A formula that may not compile, and whose globals may change. Its first call fixes them."""
+    """A formula that may not compile, and whose globals may change.
+
+    The first call of either a formula or its gradient fixes the values for both.
+    """
 
     elementwise = True
 
     def __init__(self, op: str, formula: FunctionType, reads: Sequence[str]) -> None:
         self._op, self._formula, self._reads = op, formula, reads
-        self._frozen: FunctionType | None = None
+        self.forward: UserFormulaKernel | None = None
+        self.gradient: UserFormulaKernel | None = None
+        self.fixed: FunctionType | None = None
+        self._seen: Snapshot = {}
 
     def parts(self) -> tuple[FunctionType, tuple[str, ...]]:
         """The arguments, after the op, of a kernel that computes what this one would now."""
-        return self._frozen or frozen(self._formula), tuple(self._reads)
+        return self.fixed or frozen(self._formula, self._snapshots()[self]), tuple(self._reads)
+
+    def keep_values(self) -> None:
+        """Fixes the captured values, as a first call would."""
+        with compile_lock:
+            for kernel, seen in self._snapshots().items():
+                kernel._seen = seen
+
+    def _snapshots(self) -> dict["UserFormulaKernel", Snapshot]:
+        """The gradient's extends the formula's, so that a newer gradient inherits only that."""
+        seen: Snapshot = {}
+        snapshots = {}
+        for kernel in filter(None, (self.forward, self, self.gradient)):
+            seen = snapshots[kernel] = seen | kernel._seen
+            with suppress(FormulaError):  # which its own call reports
+                frozen(kernel._formula, seen)
+        return snapshots
 
     def fingerprint(self) -> str:
         try:
@@ -54,9 +77,10 @@ class UserFormulaKernel(PlannedKernel):
 
     def plan(self, signature: Signature) -> Launch:
         try:
-            formula = self._frozen or frozen(self._formula)
-            loops = plan_loops(formula, signature, self._reads)
-            launch = _bind(loops, signature)
+            if self.fixed:
+                return _bind(plan_loops(self.fixed, signature, self._reads), signature)
+            with compile_lock:
+                return self._plan_first(signature)
         except FormulaError as error:
             code = self._formula.__code__
             file, line = error.place or (code.co_filename, code.co_firstlineno)
@@ -67,8 +91,16 @@ class UserFormulaKernel(PlannedKernel):
                 + (f"    {text}\n" if text else "")
                 + "  use arithmetic, math functions, numbers and helpers made of those"
             ) from None
+
+    def _plan_first(self, signature: Signature) -> Launch:
+        """A call that fails, or compiles nothing, fixes nothing."""
+        snapshots = self._snapshots()
+        formula = self.fixed or frozen(self._formula, snapshots[self])
+        launch = _bind(loops := plan_loops(formula, signature, self._reads), signature)
         if loops:
-            self._frozen = formula
+            self.fixed = formula
+            for kernel, seen in snapshots.items():
+                kernel._seen = seen
         return launch
 
 

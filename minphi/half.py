@@ -8,7 +8,7 @@ import operator
 from typing import Any
 
 import numpy as np
-from numba import types
+from numba import config, types
 from numba.extending import intrinsic
 
 from minphi.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
@@ -19,6 +19,7 @@ __all__ = ["load", "store", "view"]
 
 # Numba has no half types, so the sign of a 16-bit integer type says which one its bits are.
 _BITS = {FLOAT16: np.dtype(np.uint16), BFLOAT16: np.dtype(np.int16)}
+_VIEWED = {bits: half for half, bits in _BITS.items()}
 _HALVES = {types.uint16: FLOAT16, types.int16: BFLOAT16}
 
 
@@ -64,4 +65,17 @@ def _converter(builder: Builder) -> Converter:
     return CpuConverter(builder)
 
 
+def _load_in_python(array: Any, index: Any) -> Any:
+    half = _VIEWED.get(array.dtype)
+    return np.float32(array.view(half)[index]) if half else array[index]
+
+
+def _store_in_python(array: Any, index: Any, value: Any) -> None:
+    array.view(_VIEWED.get(array.dtype, array.dtype))[index] = value
+
+
 load, store = intrinsic(_load), intrinsic(_store)
+if config.DISABLE_JIT:  # Python then calls them, while `cuda.jit` still needs intrinsics
+    for _function, _body in ((load, _load_in_python), (store, _store_in_python)):
+        _members = {"__call__": staticmethod(_body)}
+        _function.__class__ = type("Intrinsic", (type(_function),), _members)

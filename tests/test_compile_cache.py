@@ -1,10 +1,12 @@
+import math
 import os
+from functools import wraps
 
 import numpy as np
 import pytest
 
 import minphi as mp
-from minphi.kernels.compile.cache import cached_code
+from minphi.kernels.compile.cache import cached_code, fingerprint
 from minphi.kernels.compile.cpu import load_kernel
 from tests.support import run_python
 
@@ -60,3 +62,51 @@ def test_the_key_follows_constants_and_helpers(directory):
     assert cached_code(formula(lambda x: x + 1), lambda: b"one") == b"one"
     assert cached_code(formula(lambda x: x + 2), lambda: b"two") == b"two"
     assert cached_code(formula(lambda x: x + 1), lambda: b"unused") == b"one"
+
+
+def test_the_key_follows_numbas_settings(directory, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cached_code("key", lambda: b"plain") == b"plain"
+    for name in ("NUMBA_OPT", "NUMBA_LOOP_VECTORIZE", "NUMBA_CUDA_DEBUGINFO", "NUMBA_YET_TO_COME"):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "0")
+            assert cached_code("key", name.encode) == name.encode()
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "1")
+    assert cached_code("key", lambda: b"unused") == b"plain"
+    (tmp_path / ".numba_config.yaml").write_text("opt: 0")
+    assert cached_code("key", lambda: b"unused") == b"NUMBA_OPT"
+
+
+@pytest.mark.parametrize(
+    ("before", "entries"),
+    [
+        ("import numba; numba.config.LOOP_VECTORIZE = 0", 0),
+        ("os.environ['NUMBA_OPT'] = '2'; mp.abs([1.0]); del os.environ['NUMBA_OPT']", 1),
+        ("os.environ['NUMBA_OPT'] = '0'", 0),  # unoptimised code holds addresses
+    ],
+)
+def test_code_that_is_for_one_process_is_not_kept(before, entries, directory):
+    assert run_python(f"import os, minphi as mp; {before}; print(mp.add([1.0], [2.0]))") == "[3.]"
+    assert len(list(directory.glob("*"))) == entries
+
+
+def test_values_that_print_alike_have_different_keys():
+    values = [math.nan, -math.nan, 0.0, -0.0, 0, False, "0", np.float32(0), np.zeros((), "f4")]
+    values += [np.float64(0.1), np.float64(0.1 + 1e-16), math.exp, wraps(math.exp)(lambda x: x)]
+    with np.printoptions(legacy="1.13"):
+        assert len(set(map(fingerprint, values))) == len(values)
+
+
+def test_kernels_compile_with_the_jit_disabled(directory):
+    code = """
+        import math, numba, numpy as np, minphi as mp
+        from minphi import half
+        @numba.njit
+        def double(x): x = half.view(x); half.store(x, 0, 2 * half.load(x, 0))
+        @mp.elementwise
+        def f(x): return round(math.exp(x)) % 2
+        double(x := np.float16([1.5]))
+        big = np.arange(300_000.0)
+        print(x, f(1.0), mp.sum(big), mp.kthvalue(big, 3)[0], numba.config.DISABLE_JIT)
+    """
+    assert run_python(code, NUMBA_DISABLE_JIT="1") == "[3.] 1.0 44999850000.0 2.0 1"

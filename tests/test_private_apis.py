@@ -10,15 +10,19 @@ import pytest
 from minphi.backends.cpu import address_of
 from tests.support import ROOT
 
-IR = ["Assign", "Const", "Global", "FreeVar", "Expr.call", "Block.append", "Scope.make_temp"]
+IR = ["Assign", "Const", "Var", "Global", "FreeVar", "Expr.call", "Block.append", "Scope.make_temp"]
 REWRITES = ["Rewrite", "register_rewrite"]
 CONTEXT = ["add_linking_libs", "call_internal_no_propagate", "cast", "make_array", "subtarget"]
+CONTEXT += ["make_constant_array", "populate_array"]
 CGUTILS = """alloca_once alloca_once_value bool_t false_bit for_range for_range_slice
     global_constant is_not_null make_bytearray pack_array true_bit unpack_tuple voidptr_t"""
 NAMES = {
     "numba.core.base": [f"BaseContext.{name}" for name in (*CONTEXT, "get_dummy_value")],
     "numba.core.ccallback": ["CFunc.native_name"],
     "numba.core.cgutils": CGUTILS.split(),
+    "numba.core.compiler_lock": ["global_compiler_lock"],
+    "numba.core.config": ["reload_config", "DISABLE_JIT", "_config_fname"],
+    "numba.core.cpu": ["CPUContext"],
     "numba.core.dispatcher": ["Dispatcher.get_call_template", "Dispatcher.compile"],
     "numba.core.ir": IR,
     "numba.core.rewrites": REWRITES,
@@ -33,6 +37,7 @@ NAMES = {
 }
 # Attributes of instances, which are looked for in the class's source.
 ATTRIBUTES = {
+    "numba.core.cgutils:_StructProxy": ["_getvalue"],
     "numba.core.compiler:CompileResult": ["target_context"],
     "numba.core.dispatcher:_DispatcherBase": ["overloads"],
     "numba.core.ir:Expr": ["static_rhs", "immutable_fn"],

@@ -3,6 +3,7 @@
 import pkgutil
 import re
 
+import numpy as np
 import pytest
 
 from minphi.core.dtypes import DTYPES
@@ -13,7 +14,9 @@ from minphi.kernels.cuda.map import tiling
 from minphi.kernels.cuda.select import schedule as selection
 from minphi.kernels.plan.loops import plan_loops
 from tests.references import ELEMENTWISE
+from tests.support import run_python
 from tests.test_formula_ops import FORMULAS
+from tests.test_formula_semantics import CLOSE, EXACT, packed
 from tests.test_planners import gradient_loops, loops_of
 
 pytest.importorskip("numba_cuda")
@@ -74,6 +77,15 @@ def test_selection(method, dtype, capability):
     assert ".entry" in compiled(method.value, variant, capability)
 
 
+@pytest.mark.parametrize("method", [selection.Method.RADIX, selection.Method.SHARED_RADIX])
+@pytest.mark.parametrize(
+    ("dtype", "capability"), [("float32", (10, 0)), ("float16", (12, 0)), ("float64", (12, 0))]
+)
+def test_radix_select_keeps_its_keys_in_registers_on_newer_gpus(method, dtype, capability):
+    variant = selection.SelectVariant(DTYPES[dtype], 2, 16, 1024, contiguous=dtype != "float16")
+    assert ".entry" in compiled(method.value, variant, capability)
+
+
 def _formula_ptx(function, dtype="float32"):
     meta = dense_meta((64,), DTYPES[dtype], "gpu")
     (loop,) = plan_loops(frozen(function), Signature(None, meta.dtype, {"x": meta}, {}, (meta,)))
@@ -83,6 +95,30 @@ def _formula_ptx(function, dtype="float32"):
 @pytest.mark.parametrize("name", FORMULAS)
 def test_a_users_formula_stays_in_float32(name):
     assert ".f64" not in _formula_ptx(FORMULAS[name])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("group", EXACT | CLOSE)
+def test_pythons_arithmetic_compiles(group, dtype):
+    formula = packed([text for text, _ in (EXACT | CLOSE)[group]])
+    assert ".entry" in _formula_ptx(lambda x: formula(x, x * 3, x), dtype)
+
+
+def test_a_table_is_in_global_memory_since_constant_memory_is_small():
+    table = np.arange(300_000.0)
+    ptx = _formula_ptx(lambda x: table[int(x)] + table[int(-x)])
+    assert len(re.findall(r"\.global .* table_\w+\[1200000\]", ptx)) == 1 and ".const" not in ptx
+
+
+def test_gpu_kernels_compile_with_the_jit_disabled_and_are_cached(tmp_path):
+    code = """
+        import sys
+        from minphi.kernels.compile.cuda import load_cubin
+        load_cubin("minphi.kernels.cuda.select.rows_code:build_scatter", (2, 1), (9, 0))
+        print("numba" in sys.modules)
+    """
+    runs = [run_python(code, NUMBA_DISABLE_JIT=on, MINPHI_CACHE_DIR=str(tmp_path)) for on in "10"]
+    assert runs == ["True", "False"]
 
 
 def test_a_formula_that_the_gpu_cannot_compile_names_its_line():

@@ -8,6 +8,7 @@ cannot be written only costs time.
 import hashlib
 import importlib.metadata
 import os
+import struct
 import sys
 import tempfile
 import threading
@@ -20,9 +21,15 @@ from types import CodeType
 import numpy as np
 
 from minphi.kernels.compile.captures import is_helper, with_captures
+from minphi.kernels.compile.settings import numba_settings
 
 _DIGEST_BYTES = 32
-_TOOLCHAIN = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
+_TOOLCHAIN = (
+    "numba", "llvmlite", "numba-cuda",
+    "nvidia-nvvm", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink", "nvidia-nvjitlink-cu12",
+)  # fmt: skip
+# What kernels are compiled from, within the package.
+_SOURCES = ("kernels/**/*.py", "bench/*_code.py", "core/dtypes.py", "backends/cuda/launch.py")
 
 # Held while compiling and across a fork, so that no child inherits a half-done compilation.
 compile_lock = threading.RLock()
@@ -40,15 +47,21 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "minphi"
 
 
+class Transient(bytes):
+    """Code that is right for this process alone, and so is not written."""
+
+
 def cached_code(key: object, compile_code: Callable[[], bytes]) -> bytes:
-    name = hashlib.sha256((_environment() + fingerprint(key)).encode()).hexdigest()
+    text = f"{_environment()}{numba_settings()}{fingerprint(key)}"
+    name = hashlib.sha256(text.encode()).hexdigest()
     path = cache_directory() / name
     with compile_lock:
         code = _read(path)
         if code is None:
             code = compile_code()
             with suppress(OSError):
-                _write(path, code)
+                if not isinstance(code, Transient):
+                    _write(path, code)
     return code
 
 
@@ -82,9 +95,10 @@ def _digest(path: Path, code: bytes) -> bytes:
 
 @lru_cache(maxsize=1)
 def _environment() -> str:
-    digest = hashlib.sha256(repr(sys.version_info).encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
+    digest = hashlib.sha256(repr((sys.version_info, sys.platform, np.__version__)).encode())
+    for pattern in _SOURCES:
+        for source in sorted(Path(__file__).parents[2].glob(pattern)):
+            digest.update(source.read_bytes())
     for package in _TOOLCHAIN:
         with suppress(importlib.metadata.PackageNotFoundError):
             digest.update(f"{package} {importlib.metadata.version(package)}".encode())
@@ -97,13 +111,22 @@ def fingerprint(value: object) -> str:
         return f"{getattr(value, '_fields', '')}({','.join(map(fingerprint, value))})"
     if isinstance(value, CodeType):
         names = value.co_names, value.co_varnames, value.co_argcount, value.co_exceptiontable
-        return fingerprint((value.co_code, value.co_consts, *names))
+        scopes = value.co_freevars, value.co_cellvars, value.co_kwonlyargcount
+        return fingerprint((value.co_code, value.co_consts, *names, *scopes))
     if is_helper(value):
         captured: list[tuple[str, object]] = []
         with_captures(value, lambda item, name: captured.append((name, item)))
         return fingerprint((value.__code__, *captured))
-    if isinstance(value, np.ndarray):
-        return repr((value.dtype, value.shape, hashlib.sha256(value.tobytes()).hexdigest()))
+    # Numbers go by their bits: NaNs print alike, and NumPy's print options round the rest.
+    if isinstance(value, np.ndarray | np.generic):
+        content = hashlib.sha256(value.tobytes()).hexdigest()
+        return repr((isinstance(value, np.ndarray), value.dtype, value.shape, content))
+    if isinstance(value, float):
+        return f"float:{struct.pack('d', value).hex()}"
+    if isinstance(value, int):
+        return f"{type(value).__name__}:{int(value):x}"
+    if isinstance(value, frozenset):
+        return f"{{{sorted(map(fingerprint, value))}}}"
     if callable(value):
         return f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', value)}"
-    return repr(value)
+    return f"{type(value).__name__}:{value!r}"

@@ -6,11 +6,14 @@ from functools import partial
 import numba
 from numba import int64, types
 from numba.core import cgutils, ir, rewrites
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.cpu import CPUContext
 from numba.extending import intrinsic
 
 from minphi.kernels.compile import formula_code
 from minphi.kernels.compile.aliases import Builder, Context, IrType, Jitted, NumbaType, Typed, Value
 from minphi.kernels.compile.scalar_code import primitive_decorator
+from minphi.kernels.compile.tables_code import embedding
 
 __all__ = ["cgutils"]
 
@@ -28,7 +31,8 @@ def jitted(function: Callable[..., object], forceinline: bool = False) -> Jitted
 
 
 inlined = partial(jitted, forceinline=True)
-formula_compiler = partial(formula_code.formula_compiler, inlined, intrinsic, ir, rewrites)
+_tables = partial(embedding, CPUContext, global_compiler_lock, space=0)
+formula_compiler = partial(formula_code.formula_compiler, inlined, intrinsic, ir, rewrites, _tables)
 
 
 def compile_ir(kernel: Callable[..., None]) -> tuple[str, str]:

@@ -1,11 +1,15 @@
 """Compiles a GPU kernel to a cubin, through the disk cache."""
 
+import os
 import pkgutil
 from collections.abc import Hashable
 from functools import cache, partial
 
+from minphi.kernels.compile import settings
 from minphi.kernels.compile.aliases import Capability
-from minphi.kernels.compile.cache import cached_code
+from minphi.kernels.compile.cache import Transient, cached_code
+
+_TOOLKITS = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")  # where NVVM is sought, if not from PyPI
 
 
 @cache  # one entry for each variant, for good, like the modules that the driver loads from them
@@ -13,9 +17,15 @@ def load_cubin(builder: str, variant: Hashable, capability: Capability) -> bytes
     """`builder` is the import path of a function from `variant` to a `Source`."""
 
     def compile_cubin() -> bytes:
-        from minphi.kernels.compile import cuda_toolchain
+        if settings.numba_settings().get("NUMBA_ENABLE_CUDASIM", "0") not in ("0", "False"):
+            raise RuntimeError("GPU kernels cannot compile under NUMBA_ENABLE_CUDASIM; unset it")
+        with settings.compiling():
+            from minphi.kernels.compile import cuda_toolchain
 
-        build = partial(pkgutil.resolve_name(builder), variant)
-        return cuda_toolchain.assemble(cuda_toolchain.compile_ptx(build, capability), capability)
+            build = partial(pkgutil.resolve_name(builder), variant)
+            ptx = cuda_toolchain.compile_ptx(build, capability)
+        cubin = cuda_toolchain.assemble(ptx, capability)
+        return cubin if settings.describe_the_code() else Transient(cubin)
 
-    return cached_code((builder, variant, capability), compile_cubin)
+    toolkits = [os.path.realpath(path) for path in map(os.environ.get, _TOOLKITS) if path]
+    return cached_code((builder, variant, capability, *toolkits), compile_cubin)

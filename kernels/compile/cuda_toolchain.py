@@ -1,6 +1,7 @@
 """Python to PTX to cubin, with or without a GPU. Every use of numba-cuda's internals is here."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -11,12 +12,14 @@ from numba.cuda.core import ir, rewrites
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.extending import intrinsic
 from numba.cuda.np.numpy_support import from_dtype
+from numba.cuda.target import CUDATargetContext
 
 from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
 from minphi.kernels.compile.aliases import Builder, Capability, Context, NumbaType, Typed, Value
 from minphi.kernels.compile.formula_code import formula_compiler
 from minphi.kernels.compile.scalar_code import primitive_decorator
+from minphi.kernels.compile.tables_code import embedding
 
 __all__ = ["cgutils", "from_dtype", "types"]
 
@@ -25,7 +28,8 @@ primitive = primitive_decorator(intrinsic)
 # A device function keeps its first target's code, so one that depends on the target is made anew
 # for each kernel.
 device = cuda.jit(device=True, forceinline=True)
-compile_formula = formula_compiler(device, intrinsic, ir, rewrites, {})
+_tables = partial(embedding, CUDATargetContext, global_compiler_lock, space=1)  # global memory
+compile_formula = formula_compiler(device, intrinsic, ir, rewrites, _tables, {})
 
 
 class Source(NamedTuple):

@@ -9,84 +9,57 @@ import math
 import operator
 import re
 from collections.abc import Callable
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numba import types
 
-from minphi.core.dtypes import FLOATS, DType
-from minphi.kernels.compile import captures
+from minphi.core.dtypes import FLOATS, INT64, DType
+from minphi.kernels.compile import captures, python_code
 from minphi.kernels.compile.aliases import Builder, Context, Jitted, Node, NumbaType, Typed, Value
 from minphi.kernels.compile.captures import FormulaError, Unusable, map_tuple
-from minphi.kernels.compile.scalar_code import arithmetic_dtype
+from minphi.kernels.compile.scalar_code import Converter, arithmetic_dtype, call_function
 from minphi.kernels.plan.loops import Body
 
 CompiledFormula = Callable[[Builder, list[Value]], list[Value]]  # emits a call, in the one dtype
 Substitutes = dict[object, Jitted]
 _DTYPE = "minphi_dtype"  # the attribute that marks a function for the rewrite
 _REAL = (types.Float, types.Integer, types.Boolean)
-
-
-def _larger(a: float, b: float) -> float:
-    return b if b > a else a
-
-
-def _smaller(a: float, b: float) -> float:
-    return b if b < a else a
-
-
-def _clip(x: float, low: float, high: float) -> float:
-    return min(max(x, low), high)
-
-
-def _where(condition: bool, a: float, b: float) -> float:
-    return a if condition else b
-
-
-def _round(x: float, digits: int = 0) -> float:
-    scale = 10.0**digits
-    whole = math.floor(x * scale)
-    rest = x * scale - whole
-    return (whole + 1 if rest > 0.5 or (rest == 0.5 and whole % 2 != 0) else whole) / scale
-
-
-def _sign(x: float) -> float:
-    return 1.0 if x > 0.0 else -1.0 if x < 0.0 else x
-
-
-# Functions that one backend lacks for scalars, or on whose NaN the two would differ.
-_PORTABLE: Substitutes = {
-    **{getattr(np, name): getattr(math, name) for name in ("exp", "expm1", "log1p", "sqrt")},
-    **{getattr(np, name): getattr(math, name) for name in ("floor", "ceil", "trunc", "copysign")},
-    **{getattr(np, name): getattr(math, name) for name in ("fabs", "isinf", "isfinite")},
-    **{max: _larger, min: _smaller, np.clip: _clip, np.where: _where, np.sign: _sign},
-    **{np.abs: abs, np.square: lambda x: x * x},
-    **dict.fromkeys((pow, np.power, operator.pow), lambda x, y: x**y),
-    **dict.fromkeys((round, np.round, np.rint), _round),
-    float: lambda x: x * 1.0,
-}
+_WHOLE = (types.Integer, types.Boolean)
 
 
 def formula_compiler(
-    jit: Jitted, intrinsic: Jitted, ir: ModuleType, rewrites: ModuleType, swaps: Substitutes
+    jit: Jitted,
+    intrinsic: Jitted,
+    ir: ModuleType,
+    rewrites: ModuleType,
+    embedding_tables: Callable[[], AbstractContextManager[None]],
+    swaps: Substitutes,
 ) -> Callable[[Body], CompiledFormula]:
     """numba-cuda has its own copy of each part of Numba, so a backend passes in its own."""
-    rewrites.register_rewrite("before-inference")(_rewrite(intrinsic, ir, rewrites, swaps))
+    substitutes = swaps | {name: intrinsic(typing) for name, typing in _INTRINSICS.items()}
+
+    @cache  # one entry for each dtype and function of `python_code`
+    def ours(function: Jitted, dtype: DType) -> Jitted:
+        return jitted(function, dtype, set())
+
+    rewrite = _rewrite(intrinsic, ir, rewrites, swaps, ours)
+    rewrites.register_rewrite("before-inference")(rewrite)
 
     def jitted(function: Jitted, dtype: DType, files: set[str]) -> Jitted:
         def specialise(value: object, name: str) -> object:
             if callable(value):
-                value = _PORTABLE.get(value, value)
-                value = swaps.get(value, value)
+                value = python_code.FUNCTIONS.get(value, value)
+                value = substitutes.get(value, value)
             if captures.is_helper(value):
-                return jitted(value, dtype, files)
+                return ours(value, dtype) if _is_ours(value) else jitted(value, dtype, files)
             return _retyped(value, dtype) if dtype in FLOATS else value
 
         copy = captures.with_captures(function, specialise)
-        if function.__code__.co_filename != __file__:
-            files.add(function.__code__.co_filename)
+        files.add(function.__code__.co_filename)
         if dtype in FLOATS:
             setattr(copy, _DTYPE, dtype)
         return jit(copy)
@@ -97,8 +70,8 @@ def formula_compiler(
         files: set[str] = set()
         try:
             function = jitted(body.formula, dtype, files)
-            # numba-cuda's `compile` would make it a kernel.
-            getattr(function, "compile_device", function.compile)(arguments)
+            with embedding_tables():  # numba-cuda's `compile` would make it a kernel
+                getattr(function, "compile_device", function.compile)(arguments)
         except FormulaError:
             raise
         except Exception as error:  # Numba lets errors of every class through
@@ -111,6 +84,34 @@ def formula_compiler(
         return partial(_emit_call, function.overloads[arguments], getattr(types, dtype.name))
 
     return compile_formula
+
+
+def _is_ours(function: Jitted) -> bool:
+    return function.__code__.co_filename == python_code.power.__code__.co_filename
+
+
+def _pick(_: Context, x: NumbaType, y: NumbaType, first: NumbaType, second: NumbaType) -> Typed:
+    at = 2 if isinstance(x, _WHOLE) and isinstance(y, _WHOLE) else 3
+    return (first if at == 2 else second)(x, y, first, second), lambda c, b, _, args: args[at]
+
+
+def _fma(_: Context, x: NumbaType, y: NumbaType, z: NumbaType) -> Typed:
+    name = f"llvm.fma.f{x.bitwidth}"
+    return x(x, x, x), lambda c, b, _, args: call_function(b, name, args[0].type, *args)
+
+
+def _int(_: Context, x: NumbaType) -> Typed:
+    """Numba's keeps an integer's own type, and is undefined for a float that is out of range."""
+
+    def emit(context: Context, b: Builder, _: NumbaType, args: list[Value]) -> Value:
+        if isinstance(x, types.Float):
+            return Converter(b).convert(args[0], np.dtype(x.name), INT64)
+        return context.cast(b, args[0], x, types.int64)
+
+    return (types.int64(x), emit) if isinstance(x, _REAL) else None
+
+
+_INTRINSICS: Substitutes = {python_code.pick: _pick, python_code.fma: _fma, int: _int}
 
 
 def _emit_call(compiled: Node, value_type: NumbaType, b: Builder, args: list[Value]) -> list[Value]:
@@ -131,6 +132,9 @@ def _retyped(value: Any, dtype: DType) -> object:
     if isinstance(value, tuple):  # a loop over a tuple needs all its items of one type
         numbers = all(isinstance(item, int | float | np.number) for item in value)
         mixed = numbers and any(isinstance(item, float | np.floating) for item in value)
+        if all(type(item) is int and abs(item) < 1 << 63 for item in value):
+            kind = np.int16 if all(abs(item) < 1 << 15 for item in value) else np.int64
+            return map_tuple(value, kind)
         return map_tuple(value, lambda item: _retyped(float(item) if mixed else item, dtype))
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         return value.astype(dtype)
@@ -142,14 +146,24 @@ def _retyped(value: Any, dtype: DType) -> object:
     return value
 
 
-def _rewrite(intrinsic: Jitted, ir: ModuleType, rewrites: ModuleType, swaps: Substitutes) -> type:
-    @intrinsic
-    def promote(_: Context, value: NumbaType, other: NumbaType, model: NumbaType) -> Typed:
-        """`value` in the type of `model` if it or `other` is a float, and otherwise as it is."""
-        has_float = isinstance(value, types.Float) or isinstance(other, types.Float)
-        target = model if has_float and isinstance(value, _REAL) else value
-        signature = target(value, other, model)
-        return signature, lambda context, b, _, args: context.cast(b, args[0], value, target)
+def _rewrite(
+    intrinsic: Jitted, ir: ModuleType, rewrites: ModuleType, swaps: Substitutes, ours: Jitted
+) -> type:
+    def promoter(widens: bool) -> Jitted:
+        def promote(_: Context, value: NumbaType, other: NumbaType, model: NumbaType) -> Typed:
+            """`value` in the type of `model` if it or `other` is a float."""
+            has_float = isinstance(value, types.Float) or isinstance(other, types.Float)
+            target = model if has_float and isinstance(value, _REAL) else value
+            if widens and isinstance(target, types.Integer) and target.bitwidth < 64:
+                is_unsigned = other == types.uint64 and not target.signed
+                target = types.uint64 if is_unsigned else types.int64
+            signature = target(value, other, model)
+            return signature, lambda context, b, _, args: context.cast(b, args[0], value, target)
+
+        return intrinsic(promote)
+
+    # An integer is widened only to compute with, since a wide one merges with float32 as float64.
+    promoters = {widens: promoter(widens) for widens in (False, True)}
 
     class KeepDtype(rewrites.Rewrite):  # type: ignore[misc, name-defined]
         """Numba offers it every block of every function; it takes those of marked ones, once."""
@@ -168,43 +182,80 @@ def _rewrite(intrinsic: Jitted, ir: ModuleType, rewrites: ModuleType, swaps: Sub
                 self.loc = statement.loc
                 if re.search("Raise|Print", type(statement).__name__):
                     self.refuse("a kernel cannot raise, catch or print")
-                if isinstance(statement, ir.Assign):
-                    self.retype(statement.value)
+                if isinstance(statement, ir.Assign) and (new := self.retype(statement.value)):
+                    known = self.func_ir._definitions[statement.target.name]
+                    known[:] = [new if node is statement.value else node for node in known]
+                    statement.value = new
                 self.block.append(statement)
             self.done.add(id(self.block))
             return self.block
 
-        def retype(self, node: Node) -> None:
+        def retype(self, node: Node) -> Node:
+            """Changes the node, or returns one to take its place."""
             kind = getattr(node, "op", None)
             if isinstance(node, ir.Const):
                 node.value = _retyped(node.value, self.dtype)
+            elif kind == "unary":
+                node.value = self.cast(node.value, node.value)
             elif kind in ("binop", "inplace_binop"):
-                left, right = node.lhs, node.rhs
-                function = node.fn if kind == "binop" else node.immutable_fn
-                exponent = node.static_rhs
-                may_be_negative = not isinstance(exponent, int | np.integer) or exponent < 0
-                is_power = function is operator.pow
-                divides = function is operator.truediv or (is_power and may_be_negative)
-                node.lhs = self.cast(left, self.model() if divides else right)
-                # An integer exponent stays one, and is multiplied out.
-                node.rhs = self.cast(right, right if is_power else node.lhs)
+                return self.retype_operator(node, node.fn if kind == "binop" else node.immutable_fn)
             elif kind == "call":
-                self.retype_call(node, self.captured(self.definition(node.func)))
+                return self.retype_call(node, self.captured(self.definition(node.func)))
             elif isinstance(value := self.captured(node), Unusable):
                 self.refuse(value)
+            return None
 
-        def retype_call(self, call: Node, function: Jitted) -> None:
-            takes_reals = isinstance(function, np.ufunc) and "f->f" in function.types
+        def retype_operator(self, node: Node, function: Jitted) -> Node:
+            left, right, exponent = node.lhs, node.rhs, node.static_rhs
+            is_power, helper = function is operator.pow, python_code.OPERATORS.get(function)
+            node.lhs = self.cast(left, self.model() if function is operator.truediv else right)
+            node.rhs = self.cast(right, right if is_power else node.lhs)  # an exponent stays whole
+            if is_power and isinstance(exponent, int | np.integer) and exponent >= 0:
+                base, exponent = self.constant(left), int(exponent)
+                is_integer = isinstance(base, int | np.integer)
+                if not (is_integer and abs(int(base)) ** min(exponent, 64) >= 1 << 63):
+                    is_low = python_code.is_multiplied_out(exponent)
+                    helper = None if is_low else python_code.natural_power
+            if helper is None or _is_ours(self.func_ir.func_id.func):
+                return None
+            return self.call(ours(helper, self.dtype), node.lhs, node.rhs)
+
+        def retype_call(self, call: Node, function: Jitted) -> Node:
+            code = getattr(getattr(function, "py_func", None), "__code__", None)
+            converts = code is python_code.to_float.__code__ or function in (np.float32, np.float64)
+            if converts and call.args and isinstance(text := self.constant(call.args[0]), str):
+                return ir.Const(_retyped(self.number(text), self.dtype), self.loc)
+            loops = function.types if isinstance(function, np.ufunc) else []
+            takes_reals = "f->f" in loops or ("ff->f" in loops and "ll->l" not in loops)
             takes_reals |= getattr(function, "__module__", "") == "math"
             takes_reals |= any(function is substitute for substitute in swaps.values())
+            takes_reals |= function is operator.truediv
             takes_reals &= function not in (math.ldexp, np.ldexp)
-            call.args = [self.cast(a, self.model() if takes_reals else a) for a in call.args]
-            code = getattr(getattr(function, "py_func", None), "__code__", None)
-            is_extreme = code in (_larger.__code__, _smaller.__code__)
+            computes = bool(loops) or function is abs
+            computes |= getattr(function, "__module__", "") == "_operator"
+            others = call.args[::-1] if computes and function is not np.ldexp else call.args
+            call.args = [
+                self.cast(value, self.model() if takes_reals else other, widens=computes)
+                for value, other in zip(call.args, others, strict=True)
+            ]
+            if function is swaps.get(math.log, math.log) and len(call.args) == 2:
+                return self.call(ours(python_code.log_to_base, self.dtype), *call.args)
+            is_extreme = code in (python_code.larger.__code__, python_code.smaller.__code__)
             if is_extreme and len(call.args) < 2:
                 self.refuse("max and min take two or more numbers here, not a sequence")
             while is_extreme and len(call.args) > 2:
                 call.args[:2] = [self.assign(ir.Expr.call(call.func, call.args[:2], (), self.loc))]
+            return None
+
+        def number(self, text: str) -> float:
+            try:
+                return float(text)
+            except ValueError:
+                self.refuse(f"{text!r} is not a number")
+
+        def constant(self, variable: Node) -> Node:
+            node = self.definition(variable)
+            return node.value if isinstance(node, ir.Const) else self.captured(node)
 
         def captured(self, node: Node) -> Node:
             if getattr(node, "op", None) != "getattr":
@@ -215,14 +266,25 @@ def _rewrite(intrinsic: Jitted, ir: ModuleType, rewrites: ModuleType, swaps: Sub
             return getattr(module, node.attr, Unusable(f"{module.__name__} has no {node.attr!r}"))
 
         def definition(self, variable: Node) -> Node:
-            return self.func_ir._definitions[variable.name][0]
+            """Its one source, if it has one. A branch among a call's arguments makes copies."""
+            names, sources = [variable.name], []
+            for name in names:
+                for node in self.func_ir._definitions[name]:
+                    if not isinstance(node, ir.Var):
+                        sources.append(node)
+                    elif node.name not in names:
+                        names.append(node.name)
+            return sources[0] if len(sources) == 1 else None
 
-        def refuse(self, reason: str) -> None:
+        def refuse(self, reason: str) -> NoReturn:
             raise FormulaError(reason, (self.loc.filename, self.loc.line))
 
-        def cast(self, value: Node, other: Node) -> Node:
-            function = self.assign(ir.Global("promote", promote, self.loc))
-            return self.assign(ir.Expr.call(function, [value, other, self.model()], (), self.loc))
+        def cast(self, value: Node, other: Node, widens: bool = True) -> Node:
+            return self.assign(self.call(promoters[widens], value, other, self.model()))
+
+        def call(self, function: Jitted, *args: Node) -> Node:
+            callee = self.assign(ir.Global("helper", function, self.loc))
+            return ir.Expr.call(callee, list(args), (), self.loc)
 
         def model(self) -> Node:
             return self.assign(ir.Const(self.dtype.type(0), self.loc))

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FunctionType
 from typing import Protocol, cast
 
@@ -43,7 +43,7 @@ def elementwise(formula: Formula) -> ElementwiseOp:
         infer_meta_params=inputs,
         dtype_from=inputs[:1],
     )
-    op = _define(op, function, inputs)
+    op = _define(op, function, UserFormulaKernel(name, function, inputs))
     caller = OpFunction.of(op, _caller(op), like=function)
     vars(caller).update(formula=function, gradient=functools.partial(_gradient, op))
     return cast(ElementwiseOp, caller)
@@ -73,7 +73,10 @@ def _gradient(forward: Op, formula: Formula) -> Function:
         forward=forward.name,
         no_need_buffer=tuple(one for one in inputs if one not in reads),
     )
-    op = _define(op, function, reads)
+    code = UserFormulaKernel(name, function, reads)
+    code.forward = partner = cast(UserFormulaKernel, forward.formula)
+    op = _define(op, function, code)
+    partner.gradient = code
     forward.backward = (name,)
     link([forward, op])
     forward.invalidate()
@@ -96,8 +99,8 @@ def _unwrapped(formula: object, where: str) -> tuple[FunctionType, tuple[str, ..
     return function, tuple(signature.parameters)
 
 
-def _define(op: Op, function: FunctionType, reads: Sequence[str]) -> Op:
-    code, source = UserFormulaKernel(op.name, function, reads), source_line(function)
+def _define(op: Op, function: FunctionType, code: UserFormulaKernel) -> Op:
+    source = source_line(function)
     keys = [KernelKey(backend, Layout.STRIDED, dtype) for backend in ENGINES for dtype in FLOATS]
     kernels = [Kernel(op.name, key, source, code) for key in keys]
     op.origin = origin_of(function)

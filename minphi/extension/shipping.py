@@ -89,6 +89,8 @@ def _adopt(entries: list[Entry], packed: bytes) -> list[Op]:
         if holder and holder.origin == BUILT_IN:
             KernelFactory.check_name(op)
         if holder and (holder.entry(), holder.identity()) == (op.entry(), op.identity()):
+            if isinstance(formula := holder.formula, UserFormulaKernel):
+                formula.keep_values()  # which are the packed ones now, and must stay so
             op.kernels = (*[k for k in holder.kernels if not k.replaceable], *op.kernels)
             alike += [] if holder.packed else [holder]
     if is_defined_here := len(alike) == len(ops):  # so this process's functions get the kernels too

@@ -32,7 +32,8 @@ CpuConverter = _HalfHardwareConverter if _HAS_HALVES else scalar.Converter
 add_compensated, settle = scalar.sum_functions(primitive, types, cgutils)
 # `math` rounds to an integer, which cannot be NaN or huge. The GPU's result is a float.
 _ROUNDING: dict[object, Jitted] = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc}
-_compile = formula_compiler(_ROUNDING | (math_code.SUBSTITUTES if has_feature("fma") else {}))
+_SIMD = math_code.SUBSTITUTES if has_feature("fma") else {}
+_compile = formula_compiler(_ROUNDING | {math.fmod: np.fmod} | _SIMD)
 
 
 def element_functions(variant: CpuVariant) -> tuple[Jitted, Jitted]:
