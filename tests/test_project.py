@@ -8,7 +8,7 @@ import tomllib
 import pytest
 
 import minphi as mp
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -17,6 +17,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_package_links_to_the_top_level(name):
     assert (ROOT / "minphi" / name).is_symlink()
     assert (ROOT / "minphi" / name).resolve() == (ROOT / name).resolve()
+
+
+def test_the_checkout_does_not_hide_an_installed_package_named_kernels(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "__init__.py").write_text("OWNER = 'theirs'")
+    code = f"""
+        import sys; sys.path.append({str(tmp_path)!r})
+        import kernels, minphi as mp
+        print(kernels.OWNER, mp.add([1.0], [2.0]))
+    """
+    assert run_python(code) == "theirs [3.]"
 
 
 def test_every_package_is_listed_for_the_wheel():

@@ -1,1 +1,0 @@
-"""Built-in kernels. Importing this package imports neither Numba nor CUDA."""
