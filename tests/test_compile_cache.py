@@ -78,16 +78,22 @@ def test_the_key_follows_numbas_settings(directory, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("before", "entries"),
+    ("level", "change"),
     [
-        ("import numba; numba.config.LOOP_VECTORIZE = 0", 0),
-        ("os.environ['NUMBA_OPT'] = '2'; mp.abs([1.0]); del os.environ['NUMBA_OPT']", 1),
-        ("os.environ['NUMBA_OPT'] = '0'", 0),  # unoptimised code holds addresses
+        ("3", "import numba; numba.config.LOOP_VECTORIZE = 0"),
+        ("2", "del os.environ['NUMBA_OPT']"),
+        ("0", "pass"),  # unoptimised code holds addresses
     ],
 )
-def test_code_that_is_for_one_process_is_not_kept(before, entries, directory):
-    assert run_python(f"import os, minphi as mp; {before}; print(mp.add([1.0], [2.0]))") == "[3.]"
-    assert len(list(directory.glob("*"))) == entries
+def test_code_that_is_for_one_process_is_not_kept(level, change, directory):
+    code = f"""
+        import os, minphi as mp
+        mp.abs([1.0])
+        entries = os.listdir({str(directory)!r})
+        {change}
+        print(mp.add([1.0], [2.0]), os.listdir({str(directory)!r}) == entries)
+    """
+    assert run_python(code, NUMBA_OPT=level) == "[3.] True"
 
 
 def test_values_that_print_alike_have_different_keys():

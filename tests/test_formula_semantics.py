@@ -10,7 +10,7 @@ import pytest
 import minphi as mp
 from tests.support import EPSILON, place
 
-BYTES, WORDS = np.array([200, 7], np.uint8), np.array([2**40, 7], np.uint64)
+BYTES, WORDS = np.array([200, 7], np.uint8), np.array([2**40, 7, 2**63 + 5], np.uint64)
 SIGNED, BITS, STEPS = np.array([-128, 100], np.int8), 64, (1, 100_000)
 INF = math.inf
 # Each is an expression, with the values of x to try it on.
@@ -18,6 +18,7 @@ EXACT = {
     "integers": [
         ("int(BYTES[1]) - int(BYTES[0]) + x", [0]),
         ("int(WORDS[1]) - int(WORDS[0]) + x", [0]),
+        ("int(WORDS[2] % 7) + int(WORDS[2] > 5) + int(WORDS[2] >> 60) + x", [0]),
         ("-int(BYTES[0]) + abs(int(SIGNED[0])) + ~int(BYTES[1]) + x", [0]),
         ("operator.mul(300, 300) + operator.sub(int(BYTES[1]), 9) + x", [0]),
         ("(-1000 >> int(x)) + (1000 >> int(x)) * 2 + (0 << int(x))", [0, 3, 63, 64, 200]),

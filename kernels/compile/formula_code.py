@@ -208,6 +208,9 @@ def _rewrite(
         def retype_operator(self, node: Node, function: Jitted) -> Node:
             left, right, exponent = node.lhs, node.rhs, node.static_rhs
             is_power, helper = function is operator.pow, python_code.OPERATORS.get(function)
+            divisor = self.constant(right) if function in (operator.mod, operator.floordiv) else 0
+            if isinstance(divisor, int | np.integer) and 0 < divisor < 1 << 32:
+                right = self.assign(ir.Const(np.uint32(divisor), self.loc))  # a uint64 stays one
             node.lhs = self.cast(left, self.model() if function is operator.truediv else right)
             node.rhs = self.cast(right, right if is_power else node.lhs)  # an exponent stays whole
             if is_power and isinstance(exponent, int | np.integer) and exponent >= 0:
