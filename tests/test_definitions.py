@@ -239,3 +239,17 @@ def test_a_format_1_modules_function_is_bound_across_a_reload(tmp_path):
     assert namespace["scale"](X, 3).tolist() == [3, -6]
     with pytest.raises(TypeError, match="scale: the op was redefined"):
         old(X, 3)
+
+
+def test_a_helper_that_is_edited_below_its_op():
+    cell = "@mp.elementwise\ndef act(x): return helper(x)\ndef helper(x): return %d * x"
+    namespace = {"mp": mp, "__name__": "notebook"}
+    exec(cell % 2, namespace)
+    old = namespace["act"]
+    assert old(1.0) == 2
+    exec(cell % 2, namespace)
+    assert old(1.0) == 2
+    exec(cell % 3, namespace)
+    with pytest.raises(TypeError, match="act: the op was redefined"):
+        old(1.0)
+    assert namespace["act"](1.0) == 3

@@ -322,7 +322,7 @@ Operand: TypeAlias = Tensor | ArrayLike | SupportsDLPack | SupportsCudaArrayInte
 def to_tensor(data: Operand, device: object = None, dtype: object = None) -> Tensor:
     """A Tensor of `data`, sharing its memory unless `device` or `dtype` calls for a copy.
 
-    `device` is "cpu", "gpu", "gpu:1", a plug-in's name, or "auto": the GPU if it is usable.
+    `device` is "cpu", "gpu", "gpu:1", a plug-in's name, or "auto": the first usable GPU.
     """
     dtype = None if dtype is None else as_dtype(dtype, "to_tensor")
     if dtype is not None and isinstance(data, list | tuple | int):

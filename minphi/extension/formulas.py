@@ -11,7 +11,7 @@ from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel, source_line
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.op import Array, Function, Op, link, origin_of
-from minphi.eager.apply import apply
+from minphi.eager.apply import apply, is_compiling
 from minphi.eager.by_name import bind_arguments
 from minphi.extension.portable import OpFunction
 from minphi.kernels.compile.captures import undecorated
@@ -108,12 +108,26 @@ def _define(op: Op, function: FunctionType, code: UserFormulaKernel) -> Op:
 
 
 def _caller(op: Op) -> Function:
-    count = len(op.inputs)
+    count, own, revision = len(op.inputs), cast(UserFormulaKernel, op.formula), op.revision
 
     def function(*operands: Array, **named: Array) -> Array:
+        if op.revision != revision and not is_compiling():
+            check_unchanged()
         if named or len(operands) != count:
             return apply(*bind_arguments(op, False, operands, named))
         return apply(op, operands)
+
+    def check_unchanged() -> None:
+        """A definition can look the same when it is made, and then have its helper edited."""
+        nonlocal revision
+        newer = cast(UserFormulaKernel, op.formula)
+        if own.fixed and newer.fingerprint() != own.fingerprint():
+            raise TypeError(
+                f"{op.name}: the op was redefined, and what its formula captures has changed; "
+                "call it through its new function"
+            )
+        if newer.fixed or not own.fixed:
+            revision = op.revision
 
     function.__name__ = function.__qualname__ = op.name
     return function
