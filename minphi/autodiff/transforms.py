@@ -145,11 +145,11 @@ def _plain_vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
             )
         pairs = zip(ends, given, strict=True)
         seeds = [(node, _seed(name, node, g)) for node, g in pairs if node and g is not None]
-        totals = tape.gradients(seeds)
+        totals, callers = tape.gradients(seeds), {id(seed) for _, seed in seeds}
 
         def finished(node: Node, kind: Array) -> Array:
             gradient = totals.get(node, 0)
-            if node not in totals or any(gradient is seed for _, seed in seeds):
+            if node not in totals or id(gradient) in callers:
                 gradient = convert(gradient, node.meta)  # zeros, or a copy of the caller's array
             return with_kind_of(gradient, kind)
 

@@ -1,10 +1,13 @@
 """Stretches of memory, and noticing when an op overwrites one that someone has put aside."""
 
 import itertools
+import math
+import os
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +17,16 @@ from minphi.core.meta import TensorMeta
 
 clock = itertools.count()  # orders traces, and the watches made during them
 _MOST_WORK = 1000  # of NumPy's exact test, beyond which two views are taken to overlap
+_MOST_SCANNED = 8  # watches; an index pays only for more
+Key = TypeVar("Key")
+
+_indexing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_indexing.acquire,
+        after_in_parent=_indexing.release,
+        after_in_child=_indexing._at_fork_reinit,  # type: ignore[attr-defined]
+    )
 
 
 class AddressSpace:
@@ -22,6 +35,29 @@ class AddressSpace:
     def __init__(self) -> None:
         # Empty unless a gradient is pending, so an in-place op usually does no more than test it.
         self.watches: dict[int, tuple[int, int, weakref.ref[Watch]]] = {}
+        # A watch may die on any thread at any time, so only a write touches the index.
+        self._unindexed: dict[int, None] = {}
+        self._index: RegionIndex[int] | None = None
+
+    def _forget(self, made: int) -> None:
+        self.watches.pop(made, None)
+        self._unindexed.pop(made, None)
+
+    def _watches_near(self, region: "Region") -> list[int]:
+        if len(self.watches) <= _MOST_SCANNED:
+            return list(self.watches)
+        with _indexing:
+            index, self._index = self._index, None  # so that an interruption leaves none half made
+            fresh = list(self._unindexed)
+            if index is None or index.added > 2 * len(self.watches):
+                index, fresh = RegionIndex(), list(self.watches)
+            for made in fresh:
+                self._unindexed.pop(made, None)
+                if (entry := self.watches.get(made)) and (watch := entry[2]()):
+                    index.add(watch.region, made)
+            near = index.near(region, self.watches.__contains__)
+            self._index = index
+        return near
 
 
 @cache  # one for each device
@@ -44,11 +80,74 @@ class Region(NamedTuple):
 
     def note_write(self, writer: str, since: int = 0) -> None:
         """A write that is only being recorded concerns just the watches made `since` that began."""
-        for made, (low, high, reference) in self.space.watches.copy().items():
-            if low < self.high and self.low < high and made >= since:
-                watch = reference()
+        space = self.space
+        for made in space._watches_near(self):
+            entry = space.watches.get(made)
+            if entry and entry[0] < self.high and self.low < entry[1] and made >= since:
+                watch = entry[2]()
                 if watch and watch.region.overlaps(self):
                     watch.writer = watch.writer or writer
+                    space._forget(made)
+
+    def _stripes(self) -> tuple[int, int, int]:
+        """A period, and the range within each period outside which it has no bytes."""
+        array = self.buffer
+        if not isinstance(array, np.ndarray) or array.flags.forc:
+            return 1, 0, 1
+        period, width = 0, array.itemsize
+        for step, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+            if step <= width:
+                width += step * (size - 1)
+            elif size > 1:
+                period = math.gcd(period, step)
+        return (period, self.low % period, self.low % period + width) if period else (1, 0, 1)
+
+
+class _Grid(dict[int, dict[int, Any]]):
+    """Files a range by its length's power of two, in cells of that size."""
+
+    def cell(self, low: int, high: int, empty: Any) -> Any:
+        bits = (high - low - 1).bit_length()
+        return self.setdefault(bits, {}).setdefault(low >> bits, empty)
+
+    def near(self, low: int, high: int) -> Iterator[Any]:
+        for bits, cells in self.items():
+            span = range((low >> bits) - 1, ((high - 1) >> bits) + 1)
+            for at in span if len(span) < len(cells) else cells:
+                if at in span and at in cells:
+                    yield cells[at]
+
+
+class RegionIndex(Generic[Key]):
+    """Finds the regions that may overlap one, without visiting the rest. It keeps no buffer.
+
+    Views that interleave, as a matrix's columns do, are told apart by their stripes.
+    """
+
+    def __init__(self) -> None:
+        self._grids: dict[AddressSpace, _Grid] = {}
+        self.added = 0
+
+    def add(self, region: Region, key: Key) -> None:
+        period, start, stop = region._stripes()
+        periods = self._grids.setdefault(region.space, _Grid()).cell(region.low, region.high, {})
+        periods.setdefault(period, _Grid()).cell(start, stop, []).append(key)
+        self.added += 1
+
+    def near(self, region: Region, keep: Callable[[Key], bool] | None = None) -> list[Key]:
+        """Those that it meets are dropped, if `keep` refuses them."""
+        found: list[Key] = []
+        own, start, stop = region._stripes()
+        for periods in self._grids.get(region.space, _Grid()).near(region.low, region.high):
+            for period, grid in periods.items():
+                ranges = [(0, period)]
+                if period == own > 1:
+                    ranges = [(start + shift, stop + shift) for shift in (-period, 0, period)]
+                for keys in itertools.chain.from_iterable(itertools.starmap(grid.near, ranges)):
+                    if keep:
+                        keys[:] = filter(keep, keys)
+                    found += keys
+        return found
 
 
 def region_at(meta: TensorMeta, buffer: Buffer) -> Region:
@@ -63,8 +162,10 @@ class Watch:
         """`version` counts the writes that another library makes."""
         self.region, self._version, self._first_version = region, version, version()
         self.writer: str | None = None
-        made, watches = next(clock), region.space.watches
-        watches[made] = region.low, region.high, weakref.ref(self, lambda _: watches.pop(made, 0))
+        made, space = next(clock), region.space
+        reference = weakref.ref(self, lambda _: space._forget(made))
+        space.watches[made] = region.low, region.high, reference
+        space._unindexed[made] = None
 
     @property
     def overwritten_by(self) -> str | None:

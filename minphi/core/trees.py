@@ -46,6 +46,38 @@ def leaves_like(model: Tree, tree: Tree) -> list[Tree] | None:
     return None if None in parts else [leaf for part in parts for leaf in part or ()]
 
 
+def exact_reader(model: Tree) -> Callable[[Tree], list[Tree] | None]:
+    """`leaves_like`, for trees with just the kinds of container and order of keys of `model`."""
+    kind, is_dict = type(model), isinstance(model, dict)
+    keys, size = list(model) if is_dict else [], len(model)
+    spelled = None if all(type(key) is str for key in keys) else repr(keys)  # since 1 == True
+    parts = [
+        exact_reader(item)
+        if isinstance(item, dict | tuple | list) and not _is_numbers(item)
+        else None
+        for item in (model.values() if is_dict else model)
+    ]
+    is_flat = not any(parts)
+
+    def read(tree: Tree) -> list[Tree] | None:
+        if type(tree) is not kind or len(tree) != size:
+            return None
+        if is_dict:
+            if list(tree) != keys or (spelled and repr(list(tree)) != spelled):
+                return None
+            tree = tree.values()
+        if is_flat:
+            return list(tree)
+        found: list[Tree] = []
+        for part, item in zip(parts, tree):  # noqa: B905, as the sizes are equal
+            if (inner := part(item) if part else [item]) is None:
+                return None
+            found += inner
+        return found
+
+    return read
+
+
 def _is_numbers(tree: Tree) -> bool:
     """A list of plain numbers is one array, as it is to an op."""
     if not isinstance(tree, list) or not tree:

@@ -59,6 +59,13 @@ class Traced(Tensor, Tracer):
     def _item(self, kind: str) -> Array:
         self._refuse("a branch" if kind == "bool" else f"{kind}()")
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(
+                f"{self._trace.name}: len() of {self._meta}, which has no axes; use its .shape"
+            )
+        return self.shape[0]
+
     def __abs__(self) -> Array:
         result = super().__abs__()
         return convert(result, NUMBERS[float]) if self._meta.is_number else result

@@ -18,7 +18,7 @@ def listing(
     """The signature, a row for each step, and the buffers."""
     names = {parameter.value: parameter.name for parameter in parameters if parameter.value}
     numbers = {slab: number for number, slab in enumerate(dict.fromkeys(slabs.values()))}
-    first = len(names)
+    first, kept = len(names), set(results)
 
     def name(value: Value | None) -> str:
         if value is None:
@@ -33,7 +33,7 @@ def listing(
             return f"{name(value)} {value.meta} in buffer {numbers[slabs[value]]}"
         if value.role is not Role.COMPUTED:
             return f"{name(value)} {value.meta} in place"
-        return f"{name(value)} {value.meta}" + " as a result" * (value in results)
+        return f"{name(value)} {value.meta}" + " as a result" * (value in kept)
 
     rows, runs = [("step", "op", "kernel", "inputs", "outputs", "note")], segments(steps)
     graphs, count = sum(device is not None for device, _ in runs), 0

@@ -1,5 +1,6 @@
 """Gives each temporary value a buffer, which passes to another value once it is dead."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -11,10 +12,34 @@ from minphi.static.steps import Role, Step, Value
 class Slab:
     device: str
     nbytes: int
-    lives: list[tuple[int, int]]  # of the values in it: each one's first and last step
 
-    def is_free(self, first: int, last: int) -> bool:
-        return all(end < first or last < start for start, end in reversed(self.lives))
+
+class _Timeline:
+    """A segment tree over the steps, whose nodes hold a bit for each of one device's buffers."""
+
+    def __init__(self, steps: int) -> None:
+        self.slabs: list[Slab] = []
+        self._steps = steps
+        self._spanning = defaultdict[int, int](int)  # in use at all of the node's steps
+        self._starting = defaultdict[int, int](int)  # taken at one of them
+
+    def take(self, first: int, last: int) -> int:
+        """The number of the first buffer that is free for these steps, which may be a new one."""
+        low, high = first + self._steps, last + self._steps + 1
+        above, within = [low >> shift for shift in range(low.bit_length())], []
+        while low < high:
+            within += [low] * (low & 1) + [high - 1] * (high & 1)
+            low, high = (low + 1) >> 1, high >> 1
+        # Two lives meet if either starts during the other.
+        busy = 0
+        for table, nodes in (self._spanning, above), (self._starting, within):
+            for node in nodes:
+                busy |= table[node]
+        free = ~busy & (busy + 1)
+        for table, nodes in (self._spanning, within), (self._starting, above):
+            for node in nodes:
+                table[node] |= free
+        return free.bit_length() - 1
 
 
 def plan_memory(steps: Sequence[Step], results: Collection[Value]) -> dict[Value, Slab]:
@@ -35,13 +60,11 @@ def plan_memory(steps: Sequence[Step], results: Collection[Value]) -> dict[Value
                 lives[origin] = (i if origin is value else lives[origin][0]), last_use[value]
 
     # Largest first, each takes the first buffer that is free for its whole life.
-    slabs: list[Slab] = []
+    timelines = defaultdict[str, _Timeline](lambda: _Timeline(len(steps)))
     homes: dict[Value, Slab] = {}
     for origin in sorted(lives, key=lambda value: -value.meta.span):
-        meta, life = origin.meta, lives[origin]
-        slab = next((s for s in slabs if s.device == meta.device and s.is_free(*life)), None)
-        if slab is None:
-            slabs.append(slab := Slab(meta.device, meta.span, []))
-        slab.lives.append(life)
-        homes[origin] = slab
+        meta, timeline = origin.meta, timelines[origin.meta.device]
+        if (number := timeline.take(*lives[origin])) == len(timeline.slabs):
+            timeline.slabs.append(Slab(meta.device, meta.span))
+        homes[origin] = timeline.slabs[number]
     return {value: homes[origin] for value, origin in origins.items()}
