@@ -116,3 +116,41 @@ def test_a_dropped_program_returns_its_memory():
     mp.build(lambda x: mp.kthvalue(x * 2, 9)[0], x)(x)
     gc.collect()
     assert pool.usage().in_use == before
+
+
+def test_threads_on_their_own_default_streams_share_a_program():
+    from concurrent.futures import ThreadPoolExecutor
+
+    gpu, inputs = get_backend("gpu"), [on_gpu(np.full(1 << 22, n, "i8")) for n in range(4)]
+    program = mp.build(lambda x: mp.sum(x * 3 + x), inputs[0])
+    gpu.synchronize()
+
+    def totals(x):
+        with gpu.use_stream(2):
+            return {int(total) for total in [program(x) for _ in range(50)]}
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(totals, inputs)) == [{n << 24} for n in range(4)]
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_another_librarys_arrays_as_arguments_results_and_captures(name):
+    library = pytest.importorskip(name)
+
+    def full(value):
+        where = {"device": "cuda"} if name == "torch" else {}
+        return library.full((10_000,), value, dtype=library.float32, **where)
+
+    program = mp.build(lambda x, y: (mp.add_(x, y), mp.multiply(x, y)), full(0), full(0))
+    pairs = [(full(1), full(n)) for n in range(4)]
+    for n, (same, product) in enumerate([program(*pair) for pair in pairs]):
+        assert same is pairs[n][0] and type(product) is type(same)
+        assert set(product.tolist()) == {(1 + n) * n}
+
+    def changes_its_mask(x):
+        result = mp.multiply(x, mask := full(0))
+        mask[7] = 1
+        return result
+
+    with pytest.raises(TypeError, match="its library changed"):
+        mp.build(changes_its_mask, full(0))

@@ -17,7 +17,7 @@ from minphi.core.meta import TensorMeta
 
 clock = itertools.count()  # orders traces, and the watches made during them
 _MOST_WORK = 1000  # of NumPy's exact test, beyond which two views are taken to overlap
-_MOST_SCANNED = 8  # watches; an index pays only for more
+MOST_SCANNED = 8  # regions; an index pays only for more
 Key = TypeVar("Key")
 
 _indexing = threading.RLock()
@@ -44,7 +44,7 @@ class AddressSpace:
         self._unindexed.pop(made, None)
 
     def _watches_near(self, region: "Region") -> list[int]:
-        if len(self.watches) <= _MOST_SCANNED:
+        if len(self.watches) <= MOST_SCANNED:
             return list(self.watches)
         with _indexing:
             index, self._index = self._index, None  # so that an interruption leaves none half made

@@ -16,7 +16,8 @@ from minphi.dispatch.inplace import overlaps_itself
 from minphi.dispatch.libraries import describe, is_operand, plain_operand
 from minphi.dispatch.transforms import copier, same_bytes
 from minphi.eager.spec import TensorSpec
-from minphi.eager.tensor import Tensor, buffer_of
+from minphi.eager.tensor import Tensor, buffer_of, external_of
+from minphi.static.constants import check_in_place
 from minphi.static.replay import Action, buffer_in
 from minphi.static.steps import Role, Value
 
@@ -62,13 +63,16 @@ class Parameter:
                 raise error(f"{where} is {_described(meta)}, {remedy}")
 
     def read(self, argument: Array, afterwards: list[Action]) -> Buffer:
-        """The argument's buffer. If that is a copy, writing it back is added to `afterwards`."""
+        """The argument's buffer. If that is a copy, an action is added to `afterwards`."""
         kind, built = type(argument), self._meta
         if kind is Tensor:
+            if (external := getattr(argument, "_external", None)) and external.has_moved():
+                check_in_place(external, f"{self.where} is a view of an array that")
             if argument._meta == built and (not self.is_written or is_writeable(argument._buffer)):
                 return argument._buffer
-        elif kind is np.ndarray and not self.is_written:
-            if (argument.shape, argument.strides, argument.dtype) == self._as_array:
+        elif kind is np.ndarray:
+            is_alike = (argument.shape, argument.strides, argument.dtype) == self._as_array
+            if is_alike and (not self.is_written or argument.flags.writeable):
                 return argument
         elif self._is_number and _is_real(argument):
             return float(argument)
@@ -77,6 +81,8 @@ class Parameter:
 
     def _adapted(self, argument: Array, built: TensorMeta, afterwards: list[Action]) -> Buffer:
         operand = plain_operand(argument, self.where)
+        if external := external_of(operand):
+            check_in_place(external, f"{self.where} is a view of an array that")
         meta, buffer = describe(operand), buffer_of(operand)
         if self.is_written and not _is_writable(argument, meta, buffer):
             raise ValueError(
@@ -85,8 +91,7 @@ class Parameter:
         if same_bytes(meta, built):
             return buffer
         copy = relocated(buffer, meta, built)
-        if self.is_written:
-            afterwards.append(lambda: copier(built, meta)(copy, buffer))
+        afterwards.append(lambda: self.is_written and copier(built, meta)(copy, buffer))
         return copy
 
 
@@ -120,7 +125,7 @@ def _is_same(argument: object, example: object) -> bool:
     try:
         is_alike = type(argument) is type(example)
         return argument is example or (is_alike and bool(argument == example))
-    except ValueError:  # it holds arrays
+    except (ValueError, RuntimeError):  # it holds arrays
         return False
 
 

@@ -1,7 +1,9 @@
 """Traces a function into steps. Each call is planned by the dispatcher, and nothing runs."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +11,12 @@ import numpy as np
 from minphi.core.dtypes import DType
 from minphi.core.meta import HOST, TensorMeta
 from minphi.core.op import Array, Function
-from minphi.core.regions import Region
+from minphi.core.regions import Region, RegionIndex
 from minphi.core.trees import Tree, leaves, nesting_of, rebuilt
 from minphi.dispatch.arguments import Call
 from minphi.dispatch.inplace import check_apart, check_fit, maps_elements, writes_directly
 from minphi.dispatch.instruments import range_checker
-from minphi.dispatch.libraries import ExternalArray, describe, is_foreign, metas_of, plain_operand
+from minphi.dispatch.libraries import describe, is_foreign, metas_of, plain_operand
 from minphi.dispatch.prepare import Plan, prepare
 from minphi.eager.tensor import Tensor, buffer_of, external_of
 from minphi.eager.traced import Traced
@@ -28,17 +30,23 @@ class Kind(NamedTuple):
     """A result is a Tensor, not a NumPy array, if it is sure to be or one of `arguments` is."""
 
     is_tensor: bool = False
-    arguments: frozenset[int] = frozenset()
+    arguments: int = 0  # a bit for each
 
 
 class Returned(NamedTuple):
     value: Value
     kind: Kind
 
+    def is_tensor(self, tensors: int) -> bool:
+        """`tensors` has a bit for each argument that is one."""
+        is_on_device = self.value.meta.device != HOST
+        return is_on_device or self.kind.is_tensor or bool(self.kind.arguments & tensors)
+
 
 class Symbol(Traced):
-    __slots__ = ("_kind", "_value")
+    __slots__ = ("_kind", "_origin", "_value")
     _trace: "Recorder"
+    _origin: Array  # set only on an in-place op's result: the captured array that it is
     _why_hidden = (
         "which has none until the program runs; use minphi ops, or decide outside the function"
     )
@@ -59,7 +67,8 @@ class Symbol(Traced):
 
 def kind_of(operands: Iterable[Array]) -> Kind:
     kinds = [o._kind if isinstance(o, Symbol) else Kind(isinstance(o, Tensor)) for o in operands]
-    return Kind(any(k.is_tensor for k in kinds), frozenset().union(*(k.arguments for k in kinds)))
+    arguments = reduce(operator.or_, (kind.arguments for kind in kinds), 0)
+    return Kind(any(kind.is_tensor for kind in kinds), arguments)
 
 
 def values_of(results: Iterable[object]) -> list[Value]:
@@ -71,19 +80,18 @@ class Recorder(Trace):
         super().__init__("build")
         self.steps: list[Step] = []
         self.constants = Constants()
-        self.externals: dict[Value, ExternalArray] = {}  # constants of other libraries
         # Other forms of a value, each with the number of steps there were when it was made.
         self._forms: dict[Value, dict[TensorMeta, tuple[Value, int]]] = {}
         self._last_write: dict[Value, int] = {}
-        self._read_by_python: list[Region] = []
+        self._read_by_python: set[Region] = set()
 
     def note_read(self, region: Region) -> None:
-        self._read_by_python.append(region._replace(buffer=None))
+        self._read_by_python.add(region._replace(buffer=None))
 
     def trace(self, f: Function, nesting: Tree, parameters: list[Parameter]) -> tuple[Tree, Tree]:
         """How the results are nested, and a `Returned` or a constant for each."""
         symbols = [
-            Symbol(self, p.value, Kind(arguments=frozenset([i]))) if p.value else p.fixed
+            Symbol(self, p.value, Kind(arguments=1 << i)) if p.value else p.fixed
             for i, p in enumerate(parameters)
         ]
         try:
@@ -102,8 +110,11 @@ class Recorder(Trace):
 
     def finish(self, results: list[object]) -> tuple[list[Step], list[object]]:
         """The steps and results. Apart from `trace`, so that the function's own arrays are gone."""
+        reads = RegionIndex[Region]()
+        for read in self._read_by_python:
+            reads.add(read, read)
         for value in self._last_write:
-            if any(read.overlaps(value.region) for read in self._read_by_python):
+            if any(map(value.region.overlaps, reads.near(value.region))):
                 raise TypeError(
                     f"build: the function reads the values of a {value.meta} tensor that it "
                     f"updates in place, {Symbol._why_hidden}"
@@ -122,11 +133,9 @@ class Recorder(Trace):
                     f"{operand._trace.name} is tracing; pass it as an argument"
                 )
             return operand._value
-        buffer = buffer_of(operand)
-        value = None if buffer is None else self.constants.value(describe(operand), buffer)
-        if value and (external := external_of(operand)):
-            self.externals[value] = external
-        return value
+        if (buffer := buffer_of(operand)) is None:
+            return None
+        return self.constants.value(describe(operand), buffer, external_of(operand))
 
     def apply(self, call: Call) -> Array:
         metas = metas_of(call)
@@ -157,8 +166,11 @@ class Recorder(Trace):
             array = call.operands[target.position]
             if isinstance(array, np.ndarray):
                 self.constants.written_as_arrays.add(value)
-            is_symbol = isinstance(array, Symbol)
-            outputs[target.output] = array if is_symbol else Symbol(self, value, kind_of([array]))
+            symbol = array
+            if not isinstance(array, Symbol):
+                symbol = Symbol(self, value, kind_of([array]))
+                symbol._origin = external.array if (external := external_of(array)) else array
+            outputs[target.output] = symbol
         return call.op.result(outputs)
 
     def convert(self, operand: Array, target: TensorMeta) -> Symbol:
@@ -178,8 +190,8 @@ class Recorder(Trace):
 
     def _note_write(self, target: Value, writer: str) -> None:
         region = target.region
-        aliases = self.constants.by_place.values() if target.role is Role.CONSTANT else ()
-        for value in (target, *(alias for alias in aliases if alias.region.overlaps(region))):
+        aliases = self.constants.overlapping(region) if target.role is Role.CONSTANT else ()
+        for value in (target, *aliases):
             self._last_write[value] = len(self.steps)
         region.note_write(writer, since=self.level)
 

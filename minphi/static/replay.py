@@ -1,24 +1,28 @@
 """A program's steps, bound to kernels and memory."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter, itemgetter, setitem
+from functools import partial
+from operator import itemgetter
 
 from minphi.backends.cpu import array_over
 from minphi.backends.cuda.install import gpu_backend
 from minphi.core.backend import Buffer, Memory
 from minphi.core.devices import get_backend
+from minphi.core.kernel import Launch
 from minphi.core.meta import HOST, TensorMeta
+from minphi.core.regions import MOST_SCANNED, Region, RegionIndex, region_at
 from minphi.dispatch.bind import BoundCall, bare
 from minphi.dispatch.host_arrays import BUFFERS
 from minphi.dispatch.instruments import Activity, Observer, profiler
+from minphi.dispatch.libraries import ArrayLibrary, evaluate
 from minphi.dispatch.transforms import copier
 from minphi.static.memory import Slab
 from minphi.static.passes import segments
 from minphi.static.steps import Step, Value
 
 Action = Callable[[], object]
-Slots = dict[Value | None, Buffer]  # an absent operand, None, has None
+Libraries = Mapping[Value | None, ArrayLibrary]
 
 
 def buffer_in(memory: Memory, meta: TensorMeta) -> Buffer:
@@ -28,6 +32,17 @@ def buffer_in(memory: Memory, meta: TensorMeta) -> Buffer:
     return array_over(memory, meta) if meta.device == HOST else memory
 
 
+def _allocating(fresh: Sequence[tuple[int, TensorMeta, ArrayLibrary]]) -> Callable[..., object]:
+    """A function that fills these places of the buffers and the addresses with new arrays."""
+    lines = ["def function(quick, careful, slots, addresses):", "pass"]
+    for i, (at, meta, library) in enumerate(fresh):
+        lines += f"try: y = quick[{i}]()", f"except RuntimeError: y = careful[{i}]()"
+        lines.append(f"slots[{at}], addresses[{at}] = y, {library.address(meta).format('y')}")
+    quick = [library.allocator(meta) for _, meta, library in fresh]
+    careful = [partial(library.allocate, meta) for _, meta, library in fresh]
+    return partial(evaluate("\n    ".join(lines)), quick, careful)
+
+
 class Replay:
     """It owns the temporary buffers, so it serves one call at a time, on one set of streams."""
 
@@ -35,19 +50,42 @@ class Replay:
         self,
         steps: Sequence[Step],
         slabs: dict[Value, Slab],
+        arguments: Sequence[Value | None],
         outputs: Sequence[Value],
         moving: Collection[Value],
+        libraries: Libraries,
     ) -> None:
-        """`moving` are the arguments and the `outputs` that lie elsewhere at each call."""
+        """`moving` are the arguments and the `outputs` that lie elsewhere at each call.
+
+        Those in `libraries` are that library's own arrays, not buffers.
+        """
+        self._libraries = libraries
         memories = {s: get_backend(s.device).allocate(s.nbytes) for s in {*slabs.values()}}
-        allocators = [(v, BUFFERS.allocator(v.meta)) for v in outputs if not v.meta.is_number]
-        self._fresh = [(value, allocate) for value, allocate in allocators if value in moving]
-        self.reused = {value: allocate() for value, allocate in allocators if value not in moving}
-        self._slots: Slots = {v: v and v.data for step in steps for v in step.inputs + step.outputs}
-        self._slots |= {v: buffer_in(memories[slab], v.meta) for v, slab in slabs.items()}
-        self._slots.update(self.reused.items())
-        self._outputs = outputs
-        self._blank: Slots = dict.fromkeys(moving)
+        arrays = [value for value in outputs if not value.meta.is_number]
+        reused = {v: BUFFERS.allocator(v.meta)() for v in arrays if v not in moving}
+        self.reused = [region_at(value.meta, buffer) for value, buffer in reused.items()]
+        self._index = RegionIndex[Region]()
+        for region in self.reused:
+            self._index.add(region, region)
+        self.apart_at: list[int] | None = None  # arguments' addresses that miss all of those
+        held: dict[Value | None, Buffer] = {None: None}
+        held |= {value: value.data for step in steps for value in step.operands}
+        held |= {v: buffer_in(memories[slab], v.meta) for v, slab in slabs.items()}
+        held.update(reused.items())
+
+        # Each value's buffer and its address have one place in these lists, the arguments first.
+        order = [*arguments, *outputs, *(held.keys() - {*arguments, *outputs}), None]
+        self._places = {value: at for at, value in enumerate(order)}
+        self._slots = [held.get(value) for value in order]
+        self._addresses = [
+            None if value is None or slot is None else BUFFERS.address_reader(value.meta)(slot)
+            for value, slot in zip(order, self._slots, strict=True)
+        ]
+        self._arguments = slice(len(arguments))
+        self._outputs = slice(len(arguments), len(arguments) + len(outputs))
+        self._blank = self._slots[: self._outputs.stop]
+        fresh = [(self._places[v], v.meta, self._library(v)) for v in arrays if v in moving]
+        self._allocate = _allocating(fresh)
 
         moving = {*moving, *(v for step in steps for v in step.writes if v.meta.is_number)}
         self._steps = {step: self._action(step, moving) for step in steps}
@@ -56,19 +94,25 @@ class Replay:
             graph = device and self._graph(device, run, moving)
             self._actions += [graph] if graph else [self._steps[step] for step in run]
 
-    def run(self, buffers: Slots) -> None:
-        """`buffers` holds the arguments, and is given the outputs."""
+    def run(self, buffers: list[Buffer], addresses: list[Buffer]) -> list[Buffer]:
+        """From the arguments to the outputs. A number is its own address."""
         slots = self._slots
         try:
-            slots |= buffers
-            for value, allocate in self._fresh:
-                slots[value] = allocate()
+            slots[self._arguments], self._addresses[self._arguments] = buffers, addresses
+            self._allocate(slots, self._addresses)
             for action in self._observed(profiler.observer) if profiler.observer else self._actions:
                 action()
-            for value in self._outputs:
-                buffers[value] = slots[value]
+            return slots[self._outputs]
         finally:
-            slots |= self._blank
+            slots[: len(self._blank)] = self._blank
+
+    def holds(self, region: Region) -> bool:
+        """Whether it overlaps a reused result."""
+        near = self.reused if len(self.reused) <= MOST_SCANNED else self._index.near(region)
+        return any(map(region.overlaps, near))
+
+    def _library(self, value: Value | None) -> ArrayLibrary:
+        return self._libraries.get(value, BUFFERS)
 
     def _observed(self, observer: Observer) -> Iterator[Action]:
         """Step by step, with no graph, so that each can be timed."""
@@ -80,26 +124,44 @@ class Replay:
             yield observer(action, activity)
 
     def _action(self, step: Step, moving: Collection[Value]) -> Action:
-        slots = self._slots
+        slots, addresses, operands = self._slots, self._addresses, step.inputs + step.outputs
+        fetch = itemgetter(*[self._places[value] for value in operands])
         if step.plan is None:
-            source, target = step.operands
-            if target.meta.is_number:
-                return lambda: setitem(slots, target, slots[source].item())
-            copy = copier(source.meta, target.meta)
-            return lambda: copy(slots[source], slots[target])
+            return self._conversion(*step.operands)
         outputs = tuple([value.meta if value else None for value in step.outputs])
         call = BoundCall(bare(replace(step.plan, kernel_outputs=outputs)))
-        fetch = itemgetter(*step.inputs, *step.outputs)
         if not any(value in moving for value in step.operands):
             return call.fixed(fetch(slots))
+        if isinstance(call._launch, Launch):
+            launch = call._launch.run
+            return lambda: launch(*fetch(addresses))
         run, attributes = call.on_buffers(), step.plan.attributes
+        libraries = list(map(self._library, operands))
+        if any(library is not BUFFERS for library in libraries):
+            places = {i: len(step.inputs) + i for i in range(len(outputs))}
+            run = call.on(libraries, BUFFERS, places)
         return lambda: run(fetch(slots), attributes)
+
+    def _conversion(self, source: Value, target: Value) -> Action:
+        slots, addresses = self._slots, self._addresses
+        start, end = self._places[source], self._places[target]
+        read, write = (self._library(v).buffer_reader(v.meta) for v in (source, target))
+
+        def read_number() -> None:
+            slots[end] = addresses[end] = read(slots[start]).item()
+
+        if target.meta.is_number:
+            return read_number
+        copy = copier(source.meta, target.meta)
+        if self._library(source) is self._library(target) is BUFFERS:
+            return lambda: copy(slots[start], slots[end])
+        return lambda: copy(read(slots[start]), write(slots[end]))
 
     def _graph(self, device: str, steps: list[Step], moving: Collection[Value]) -> Action:
         from minphi.backends.cuda.graph import Graph
 
         backend = gpu_backend(device)
-        slots, actions = self._slots, [self._steps[step] for step in steps]
+        addresses, actions = self._addresses, [self._steps[step] for step in steps]
         graph = Graph(backend, [step.op for step in steps], actions)
         users: dict[Value, set[int]] = {}
         for position, step in enumerate(steps):
@@ -107,21 +169,18 @@ class Replay:
                 if value in moving:
                     users.setdefault(value, set()).add(position)
         # By its text, a number differs from its negative zero and equals its NaN.
-        watched = [
-            (value, repr if value.meta.is_number else attrgetter("pointer"), positions)
-            for value, positions in users.items()
-        ]
-        seen: dict[Value, object] = {}
+        watched = [(self._places[v], v.meta.is_number, steps) for v, steps in users.items()]
+        seen: dict[int, object] = {}
         moved: set[int] = set()  # cleared only once the graph has caught up
 
         def replay() -> None:
             if backend.is_capturing():  # into the caller's own graph
                 graph.launch_singly()
                 return
-            for value, identify, positions in watched:
-                if (now := identify(slots[value])) != seen.get(value):
+            for at, is_number, positions in watched:
+                if (now := repr(addresses[at]) if is_number else addresses[at]) != seen.get(at):
                     moved.update(positions)
-                    seen[value] = now
+                    seen[at] = now
             graph.launch(moved)
             moved.clear()
 
