@@ -196,9 +196,10 @@ def test_a_view_of_a_torch_tensor_that_has_moved(move, is_captured):
 
 def test_torch_tensors_go_straight_to_every_kind_of_step():
     torch = pytest.importorskip("torch")
-    mp.register_kernel("abs", dtypes="float32", override=True)(
-        lambda ctx, x, out: np.abs(x, out=out)
-    )
+
+    @mp.register_kernel("abs", dtypes="float32", override=True)
+    def plain(ctx, x, out):
+        np.abs(x, out=out)
 
     def f(x, y, z, rate):
         return mp.add_(x, y), mp.abs(x), mp.cast(y, "float64"), mp.multiply(mp.add(z, x), rate), z
