@@ -87,8 +87,14 @@ def _vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
     if not any(map(is_foreign, leaves(args))):
         return _plain_vjp(name, f, args)
     with _scope(name, args) as scope:
+        own = dict(zip(map(id, scope.operands), leaves(args), strict=True))
+
+        def handed_back(result: Array) -> Array:
+            library = scope.libraries.get(getattr(result, "device", ""))
+            return own[id(result)] if id(result) in own else scope.as_kind(result, library)
+
         out, plain_pullback = _plain_vjp(name, f, rebuilt(args, scope.operands))
-        out = tree_map(scope.handed_back, out)
+        out = tree_map(handed_back, out)
     scope.forget_arrays()
     nesting, libraries = nesting_of(args), list(map(library_of, leaves(args)))
 
@@ -145,11 +151,11 @@ def _plain_vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
             )
         pairs = zip(ends, given, strict=True)
         seeds = [(node, _seed(name, node, g)) for node, g in pairs if node and g is not None]
-        totals = tape.gradients(seeds)
+        totals, callers = tape.gradients(seeds), {id(seed) for _, seed in seeds}
 
         def finished(node: Node, kind: Array) -> Array:
             gradient = totals.get(node, 0)
-            if node not in totals or any(gradient is seed for _, seed in seeds):
+            if node not in totals or id(gradient) in callers:
                 gradient = convert(gradient, node.meta)  # zeros, or a copy of the caller's array
             return with_kind_of(gradient, kind)
 
