@@ -10,6 +10,7 @@ from minphi.core.dtypes import FLOATS
 from minphi.core.op import Array, Arrays, Function
 from minphi.core.trees import Tree, leaves, leaves_like, nesting_of, rebuilt, tree_map
 from minphi.dispatch.host_arrays import is_addressable
+from minphi.dispatch.labels import check_labels
 from minphi.dispatch.libraries import (
     describe,
     is_foreign,
@@ -84,6 +85,7 @@ def _value_and_grad(name: str, f: Function, argnums: int | Sequence[int]) -> Fun
 
 def _vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
     check_function(name, f)
+    check_labels(name, ((f"array {i}", leaf) for i, leaf in enumerate(leaves(args))), False)
     if not any(map(is_foreign, leaves(args))):
         return _plain_vjp(name, f, args)
     with _scope(name, args) as scope:

@@ -13,7 +13,7 @@ from minphi.core.op import Array, Arrays, Op
 from minphi.core.regions import Region, clock
 from minphi.core.trees import leaves
 from minphi.dispatch.arguments import Call, Options
-from minphi.dispatch.call import dispatch
+from minphi.dispatch.call import check_operands, dispatch
 from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.inplace import check_targets
 from minphi.dispatch.libraries import plain_operand
@@ -87,8 +87,7 @@ def apply_checked(op: Op, operands: Arrays, attributes: Attributes, options: Opt
 def apply_traced(call: Call) -> Array:
     trace, written = trace_for(call.operands), [target.position for target in call.targets]
     assert trace
-    call.op.check_callable()
-    check_targets(call)
+    check_operands(call)
     for position, (operand, where) in enumerate(zip(call.operands, call.labels, strict=True)):
         is_live = catching_trace() or position in written
         if is_live and isinstance(operand, np.ndarray) and not is_addressable(operand):

@@ -21,6 +21,7 @@ from minphi.core.text import printable
 from minphi.core.trees import exact_reader, leaves_like, nesting_of, rebuilt
 from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.host_arrays import BUFFERS
+from minphi.dispatch.labels import check_labels
 from minphi.dispatch.libraries import is_foreign, records_ops, region_of
 from minphi.eager.apply import is_compiling
 from minphi.eager.tensor import Tensor, to_tensor
@@ -186,6 +187,8 @@ class Program:
 
     def _run_adapted(self, given: Sequence[Array]) -> Array:
         """For arguments that must be imported or copied first."""
+        names = (parameter.name for parameter in self._parameters)
+        check_labels(self._name, zip(names, given, strict=True), broadcasts=False)
         if not any(map(is_foreign, given)):
             return self._nest(self._adapted_results(given))
         with self._scope(given, range(len(given))) as scope:
