@@ -16,8 +16,7 @@ from minphi.dispatch.inplace import overlaps_itself
 from minphi.dispatch.libraries import describe, is_operand, plain_operand
 from minphi.dispatch.transforms import copier, same_bytes
 from minphi.eager.spec import TensorSpec
-from minphi.eager.tensor import Tensor, buffer_of, external_of
-from minphi.static.constants import check_in_place
+from minphi.eager.tensor import Tensor, buffer_of
 from minphi.static.replay import Action, buffer_in
 from minphi.static.steps import Role, Value
 
@@ -66,8 +65,7 @@ class Parameter:
         """The argument's buffer. If that is a copy, an action is added to `afterwards`."""
         kind, built = type(argument), self._meta
         if kind is Tensor:
-            if (external := getattr(argument, "_external", None)) and external.has_moved():
-                check_in_place(external, f"{self.where} is a view of an array that")
+            argument._check_alive(self.where)
             if argument._meta == built and (not self.is_written or is_writeable(argument._buffer)):
                 return argument._buffer
         elif kind is np.ndarray:
@@ -81,8 +79,6 @@ class Parameter:
 
     def _adapted(self, argument: Array, built: TensorMeta, afterwards: list[Action]) -> Buffer:
         operand = plain_operand(argument, self.where)
-        if external := external_of(operand):
-            check_in_place(external, f"{self.where} is a view of an array that")
         meta, buffer = describe(operand), buffer_of(operand)
         if self.is_written and not _is_writable(argument, meta, buffer):
             raise ValueError(

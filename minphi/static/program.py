@@ -236,8 +236,13 @@ class Program:
             return None
         nest, pickers = self._nest, self._pickers(given, libraries)
 
+        # Most often the results are the outputs' own buffers, in order.
+        marks = [object() for _ in self._outputs]
+        picked = [pick(given, marks) for pick in pickers]
+        are_outputs = list(map(id, picked)) == list(map(id, marks))
+
         def finish(given: Sequence[Array], outputs: list[Buffer]) -> Array:
-            return nest([pick(given, outputs) for pick in pickers])
+            return nest(outputs if are_outputs else [pick(given, outputs) for pick in pickers])
 
         read, replays = reader_for(self._parameters, given), {} if libraries else self._replays
         route = Route(read, finish, replays, libraries, leaders)

@@ -58,8 +58,8 @@ def reader_for(parameters: Sequence[Parameter], given: Sequence[Array]) -> Calla
             buffer = address = f"float({x})"
         elif not (meta := parameter.value.meta).is_number:
             if kind is Tensor:
-                tests.append(f"{x}._meta == {name(argument._meta)}")
-                tests.append(f"not ((e := getattr({x}, '_external', None)) and e.has_moved())")
+                view = f"{x}._key == {name((argument._meta,))} and {x}._external.is_alive()"
+                tests.append(f"{x}._key == {name(argument._meta)} or {view}")
                 buffer = f"{x}._buffer"
             else:
                 key = library.keys[kind]

@@ -1,6 +1,6 @@
 """What a program does before it updates its callers' arrays in place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import add, gt
 
 import numpy as np
@@ -9,7 +9,6 @@ from minphi.core.op import Array, Arrays
 from minphi.core.regions import Region, RegionIndex, address_space
 from minphi.dispatch.gradient import picker
 from minphi.dispatch.libraries import ExternalArray, library_of, region_of
-from minphi.eager.tensor import TENSORS, Tensor
 from minphi.static.arguments import Parameter
 from minphi.static.steps import Role, Step, Value
 
@@ -39,6 +38,7 @@ class Writes:
         spans += [(region.low, region.high) for region in self._constants.values()]
         self._lows, self._highs = [low for low, _ in spans], [high for _, high in spans]
         self._is_written = [v in self.values for v in (*self._arguments, *self._constants)]
+        self._notifiers: dict[type, Callable[[Array], None]] = {}
         self._apart_at: Arrays | None = None
 
     def prepare(self, given: Sequence[Array], addresses: Array) -> None:
@@ -51,7 +51,9 @@ class Writes:
             self._apart_at = addresses
         for at in self._targets:
             if (kind := type(array := given[at])) is not np.ndarray:
-                (TENSORS if kind is Tensor else library_of(array)).note_written(array)
+                if kind not in self._notifiers:
+                    self._notifiers[kind] = library_of(array).note_written
+                self._notifiers[kind](array)
         for external in self._externals:
             external.note_written()
         for space in self._spaces:
