@@ -116,3 +116,10 @@ def test_a_copy_keeps_a_nans_bits(device):
         mp.cast(mp.to_tensor(bits.view(DTYPES["bfloat16"]), device), "bfloat16").numpy().view("u2"),
         bits,
     )
+
+
+def test_len():
+    tensor = mp.to_tensor(np.ones((3, 2)))
+    assert len(tensor) == 3 and np.array([tensor, tensor]).shape == (2, 3, 2)
+    with pytest.raises(TypeError, match="has no axes"):
+        len(mp.to_tensor(1.0))

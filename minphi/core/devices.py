@@ -1,7 +1,6 @@
 """The registry of backends, and the meaning of device names."""
 
 import re
-import threading
 from collections.abc import Iterator
 from functools import cache
 
@@ -10,13 +9,14 @@ from minphi.core.dtypes import name_of
 from minphi.core.errors import DeviceError, suggest
 from minphi.core.factory import KernelFactory
 from minphi.core.keys import as_backend_name
+from minphi.core.locks import module_lock
 from minphi.core.meta import HOST, gpu_device
 from minphi.core.plugins import LazyBackend, Plugin, installed_plugins
 
 # Backend name -> its first device, or the means to open it.
 _registered: dict[str, Backend | LazyBackend] = {}
 _opened: dict[str, Backend] = {}
-_lock = threading.RLock()
+_lock = module_lock()
 
 
 def declare_backend(name: str, import_path: str) -> None:

@@ -1,6 +1,5 @@
 """The registry: the op that holds each name."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,6 +7,7 @@ from dataclasses import replace
 from minphi.core.errors import UnknownOpError, suggest
 from minphi.core.kernel import Kernel, stacked
 from minphi.core.keys import KernelKey
+from minphi.core.locks import module_lock
 from minphi.core.op import Op, invalidate_every_op, link
 
 
@@ -18,7 +18,7 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
         self._ops: dict[str, Op] = {}  # replaced whole, so readers need no lock
         # The last op to lose each name. An unchanged definition brings it back.
         self._retired: dict[str, Op] = {}
-        self._lock = threading.Lock()
+        self._lock = module_lock()
 
     def __getitem__(self, name: str) -> Mapping[KernelKey, Kernel]:
         if name not in self._ops:

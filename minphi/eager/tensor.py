@@ -133,6 +133,11 @@ class Tensor:
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __hash__ = object.__hash__
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"len() of a {self._meta} Tensor, which has no axes; use its .shape")
+        return self.shape[0]
+
     def __bool__(self) -> bool:
         return bool(self._item("bool"))
 

@@ -15,6 +15,7 @@ from minphi.core.cache import Cache
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel
 from minphi.core.keys import KernelKey
+from minphi.core.locks import module_lock
 from minphi.core.op import BUILT_IN, Op, Origin, link
 from minphi.infermeta import RULES
 from minphi.kernels.elementwise import UserFormulaKernel
@@ -23,7 +24,7 @@ _FORMAT = 1
 Entry: TypeAlias = dict[str, Any]  # one op, as it is pickled
 # The ops that some bytes gave, each with the kernels that it then had.
 _unpacked = Cache[bytes, dict[Op, tuple[Kernel, ...]]](256)
-_lock = threading.RLock()
+_lock = module_lock()
 
 
 class _Packing(threading.local):

@@ -17,6 +17,7 @@ from minphi.core.backend import Backend
 from minphi.core.devices import get_backend
 from minphi.core.files import write_text
 from minphi.core.keys import KernelKey
+from minphi.core.locks import module_lock
 from minphi.core.text import table
 from minphi.dispatch.fallback import users_frame
 from minphi.dispatch.instruments import Activity, profiler
@@ -24,7 +25,7 @@ from minphi.dispatch.instruments import Activity, profiler
 T = TypeVar("T")
 _MOST_PENDING = 4096  # calls whose GPU events are alive
 _open: list["Profile"] = []
-_lock = threading.RLock()
+_lock = module_lock()
 
 
 class Event(NamedTuple):

@@ -58,7 +58,6 @@ class FunctionScope(StreamScope):
     ) -> None:
         """The function may also use Tensors that it captured, or that an `earlier` one left."""
         super().__init__(given, names)
-        self._given = given
         self.libraries |= earlier.libraries if earlier else {}
         for device in self.libraries:
             self.include(device, None)
@@ -79,13 +78,6 @@ class FunctionScope(StreamScope):
                 backend.synchronize()
         return self
 
-    def handed_back(self, result: Array) -> Array:
-        """A result as the caller's kind of array. Call it before the scope ends."""
-        for given, operand in zip(self._given, self.operands, strict=True):
-            if operand is result:
-                return given
-        return self.as_kind(result, self.libraries.get(getattr(result, "device", "")))
-
     def as_kind(self, result: Array, library: ArrayLibrary | None) -> Array:
         if type(result) is not Tensor:
             return result
@@ -98,4 +90,4 @@ class FunctionScope(StreamScope):
 
     def forget_arrays(self) -> None:
         """So that it can be kept as an `earlier` scope."""
-        self._given, self.operands = (), []
+        self.operands = []
