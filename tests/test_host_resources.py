@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import signal
 import tracemalloc
 from _thread import interrupt_main
 from functools import partial
@@ -49,8 +50,16 @@ def test_a_gradient_allocates_no_full_size_temporary():
     assert peak < out_grad.nbytes // 8
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell starts its background jobs with the signal ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 @pytest.mark.parametrize("limit", [0, 1024, 1 << 20])
-def test_ctrl_c_as_blocks_come_back_is_raised_and_loses_none(limit):
+def test_ctrl_c_as_blocks_come_back_is_raised_and_loses_none(limit, ctrl_c):
     released = []
     pool = Pool(partial(next, itertools.count(1)), released.append, precision=4)
     pool.limit = limit
@@ -62,7 +71,7 @@ def test_ctrl_c_as_blocks_come_back_is_raised_and_loses_none(limit):
     assert (sorted(released), pool.usage()[:2]) == ([1, 2, 3, 4], (0, 0))
 
 
-def test_ctrl_c_while_the_pool_makes_room_is_raised():
+def test_ctrl_c_while_the_pool_makes_room_is_raised(ctrl_c):
     pool = Pool(partial(next, itertools.count(1)), lambda pointer: interrupt_main(), precision=4)
     pool.limit = 0
     with pytest.raises(KeyboardInterrupt):

@@ -94,8 +94,9 @@ def _have_one_base(value: Array, target: Array) -> bool:
 
 
 def _overlap(value: Array, target: Array) -> bool:
-    is_tensor = isinstance(value, torch.Tensor)
-    return region_of(value if is_tensor else plain_operand(value, "")).overlaps(region_of(target))
+    """Views of one base count even if they are apart, since they share a version counter."""
+    array = value if isinstance(value, torch.Tensor) else plain_operand(value, "")
+    return _have_one_base(value, target) or region_of(array).overlaps(region_of(target))
 
 
 def _copy(value: Array) -> Array:
