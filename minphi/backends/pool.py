@@ -60,6 +60,7 @@ class Pool:
         except IndexError:
             pointer = self._acquire(size)
             next(returns := self._returns(pointer, size))
+            # With a default, since collecting a whole pool may close the generator first.
             self._finalizers[pointer] = partial(next, returns, None)
         self._in_use = in_use = self._in_use + size
         if in_use > self._peak:
@@ -72,7 +73,7 @@ class Pool:
 
     def _returns(self, pointer: int, size: int) -> Iterator[object]:
         """Each step after the first takes the address back."""
-        free, entry, is_out = self._free[size], (pointer,), False
+        free, is_out = self._free[size], False
         try:
             yield (is_out := True)
             while self._cached + size <= self.limit or self._make_room(size):
@@ -80,7 +81,7 @@ class Pool:
                 is_out = False
                 self._in_use -= size
                 self._cached += size
-                free += entry
+                free += (pointer,)
                 yield (is_out := True)
             is_out = False
             self._in_use -= size
