@@ -11,7 +11,6 @@ import os
 import struct
 import sys
 import tempfile
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -20,6 +19,7 @@ from types import CodeType
 
 import numpy as np
 
+from minphi.core.locks import module_lock
 from minphi.kernels.compile.captures import is_helper, with_captures
 from minphi.kernels.compile.settings import numba_settings
 
@@ -32,13 +32,7 @@ _TOOLCHAIN = (
 _SOURCES = ("kernels/**/*.py", "bench/*_code.py", "core/dtypes.py", "backends/cuda/launch.py")
 
 # Held while compiling and across a fork, so that no child inherits a half-done compilation.
-compile_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=compile_lock.acquire,
-        after_in_parent=compile_lock.release,
-        after_in_child=compile_lock._at_fork_reinit,  # type: ignore[attr-defined]
-    )
+compile_lock = module_lock(fork_waits=True)
 
 
 def cache_directory() -> Path:

@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -13,6 +11,7 @@ import numpy as np
 
 from minphi.core.backend import Buffer
 from minphi.core.devices import get_backend
+from minphi.core.locks import module_lock
 from minphi.core.meta import TensorMeta
 
 clock = itertools.count()  # orders traces, and the watches made during them
@@ -20,13 +19,7 @@ _MOST_WORK = 1000  # of NumPy's exact test, beyond which two views are taken to 
 MOST_SCANNED = 8  # regions; an index pays only for more
 Key = TypeVar("Key")
 
-_indexing = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_indexing.acquire,
-        after_in_parent=_indexing.release,
-        after_in_child=_indexing._at_fork_reinit,  # type: ignore[attr-defined]
-    )
+_indexing = module_lock(fork_waits=True)
 
 
 class AddressSpace:
