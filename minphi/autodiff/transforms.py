@@ -89,12 +89,7 @@ def _vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
     if not any(map(is_foreign, leaves(args))):
         return _plain_vjp(name, f, args)
     with _scope(name, args) as scope:
-        own = dict(zip(map(id, scope.operands), leaves(args), strict=True))
-
-        def handed_back(result: Array) -> Array:
-            library = scope.libraries.get(getattr(result, "device", ""))
-            return own[id(result)] if id(result) in own else scope.as_kind(result, library)
-
+        handed_back = scope.restorer(leaves(args))
         out, plain_pullback = _plain_vjp(name, f, rebuilt(args, scope.operands))
         out = tree_map(handed_back, out)
     scope.forget_arrays()

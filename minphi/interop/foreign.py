@@ -1,6 +1,6 @@
 """What all other libraries' arrays share: they are imported as Tensors over the same memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from minphi.backends.cuda.install import gpu_backend
@@ -87,6 +87,16 @@ class FunctionScope(StreamScope):
         if result.device in self.streams and self.libraries[result.device].stream(result.device):
             result._share()  # since its memory is from that library's stream
         return result
+
+    def restorer(self, given: Iterable[Array]) -> Callable[[Array], Array]:
+        """A function that makes a result the caller's: one of `given`, or its device's kind."""
+        own = dict(zip(map(id, self.operands), given, strict=True))
+
+        def restore(result: Array) -> Array:
+            library = self.libraries.get(getattr(result, "device", ""))
+            return own[id(result)] if id(result) in own else self.as_kind(result, library)
+
+        return restore
 
     def forget_arrays(self) -> None:
         """So that it can be kept as an `earlier` scope."""

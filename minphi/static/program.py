@@ -193,12 +193,7 @@ class Program:
             return self._nest(self._adapted_results(given))
         with self._scope(given, range(len(given))) as scope:
             results = self._adapted_results(scope.operands)
-            own = dict(zip(map(id, scope.operands), given, strict=True))
-            for i, result in enumerate(results):
-                library = scope.libraries.get(getattr(result, "device", ""))
-                is_own = id(result) in own
-                results[i] = own[id(result)] if is_own else scope.as_kind(result, library)
-            return self._nest(results)
+            return self._nest(list(map(scope.restorer(given), results)))
 
     def _adapted_results(self, given: Sequence[Array]) -> list[Array]:
         afterwards: list[Action] = []
