@@ -1,0 +1,219 @@
+"""Writes LLVM IR with Python's operators and `with` blocks, for either backend.
+
+Python runs once, while the code is written, so its loops unroll and its `if`s choose what to write.
+This is some twenty times quicker than Numba, which must first infer the types of a whole function.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn, TypeAlias
+
+from llvmlite import ir
+
+from minphi.kernels.compile.aliases import Builder, IrType, Value
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32, F64, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
+Term: TypeAlias = "Expr | float"  # a Python number takes the type of the other operand
+_Operator: TypeAlias = Callable[["Expr", Term], "Expr"]
+
+
+def _operator(on_integers: str, on_floats: str = "", swap: bool = False) -> _Operator:
+    def apply(self: "Expr", other: Term) -> "Expr":
+        pair = self.value, self.like(other).value
+        emit = getattr(self.builder, on_floats if self.is_float else on_integers)
+        return Expr(self.builder, emit(*(pair[::-1] if swap else pair)))
+
+    return apply
+
+
+def _comparison(test: str) -> _Operator:
+    def apply(self: "Expr", other: Term) -> "Expr":
+        b = self.builder
+        on_floats = b.fcmp_unordered if test == "!=" else b.fcmp_ordered
+        compare = on_floats if self.is_float else b.icmp_signed
+        return Expr(b, compare(test, self.value, self.like(other).value))
+
+    return apply
+
+
+class Expr:
+    """A number, a vector or a pointer in the code being written.
+
+    Integers compare as signed. `//`, `%` and `>>` are for those that are not negative.
+    """
+
+    def __init__(self, builder: Builder, value: Value) -> None:
+        self.builder, self._value, self.type = builder, value, value.type
+
+    @property
+    def value(self) -> Value:
+        return self._value
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(getattr(self.type, "element", self.type), ir.FloatType | ir.DoubleType)
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swap=True)
+    __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", swap=True)
+    __floordiv__, __mod__, __rshift__ = _operator("udiv"), _operator("urem"), _operator("lshr")
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", swap=True)
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__, __ne__ = map(_comparison, ("==", "!="))  # type: ignore[assignment]
+
+    def __neg__(self) -> "Expr":
+        return Expr(self.builder, self.builder.fneg(self.value)) if self.is_float else 0 - self
+
+    def __invert__(self) -> "Expr":
+        return self ^ -1
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("its value is not known yet; use `where` or `Function.when`")
+
+    def __getitem__(self, index: Term) -> "Expr":
+        return Expr(self.builder, self.builder.load(self.at(index).value))
+
+    def __setitem__(self, index: Term, value: Term) -> None:
+        stored = value.value if isinstance(value, Expr) else self.type.pointee(value)
+        self.builder.store(stored, self.at(index).value)
+
+    def at(self, index: Term) -> "Expr":
+        """This pointer, moved by some elements."""
+        if not isinstance(index, Expr) and index == 0:
+            return self
+        steps = index.value if isinstance(index, Expr) else I64(index)
+        return Expr(self.builder, self.builder.gep(self.value, [steps], inbounds=True))
+
+    def like(self, other: Term) -> "Expr":
+        return other if isinstance(other, Expr) else Expr(self.builder, self.type(other))
+
+    def cast(self, instruction: str, kind: IrType) -> "Expr":
+        """By an LLVM instruction, such as `sext`, `trunc`, `fpext` or `bitcast`."""
+        return Expr(self.builder, getattr(self.builder, instruction)(self.value, kind))
+
+    def pointer_to(self, kind: IrType, space: int = 0) -> "Expr":
+        """This address as a pointer."""
+        return self.cast("inttoptr", kind.as_pointer(space))
+
+    def address(self) -> "Expr":
+        return self.cast("ptrtoint", I64)
+
+
+class Variable(Expr):
+    """Read afresh at each use. `+=` changes it in place."""
+
+    def __init__(self, slot: Expr, first: Expr) -> None:
+        self.builder, self._slot, self.type = slot.builder, slot, first.type
+        self.set(first)
+
+    @property
+    def value(self) -> Value:
+        return self._slot[0].value
+
+    def get(self) -> Expr:
+        return self._slot[0]
+
+    def set(self, value: Term) -> None:
+        self._slot[0] = value
+
+    def __iadd__(self, step: Term) -> "Variable":
+        self.set(self + step)
+        return self
+
+
+def where(condition: Expr, chosen: Term, otherwise: Term) -> Expr:
+    """At least one of the two must be an `Expr`."""
+    model, b = chosen if isinstance(chosen, Expr) else otherwise, condition.builder
+    assert isinstance(model, Expr)
+    return Expr(b, b.select(condition.value, model.like(chosen).value, model.like(otherwise).value))
+
+
+def smaller(a: Expr, b: Term) -> Expr:
+    return where(a < b, a, b)
+
+
+def larger(a: Expr, b: Term) -> Expr:
+    return where(a > b, a, b)
+
+
+def call_function(builder: Builder, name: str, returns: IrType, *args: Value) -> Value:
+    """Calls an LLVM intrinsic or another function, and declares it if that is still to do."""
+    module, kind = builder.module, ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(module.globals.get(name) or ir.Function(module, kind, name), args)
+
+
+class Function:
+    """A function that is being written into a module."""
+
+    def __init__(
+        self, module: ir.Module, name: str, parameters: Sequence[IrType], returns: IrType = VOID
+    ) -> None:
+        self.definition = ir.Function(module, ir.FunctionType(returns, parameters), name)
+        self._entry = ir.IRBuilder(self.definition.append_basic_block())
+        self.builder = ir.IRBuilder(self.definition.append_basic_block())
+        self._entry.position_before(self._entry.branch(self.builder.block))
+        self.arguments = [Expr(self.builder, argument) for argument in self.definition.args]
+
+    def constant(self, number: float, kind: IrType = I64) -> Expr:
+        return Expr(self.builder, kind(number))
+
+    def array(self, kind: IrType, length: int, align: int = 64) -> Expr:
+        """On the stack, once for the whole function."""
+        memory = self._entry.alloca(kind, I32(length))
+        memory.align = align
+        return Expr(self.builder, memory)
+
+    def variable(self, first: Expr) -> Variable:
+        return Variable(Expr(self.builder, self._entry.alloca(first.type)), first)
+
+    def call(self, callee: str | Expr, returns: IrType, *args: Expr) -> Expr:
+        """`callee` is a function's name or its address."""
+        b, values = self.builder, [arg.value for arg in args]
+        if isinstance(callee, str):
+            return Expr(b, call_function(b, callee, returns, *values))
+        pointer = callee.pointer_to(ir.FunctionType(returns, [value.type for value in values]))
+        return Expr(b, b.call(pointer.value, values))
+
+    def leave(self, result: Expr | None = None) -> None:
+        self.builder.ret_void() if result is None else self.builder.ret(result.value)
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self.builder.if_then(condition.value):
+            yield
+
+    def branches(self, condition: Expr) -> Iterator[bool]:
+        """A `for` over this writes the code for a true condition, then for a false one."""
+        with self.builder.if_else(condition.value) as sides:
+            for holds, side in zip((True, False), sides, strict=True):
+                with side:
+                    yield holds
+
+    @contextmanager
+    def repeat(self, test: Callable[[], Expr], hints: Sequence[Value] = ()) -> Iterator[None]:
+        """A while loop. `hints` are LLVM's metadata for it."""
+        b = self.builder
+        head, body, end = (b.append_basic_block() for _ in range(3))
+        b.branch(head)
+        b.position_at_end(head)
+        b.cbranch(test().value, body, end)
+        b.position_at_end(body)
+        yield
+        back = b.branch(head)
+        if hints:
+            node = b.module.add_metadata([f"loop {len(b.module.metadata)}"])
+            node.operands = (node, *hints)  # a loop's node begins with itself
+            back.set_metadata("llvm.loop", node)
+        b.position_at_end(end)
+
+    @contextmanager
+    def range(
+        self, start: Term, stop: Expr, step: Term = 1, hints: Sequence[Value] = ()
+    ) -> Iterator[Expr]:
+        index = self.variable(stop.like(start))
+        with self.repeat(lambda: index < stop, hints):
+            yield index.get()
+            index += step
