@@ -1,7 +1,7 @@
 """A scalar formula as a kernel, on whichever backend the call is for."""
 
+import importlib
 import linecache
-import pkgutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -10,13 +10,10 @@ from types import FunctionType
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.kernels.compile.cache import compile_lock, fingerprint
 from minphi.kernels.compile.captures import FormulaError, Snapshot, frozen
-from minphi.kernels.plan.loops import Loop, plan_loops
+from minphi.kernels.plan.loops import Loop, Names, plan_loops
 
-ENGINES = {
-    "CPU": "minphi.kernels.cpu.map.launch:bind_loop",
-    "GPU": "minphi.kernels.cuda.map.launch:bind_loop",
-}
-_imported = lru_cache(maxsize=len(ENGINES))(pkgutil.resolve_name)
+ENGINES = {"CPU": "minphi.kernels.cpu.map.launch", "GPU": "minphi.kernels.cuda.map.launch"}
+_imported = lru_cache(maxsize=len(ENGINES))(importlib.import_module)
 
 
 class ElementwiseKernel(PlannedKernel):
@@ -30,8 +27,8 @@ class ElementwiseKernel(PlannedKernel):
         self.formula, self._align = formula, align
 
     def plan(self, signature: Signature) -> Launch:
-        loops = plan_loops(self.formula, self._align(signature) if self._align else signature)
-        return _bind(loops, signature)
+        aligned = self._align(signature) if self._align else signature
+        return _bind(_plan(self.formula, aligned), signature)
 
 
 class UserFormulaKernel(PlannedKernel):
@@ -43,7 +40,7 @@ class UserFormulaKernel(PlannedKernel):
     elementwise = True
 
     def __init__(self, op: str, formula: FunctionType, reads: Sequence[str]) -> None:
-        self._op, self._formula, self._reads = op, formula, reads
+        self._op, self._formula, self._reads = op, formula, tuple(reads)
         self.forward: UserFormulaKernel | None = None
         self.gradient: UserFormulaKernel | None = None
         self.fixed: FunctionType | None = None
@@ -51,7 +48,7 @@ class UserFormulaKernel(PlannedKernel):
 
     def parts(self) -> tuple[FunctionType, tuple[str, ...]]:
         """The arguments, after the op, of a kernel that computes what this one would now."""
-        return self.fixed or frozen(self._formula, self._snapshots()[self]), tuple(self._reads)
+        return self.fixed or frozen(self._formula, self._snapshots()[self]), self._reads
 
     def keep_values(self) -> None:
         """Fixes the captured values, as a first call would."""
@@ -78,7 +75,7 @@ class UserFormulaKernel(PlannedKernel):
     def plan(self, signature: Signature) -> Launch:
         try:
             if self.fixed:
-                return _bind(plan_loops(self.fixed, signature, self._reads), signature)
+                return _bind(_plan(self.fixed, signature, self._reads), signature)
             with compile_lock:
                 return self._plan_first(signature)
         except FormulaError as error:
@@ -96,7 +93,7 @@ class UserFormulaKernel(PlannedKernel):
         """A call that fails, or compiles nothing, fixes nothing."""
         snapshots = self._snapshots()
         formula = self.fixed or frozen(self._formula, snapshots[self])
-        launch = _bind(loops := plan_loops(formula, signature, self._reads), signature)
+        launch = _bind(loops := _plan(formula, signature, self._reads), signature)
         if loops:
             self.fixed = formula
             for kernel, seen in snapshots.items():
@@ -104,13 +101,21 @@ class UserFormulaKernel(PlannedKernel):
         return launch
 
 
+def _plan(formula: FunctionType, signature: Signature, reads: Names = ()) -> list[Loop]:
+    engine = _imported(ENGINES[signature.backend.name])
+    return plan_loops(formula, signature, engine.piece_length, reads)
+
+
 def _bind(loops: list[Loop], signature: Signature) -> Launch:
-    bind_loop = _imported(ENGINES[signature.backend.name])
-    launches: list[Launch] = [bind_loop(loop, signature.backend) for loop in loops]
+    backend, engine = signature.backend, _imported(ENGINES[signature.backend.name])
+    launches: list[Launch] = [engine.bind_loop(loop, backend) for loop in loops]
     if len(launches) == 1:
         return launches[0]
+    sizes = [size for loop in loops for size in loop.temporaries]
 
     def launch_all(*addresses: object) -> None:
+        temporaries = list(map(backend.allocate, sizes))
+        addresses += tuple([memory.pointer for memory in temporaries])
         for launch in launches:
             launch.run(*addresses)
 

@@ -11,6 +11,7 @@ from minphi.core.dtypes import DTYPES, HALVES
 from minphi.core.kernel import Signature
 from minphi.core.meta import TensorMeta
 from minphi.kernels.elementwise import ElementwiseKernel as formula
+from minphi.kernels.plan.body import identity
 
 Pair = tuple[float, float]
 
@@ -140,10 +141,6 @@ def absolute_grad(x: float, out_grad: float) -> float:
     return out_grad * (1.0 if x > 0.0 else -1.0 if x < 0.0 else 0.0)
 
 
-def _identity(x: float) -> float:
-    return x
-
-
 @formula
 def cast_grad(out_grad: float) -> float:
     return out_grad
@@ -183,6 +180,6 @@ def _align_sum_grad(signature: Signature) -> Signature:
     return Signature(signature.backend, signature.dtype, inputs, {}, signature.outputs)
 
 
-cast = formula(_identity, align=_copy_halves_as_bits)
-total = formula(_identity, align=_align_sum)
+cast = formula(identity, align=_copy_halves_as_bits)
+total = formula(identity, align=_align_sum)
 total_grad = formula(cast_grad.formula, align=_align_sum_grad)

@@ -60,7 +60,7 @@ def _converter(builder: Builder) -> Converter:
         from minphi.kernels.cuda.primitives_code import GpuConverter
 
         return GpuConverter(builder)
-    from minphi.kernels.cpu.map.element_code import CpuConverter
+    from minphi.kernels.cpu.convert_code import CpuConverter
 
     return CpuConverter(builder)
 

@@ -8,6 +8,7 @@ from minphi.core.dtypes import DTYPES
 from minphi.core.kernel import Signature
 from minphi.core.meta import TensorMeta
 from minphi.kernels import formulas
+from minphi.kernels.cpu.map.launch import piece_length
 from minphi.kernels.cpu.map.schedule import plan_tiles
 from minphi.kernels.plan.loops import plan_loops
 from tests.support import assert_same
@@ -58,7 +59,9 @@ def test_tiles_with_every_kind_of_remainder(dtype):
     for rows in (8, 9, 127, 128, 135, 136, 263):
         for columns in (8, 9, 63, 64, 71, 72, 80, 199):
             x, out = values((columns, rows), dtype).T, np.zeros((rows, columns), DTYPES[dtype])
-            assert plan_tiles(*plan_loops(formulas.cast.formula, signature({"x": x}, [out])))
+            assert plan_tiles(
+                *plan_loops(formulas.cast.formula, signature({"x": x}, [out]), piece_length)
+            )
             run(formulas.cast, out, x=x)
             assert_same(out, x)
 
@@ -82,5 +85,7 @@ def test_tiles_in_place_and_with_a_broadcast_input(shape):
 
 def test_operands_in_one_permuted_order_are_one_flat_loop():
     x = values((4, 5, 6)).transpose(2, 0, 1)
-    (loop,) = plan_loops(formulas.add.formula, signature({"x": x, "y": x}, [np.empty_like(x)]))
+    (loop,) = plan_loops(
+        formulas.add.formula, signature({"x": x, "y": x}, [np.empty_like(x)]), piece_length
+    )
     assert loop.swept == ((120, (1, 1, 1)),)

@@ -74,11 +74,21 @@ class Expr:
         raise TypeError("its value is not known yet; use `where` or `Function.when`")
 
     def __getitem__(self, index: Term) -> "Expr":
-        return Expr(self.builder, self.builder.load(self.at(index).value))
+        return self.at(index).load()
 
     def __setitem__(self, index: Term, value: Term) -> None:
+        self.at(index).store(value)
+
+    def load(self, align: int | None = None, group: Value = None) -> "Expr":
+        """`group` is metadata by which a loop's hints can name this access."""
+        return Expr(self.builder, _grouped(self.builder.load(self.value, align=align), group))
+
+    def store(self, value: Term, align: int | None = None, group: Value = None) -> None:
         stored = value.value if isinstance(value, Expr) else self.type.pointee(value)
-        self.builder.store(stored, self.at(index).value)
+        _grouped(self.builder.store(stored, self.value, align), group)
+
+    def field(self, index: int) -> "Expr":
+        return Expr(self.builder, self.builder.extract_value(self.value, index))
 
     def at(self, index: Term) -> "Expr":
         """This pointer, moved by some elements."""
@@ -100,6 +110,22 @@ class Expr:
 
     def address(self) -> "Expr":
         return self.cast("ptrtoint", I64)
+
+
+def _grouped(access: Value, group: Value) -> Value:
+    if group is not None:
+        access.set_metadata("llvm.access.group", group)
+    return access
+
+
+class _Distinct(ir.MDValue):  # type: ignore[misc]
+    """llvmlite has no way to write a metadata node that is equal to no other."""
+
+    def descr(self, text: list[str]) -> None:
+        text.append("distinct ")
+        super().descr(text)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
 
 class Variable(Expr):
@@ -151,6 +177,7 @@ class Function:
     def __init__(
         self, module: ir.Module, name: str, parameters: Sequence[IrType], returns: IrType = VOID
     ) -> None:
+        self.module = module
         self.definition = ir.Function(module, ir.FunctionType(returns, parameters), name)
         self._entry = ir.IRBuilder(self.definition.append_basic_block())
         self.builder = ir.IRBuilder(self.definition.append_basic_block())
@@ -160,10 +187,13 @@ class Function:
     def constant(self, number: float, kind: IrType = I64) -> Expr:
         return Expr(self.builder, kind(number))
 
-    def array(self, kind: IrType, length: int, align: int = 64) -> Expr:
-        """On the stack, once for the whole function."""
-        memory = self._entry.alloca(kind, I32(length))
-        memory.align = align
+    def array(self, kind: IrType, length: Expr | int) -> Expr:
+        """On the stack until the function returns, so not for use inside a loop."""
+        if isinstance(length, Expr):
+            memory = self.builder.alloca(kind, length.value)
+        else:
+            memory = self._entry.alloca(kind, I32(length))
+        memory.align = 64
         return Expr(self.builder, memory)
 
     def variable(self, first: Expr) -> Variable:
@@ -179,6 +209,14 @@ class Function:
 
     def leave(self, result: Expr | None = None) -> None:
         self.builder.ret_void() if result is None else self.builder.ret(result.value)
+
+    def distinct_node(self) -> Value:
+        return _Distinct(self.module, [], str(len(self.module.metadata)))
+
+    def scalar_hints(self, unroll: int = 1) -> list[Value]:
+        """For a loop that is not to be vectorised."""
+        counts = {"vectorize.width": 1, "interleave.count": 1, "unroll.count": unroll}
+        return [self.module.add_metadata([f"llvm.loop.{k}", I32(n)]) for k, n in counts.items()]
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -204,7 +242,7 @@ class Function:
         yield
         back = b.branch(head)
         if hints:
-            node = b.module.add_metadata([f"loop {len(b.module.metadata)}"])
+            node = self.distinct_node()
             node.operands = (node, *hints)  # a loop's node begins with itself
             back.set_metadata("llvm.loop", node)
         b.position_at_end(end)

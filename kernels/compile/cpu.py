@@ -1,36 +1,44 @@
 """Compiles a CPU kernel to object code, and loads it without Numba.
 
-Every kernel is a C function of (pointer to 64-bit words, task number). It runs without the GIL.
+Every kernel is a C function. It runs without the GIL.
 """
 
+import ctypes
 import pkgutil
-import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from minphi.kernels.compile import cpu_entry, settings
+from minphi.kernels.compile import settings
 from minphi.kernels.compile.cache import Transient, cached_code, compile_lock
-from minphi.kernels.compile.captures import FormulaError
-from minphi.kernels.compile.cpu_entry import NativeKernel
+
+ENTRY = "minphi_kernel"  # the name of the function in every kernel's code
+
+
+class Source(NamedTuple):
+    modules: tuple[str, ...]  # of LLVM IR, to be linked
+    is_optimised: bool = False
+
+
+class NativeKernel(NamedTuple):
+    address: int
+    run: Callable[..., None]  # ctypes is faster when it has no argument types to check
 
 
 @cache  # one entry for each variant, for good, since its machine code is never freed
-def load_kernel(builder: str, variant: Hashable, codes: str = "") -> NativeKernel:
-    """`builder` is the import path of a function from `variant` to the kernel's Python source.
-
-    `codes` are the operands' struct codes, for a kernel that is called as a built-in.
-    """
+def load_kernel(builder: str, variant: Hashable, what: str = "a CPU kernel") -> NativeKernel:
+    """`builder` is the import path of a function from `variant` to a `Source`."""
     with compile_lock:
-        key = (builder, variant, codes, llvm.get_process_triple(), target())
-        code = cached_code(key, lambda: _compile(builder, variant, codes))
+        key = (builder, variant, llvm.get_process_triple(), target())
+        code = cached_code(key, lambda: _compile(pkgutil.resolve_name(builder)(variant)))
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        kernel = NativeKernel(engine)
+        address = engine.get_function_address(ENTRY)
         engine.detach()  # never freed: at exit, a worker thread may still be inside the code
-    return kernel
+    return NativeKernel(address, ctypes.CFUNCTYPE(None)(address))
 
 
 @lru_cache(maxsize=1)
@@ -58,29 +66,33 @@ def _target_machine() -> llvm.TargetMachine:
     )
 
 
-def _compile(builder: str, variant: Hashable, codes: str) -> bytes:
-    from minphi.kernels.compile.cpu_toolchain import compile_ir
+_compiler = lru_cache(maxsize=1)(_target_machine)  # an engine owns its machine, so has another
 
-    with settings.compiling():
-        text, name = compile_ir(pkgutil.resolve_name(builder)(variant))
-    module = llvm.parse_assembly(text)
-    module.get_function(name).name = "body"
-    module.link_in(llvm.parse_assembly(cpu_entry.source(codes)))
+
+def optimised_module(source: Source) -> llvm.ModuleRef:
+    machine, module = _compiler(), llvm.parse_assembly("")
+    module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
+    for part in map(llvm.parse_assembly, source.modules):
+        part.triple, part.data_layout = module.triple, module.data_layout
+        module.link_in(part)
     for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name not in (cpu_entry.ENTRY, cpu_entry.METHOD):
+        if not (value.is_declaration or value.name == ENTRY or value.name.startswith("llvm.")):
             value.linkage = "internal"
-    machine = _target_machine()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    for callee in module.functions:
-        if wrapped := re.fullmatch(r"numba_((?:gamma|ldexp|frexp|nextafter)f?)", callee.name):
-            callee.name = wrapped[1].replace("gamma", "tgamma")  # the C library's own
-    # Loading code that needs a symbol from Numba's runtime would abort a process that lacks it.
-    missing = [f.name for f in module.functions if f.name.startswith(("numba_", "NRT_"))]
-    if missing:
-        raise FormulaError(f"a kernel cannot allocate or use Python, but it calls {missing[0]}")
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.loop_interleaving = True
+    options.loop_unrolling = False  # it doubles the code, and interleaving has done its job
+    builder = llvm.create_pass_builder(machine, options)
+    if source.is_optimised:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_global_dead_code_eliminate_pass()
+    else:
+        passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    return module
+
+
+def _compile(source: Source) -> bytes:
+    code = bytes(_compiler().emit_object(optimised_module(source)))
     # Numba marks the addresses that it embeds, such as those of functions that are taken as values.
-    has_address = any(v.name.startswith("numba.dynamic.globals") for v in module.global_variables)
-    code = bytes(machine.emit_object(module))
+    has_address = any("numba.dynamic.globals" in text for text in source.modules)
     return code if settings.describe_the_code() and not has_address else Transient(code)

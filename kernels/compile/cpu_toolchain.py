@@ -1,19 +1,28 @@
 """Python to LLVM IR. No other module imports Numba's private ones."""
 
+import math
+import re
 from collections.abc import Callable
 from functools import partial
 
 import numba
+import numpy as np
+from llvmlite.ir import Module
 from numba import int64, types
 from numba.core import cgutils, ir, rewrites
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.cpu import CPUContext
 from numba.extending import intrinsic
 
-from minphi.kernels.compile import formula_code
+from minphi.kernels.compile import settings
 from minphi.kernels.compile.aliases import Builder, Context, IrType, Jitted, NumbaType, Typed, Value
+from minphi.kernels.compile.builder_code import I32, I64, Function
+from minphi.kernels.compile.captures import FormulaError
+from minphi.kernels.compile.cpu import ENTRY, Source
+from minphi.kernels.compile.formula_code import formula_compiler
 from minphi.kernels.compile.scalar_code import primitive_decorator
 from minphi.kernels.compile.tables_code import embedding
+from minphi.kernels.plan.body import Formula
 
 __all__ = ["cgutils"]
 
@@ -32,13 +41,34 @@ def jitted(function: Callable[..., object], forceinline: bool = False) -> Jitted
 
 inlined = partial(jitted, forceinline=True)
 _tables = partial(embedding, CPUContext, global_compiler_lock, space=0)
-formula_compiler = partial(formula_code.formula_compiler, inlined, intrinsic, ir, rewrites, _tables)
+# `math` rounds to an integer, which cannot be NaN or huge. The GPU's result is a float.
+_SWAPS: dict[object, Jitted] = {
+    getattr(math, name): getattr(np, name) for name in ("floor", "ceil", "trunc", "fmod")
+}
+_compile_formula = formula_compiler(inlined, intrinsic, ir, rewrites, _tables, _SWAPS)
+_WRAPPED = re.compile(r"@numba_((?:gamma|ldexp|frexp|nextafter)f?)\(")
 
 
-def compile_ir(kernel: Callable[..., None]) -> tuple[str, str]:
-    """A module's text, and the name in it of the kernel, which has Numba's calling convention."""
-    compiled = numba.cfunc(types.void(WORDS, int64), error_model="numpy")(kernel)
-    return compiled.inspect_llvm(), compiled.native_name.removeprefix("cfunc.")
+def compile_formula(formula: Formula) -> tuple[str, ...]:
+    entry, library = _compile_formula(formula)
+    text = library.get_llvm_str()
+    text = _WRAPPED.sub(lambda call: f"@{call[1].replace('gamma', 'tgamma')}(", text)  # C's own
+    # Loading code that needs a symbol from Numba's runtime would abort a process that lacks it.
+    if missing := re.search(r"^declare .*@((?:numba_|NRT_)\w+)\(", text, re.MULTILINE):
+        raise FormulaError(f"a kernel cannot allocate or use Python, but it calls {missing[1]}")
+    return entry, text
+
+
+def kernel_source(kernel: Callable[..., None]) -> Source:
+    """A function of the words and a task. Numba's own C wrapper would need its runtime."""
+    with settings.compiling():
+        compiled = numba.cfunc(types.void(WORDS, int64), error_model="numpy")(kernel)
+    f = Function(Module(), ENTRY, [I64.as_pointer(), I32])
+    (words, task), unused = f.arguments, f.array(I64, 1)
+    name = compiled.native_name.removeprefix("cfunc.")
+    f.call(name, I32, unused, unused, words, task.cast("sext", I64))
+    f.leave()
+    return Source((str(f.module), compiled.inspect_llvm()), is_optimised=True)
 
 
 def on_stack(builder: Builder, kind: IrType, length: int) -> Value:

@@ -10,7 +10,7 @@ import operator
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -20,11 +20,12 @@ from numba import types
 from minphi.core.dtypes import FLOATS, INT64, DType
 from minphi.kernels.compile import captures, python_code
 from minphi.kernels.compile.aliases import Builder, Context, Jitted, Node, NumbaType, Typed, Value
+from minphi.kernels.compile.builder_code import Function, call_function
 from minphi.kernels.compile.captures import FormulaError, Unusable, map_tuple
-from minphi.kernels.compile.scalar_code import Converter, arithmetic_dtype, call_function
-from minphi.kernels.plan.loops import Body
+from minphi.kernels.compile.formulas import SYMBOL, formula_type
+from minphi.kernels.compile.scalar_code import Converter, arithmetic_dtype
+from minphi.kernels.plan.body import Formula
 
-CompiledFormula = Callable[[Builder, list[Value]], list[Value]]  # emits a call, in the one dtype
 Substitutes = dict[object, Jitted]
 _DTYPE = "minphi_dtype"  # the attribute that marks a function for the rewrite
 _REAL = (types.Float, types.Integer, types.Boolean)
@@ -38,8 +39,11 @@ def formula_compiler(
     rewrites: ModuleType,
     embedding_tables: Callable[[], AbstractContextManager[None]],
     swaps: Substitutes,
-) -> Callable[[Body], CompiledFormula]:
-    """numba-cuda has its own copy of each part of Numba, so a backend passes in its own."""
+) -> Callable[[Formula], tuple[str, Node]]:
+    """numba-cuda has its own copy of each part of Numba, so a backend passes in its own.
+
+    The compiler gives a module that defines the formula's symbol, and Numba's library behind it.
+    """
     substitutes = swaps | {name: intrinsic(typing) for name, typing in _INTRINSICS.items()}
 
     @cache  # one entry for each dtype and function of `python_code`
@@ -64,12 +68,12 @@ def formula_compiler(
             setattr(copy, _DTYPE, dtype)
         return jit(copy)
 
-    def compile_formula(body: Body) -> CompiledFormula:
-        dtype, results = arithmetic_dtype(body.dtype), body.results
-        arguments = (getattr(types, dtype.name),) * body.inputs
+    def compile_formula(formula: Formula) -> tuple[str, Node]:
+        dtype, results = arithmetic_dtype(formula.dtype), len(formula.results)
+        arguments = tuple(map(_numba_type, formula.parameters))
         files: set[str] = set()
         try:
-            function = jitted(body.formula, dtype, files)
+            function = jitted(formula.function, dtype, files)
             with embedding_tables():  # numba-cuda's `compile` would make it a kernel
                 getattr(function, "compile_device", function.compile)(arguments)
         except FormulaError:
@@ -81,7 +85,8 @@ def formula_compiler(
         if len(parts) != results or not all(isinstance(part, _REAL) for part in parts):
             wanted = "one real number" if results == 1 else f"{results} real numbers, one an input"
             raise FormulaError(f"it returns {returned}, but every path must return {wanted}")
-        return partial(_emit_call, function.overloads[arguments], getattr(types, dtype.name))
+        compiled = function.overloads[arguments]
+        return _entry(formula, compiled), compiled.library
 
     return compile_formula
 
@@ -114,18 +119,29 @@ def _int(_: Context, x: NumbaType) -> Typed:
 _INTRINSICS: Substitutes = {python_code.pick: _pick, python_code.fma: _fma, int: _int}
 
 
-def _emit_call(compiled: Node, value_type: NumbaType, b: Builder, args: list[Value]) -> list[Value]:
-    signature, context = compiled.signature, compiled.target_context
-    context = context.subtarget(fndesc=compiled.fndesc)  # numba-cuda finds its convention there
-    context.add_linking_libs([compiled.library])
+def _numba_type(dtype: DType) -> NumbaType:
+    return getattr(types, arithmetic_dtype(dtype).name)
+
+
+def _entry(formula: Formula, compiled: Node) -> str:
+    """A module in which the formula's symbol calls Numba's function, by Numba's convention."""
+    signature, kind = compiled.signature, formula_type(formula)
+    context = compiled.target_context.subtarget(fndesc=compiled.fndesc)  # numba-cuda needs that
+    f = Function(context.create_module("formula"), SYMBOL, kind.args, kind.return_type)
+    f.definition.attributes.add("alwaysinline")
+    b, args = f.builder, f.definition.args
     status, returned = context.call_internal_no_propagate(b, compiled.fndesc, signature, args)
     parts = [(returned, signature.return_type)]
     if isinstance(kinds := signature.return_type, types.BaseTuple):
         parts = [(b.extract_value(returned, i), kind) for i, kind in enumerate(kinds)]
-    results = [context.cast(b, value, kind, value_type) for value, kind in parts]
-    if isinstance(value_type, types.Float):  # a kernel cannot raise, as a bad index would
-        results = [b.select(status.is_error, r.type(math.nan), r) for r in results]
-    return results
+    results = kind.return_type(None)
+    for i, (part, dtype) in enumerate(zip(parts, formula.results, strict=True)):
+        result = context.cast(b, *part, _numba_type(dtype))
+        if dtype in FLOATS:  # a kernel cannot raise, as a bad index would
+            result = b.select(status.is_error, result.type(math.nan), result)
+        results = b.insert_value(results, result, i)
+    b.ret(results)
+    return str(f.module)
 
 
 def _retyped(value: Any, dtype: DType) -> object:

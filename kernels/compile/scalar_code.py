@@ -6,16 +6,14 @@ Numba has no half types on the CPU, so on both backends they are held as 16-bit 
 import math
 from collections.abc import Callable
 from functools import partial, wraps
-from types import ModuleType
 
 import numpy as np
 from llvmlite import ir
 
 from minphi.core.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, DType
 from minphi.kernels.compile.aliases import Builder, Context, IrType, Jitted, NumbaType, Typed, Value
+from minphi.kernels.compile.builder_code import F32, F64, I8, I16, I32, I64, Expr, where
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
 Emitter = Callable[..., Value]
 
 
@@ -46,20 +44,14 @@ def arithmetic_dtype(dtype: DType) -> DType:
     return np.dtype(np.uint8) if dtype == BOOL else dtype
 
 
-def call_function(builder: Builder, name: str, returns: IrType, *args: Value) -> Value:
-    """Calls an LLVM intrinsic or a C function, and declares it if that is still to do."""
-    module, kind = builder.module, ir.FunctionType(returns, [arg.type for arg in args])
-    return builder.call(module.globals.get(name) or ir.Function(module, kind, name), args)
-
-
 def splat(builder: Builder, value: Value, lanes: int) -> Value:
     first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
 
 
-def from_word(builder: Builder, word: Value, dtype: DType) -> Value:
+def from_word(word: Expr, dtype: DType) -> Expr:
     """A number that was passed by value in a 64-bit integer's place."""
-    return builder.bitcast(word, F64) if dtype == FLOAT64 else word
+    return word.cast("bitcast", storage_type(dtype))
 
 
 class Converter:
@@ -67,6 +59,9 @@ class Converter:
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
+
+    def __call__(self, value: Expr, source: DType, target: DType) -> Expr:
+        return Expr(self.builder, self.convert(value.value, source, target))
 
     def convert(self, value: Value, source: DType, target: DType) -> Value:
         b = self.builder
@@ -154,25 +149,28 @@ class Converter:
         return b.select(b.fcmp_unordered("uno", value, value), kind(0), result)
 
 
-def sum_functions(primitive: Jitted, types: NumbaType, utils: ModuleType) -> tuple[Jitted, Jitted]:
-    """`add_compensated` and `settle`, for the CPU or the GPU."""
+class Total:
+    """A compensated sum, kept behind two pointers."""
 
-    @primitive(lambda total, *_: types.UniTuple(total, 2)(total, total, total))
-    def add_compensated(b: Builder, total: Value, error: Value, term: Value) -> Value:
-        """Knuth's two-sum: the new total, and `error` plus what rounding took from that total."""
-        if isinstance(total.type, ir.IntType):
-            return utils.pack_array(b, [b.add(total, term), error])
-        new_total = b.fadd(total, term)
-        from_term = b.fsub(new_total, total)
-        from_total = b.fsub(new_total, from_term)
-        lost = b.fadd(b.fsub(total, from_total), b.fsub(term, from_term))
-        return utils.pack_array(b, [new_total, b.fadd(error, lost)])
+    def __init__(self, total: Expr, error: Expr) -> None:
+        self._total, self._error = total, error
 
-    @primitive(lambda total, _: total(total, total))
-    def settle(b: Builder, total: Value, error: Value) -> Value:
-        """The value of a compensated sum. Once the total is infinite, the error is NaN."""
-        if isinstance(total.type, ir.IntType):
-            return total
-        return b.select(b.fcmp_unordered("uno", error, error), total, b.fadd(total, error))
+    def clear(self) -> None:
+        self._total[0] = self._error[0] = 0
 
-    return add_compensated, settle
+    def add(self, term: Expr) -> None:
+        """Knuth's two-sum: the error gains what rounding took from the new total."""
+        old = self._total[0]
+        self._total[0] = new = old + term
+        if term.is_float:
+            from_term = new - old
+            self._error[0] += (old - (new - from_term)) + (term - from_term)
+
+    def absorb(self, other: "Total") -> None:
+        self.add(other._total[0])
+        self._error[0] += other._error[0]
+
+    def settled(self) -> Expr:
+        """Once the total is infinite, the error is NaN."""
+        total, error = self._total[0], self._error[0]
+        return where(error != error, total, total + error)

@@ -43,7 +43,7 @@ def compiling() -> Iterator[None]:
 
 def describe_the_code() -> bool:
     """Not once they have changed, since kernels share compiled parts, or have been overridden."""
-    return _compiled_under == {repr(numba_settings())}
+    return _compiled_under <= {repr(numba_settings())}
 
 
 def _is_assigned(config: Any) -> bool:

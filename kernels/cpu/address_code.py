@@ -1,16 +1,10 @@
-"""How CPU kernels find their data.
+"""How the selection kernels find their data. A cursor is a tuple of their operands' addresses."""
 
-A cursor is a tuple of one address for each operand. A by-value number rides in its address's
-place, and its strides of zero leave it unchanged.
-"""
-
-from llvmlite import ir
 from numba import int64, types, uint64
 
-from minphi.kernels.compile import scalar_code as scalar
 from minphi.kernels.compile.aliases import Builder, Integers, Pointer, Value
+from minphi.kernels.compile.builder_code import I32, I64, VOID, call_function
 from minphi.kernels.compile.cpu_toolchain import WORDS, cgutils, inlined, primitive
-from minphi.kernels.compile.scalar_code import I32, I64
 from minphi.kernels.cpu.words import STRIDES
 
 
@@ -20,12 +14,6 @@ def advance(b: Builder, cursor: Value, words: Value, at: Value, steps: Value) ->
     strides, addresses = b.gep(words, [at]), cgutils.unpack_tuple(b, cursor)
     moves = [b.mul(b.load(b.gep(strides, [I64(i)])), steps) for i in range(len(addresses))]
     return cgutils.pack_array(b, list(map(b.add, addresses, moves)))
-
-
-@primitive(lambda cursor, _: cursor(cursor, cursor))
-def moved(builder: Builder, cursor: Value, strides: Value) -> Value:
-    addresses, steps = (cgutils.unpack_tuple(builder, one) for one in (cursor, strides))
-    return cgutils.pack_array(builder, list(map(builder.add, addresses, steps)))
 
 
 @primitive(lambda example, _: types.CPointer(example)(example, int64))
@@ -39,12 +27,10 @@ def is_same_pointer(builder: Builder, a: Value, b: Value) -> Value:
     return builder.icmp_unsigned("==", a, b)
 
 
-def emit_prefetch(b: Builder, address: Value) -> None:
+@primitive(types.void(int64))
+def prefetch(b: Builder, address: Value) -> None:
     pointer = b.inttoptr(address, cgutils.voidptr_t)
-    scalar.call_function(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
-
-
-prefetch = primitive(types.void(int64))(emit_prefetch)
+    call_function(b, "llvm.prefetch.p0", VOID, pointer, I32(0), I32(3), I32(1))
 
 
 @inlined

@@ -7,6 +7,7 @@ import numpy as np
 from minphi.backends.cpu import address_of
 from minphi.core.kernel import Launch, Signature
 from minphi.kernels.compile.cpu import load_kernel
+from minphi.kernels.cpu.entry import built_in
 from minphi.kernels.cpu.select import schedule
 from minphi.kernels.cpu.threads import runner, thread_count
 from minphi.kernels.cpu.words import call_packer, pack_constants
@@ -17,7 +18,8 @@ from minphi.kernels.plan.rows import Rows
 def _bind_selection(rows: Rows, signature: Signature) -> Launch:
     chosen = schedule.plan_schedule(rows, signature.attributes["k"], thread_count())
     module = "shared_row_code" if chosen.shares_rows else "rows_code"
-    kernel = load_kernel(f"minphi.kernels.cpu.select.{module}:build", signature.dtype)
+    what = f"kthvalue for the CPU ({signature.dtype})"
+    kernel = load_kernel(f"minphi.kernels.cpu.select.{module}:build", signature.dtype, what)
     run, allocate = runner(kernel, chosen.tasks), signature.backend.allocate
     scratch_bytes = chosen.scratch_elements * rows.itemsizes[0]
     pack, constants = call_packer("QQQ"), pack_constants(chosen, rows.space, rows.itemsizes)
@@ -52,7 +54,8 @@ def _bind_scatter(rows: Rows, signature: Signature) -> Launch:
     builder = "minphi.kernels.cpu.select.rows_code:build_scatter"
     record = schedule.RowSchedule(*schedule.row_words(rows))
     constants = pack_constants(record, rows.space, rows.itemsizes)
-    return Launch(load_kernel(builder, rows.itemsizes[0], "QQQ").built_in((0, 1, 2), constants))
+    kernel = load_kernel(builder, rows.itemsizes[0], "kthvalue_grad for the CPU")
+    return Launch(built_in(kernel, "QQQ", (0, 1, 2), constants))
 
 
 kthvalue, kthvalue_grad = KthvalueKernel(_bind_selection), KthvalueGradKernel(_bind_scatter)

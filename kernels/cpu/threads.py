@@ -13,8 +13,7 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from minphi.core.settings import integer_setting
-from minphi.kernels.compile.cpu import load_kernel
-from minphi.kernels.compile.cpu_entry import NativeKernel
+from minphi.kernels.compile.cpu import NativeKernel, load_kernel
 
 # Words of the state that the threads share. Contended ones have a cache line each.
 KERNEL, ARGUMENT, UNCLAIMED, UNFINISHED, _STATE_WORDS = 0, 1, 8, 16, 24

@@ -1,73 +1,45 @@
 """The native loop in which threads claim and run tasks."""
 
 import platform
-from collections.abc import Callable
 
 from llvmlite import ir
-from numba import int64, void
 
-from minphi.kernels.compile.aliases import Builder, Pointer, Value
-from minphi.kernels.compile.cpu_toolchain import WORDS, primitive
-from minphi.kernels.compile.scalar_code import I32, I64, call_function
+from minphi.kernels.compile.builder_code import I32, I64, VOID, Expr, Function, where
+from minphi.kernels.compile.cpu import ENTRY, Source
 from minphi.kernels.cpu.threads import ARGUMENT, KERNEL, UNCLAIMED, UNFINISHED, WORKER
 
 # Some 100 µs of pauses: enough to bridge one op to the next, and no more.
 _IDLE_SPINS = 5000
 
 
-@primitive(int64(WORDS, int64))
-def _read(builder: Builder, state: Value, slot: Value) -> Value:
-    return builder.load_atomic(builder.gep(state, [slot]), "acquire", 8, typ=I64)
+def build(_: None) -> Source:
+    """The caller posts `tasks` and returns when they are done; a worker, when it is idle."""
+    f = Function(ir.Module(), ENTRY, [I64.as_pointer(), I32])
+    b, state, tasks = f.builder, f.arguments[0], f.arguments[1].cast("sext", I64)
 
+    def read(slot: int) -> Expr:
+        return Expr(b, b.load_atomic(state.at(slot).value, "acquire", 8, typ=I64))
 
-@primitive(int64(WORDS, int64, int64))
-def _add(builder: Builder, state: Value, slot: Value, amount: Value) -> Value:
-    return builder.atomic_rmw("add", builder.gep(state, [slot]), amount, "acq_rel")
+    def add(slot: int, amount: Expr) -> None:
+        b.atomic_rmw("add", state.at(slot).value, amount.value, "acq_rel")
 
-
-@primitive(int64(WORDS, int64, int64))
-def _decrement_from(builder: Builder, state: Value, slot: Value, expected: Value) -> Value:
-    """Compare-and-swap. Returns what the slot held."""
-    slot, lower = builder.gep(state, [slot]), builder.sub(expected, I64(1))
-    return builder.extract_value(builder.cmpxchg(slot, expected, lower, "acq_rel", "acquire"), 0)
-
-
-@primitive(void(int64, int64, int64))
-def _call(builder: Builder, kernel: Value, words: Value, task: Value) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [I64, I32])
-    builder.call(builder.inttoptr(kernel, kind.as_pointer()), [words, builder.trunc(task, I32)])
-
-
-@primitive(void())
-def _pause(builder: Builder) -> None:
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        call_function(builder, "llvm.x86.sse2.pause", ir.VoidType())
-
-
-@primitive(void())
-def _yield_core(builder: Builder) -> None:
-    name = "SwitchToThread" if platform.system() == "Windows" else "sched_yield"
-    call_function(builder, name, I32)
-
-
-def build(_: None) -> Callable[..., None]:
-    def serve(state: Pointer, tasks: int) -> None:
-        """The caller posts `tasks` and returns when they are done; a worker, when it is idle."""
-        if tasks != WORKER:
-            _add(state, UNFINISHED, tasks)
-            _add(state, UNCLAIMED, tasks)
-        idle = 0
-        while idle < _IDLE_SPINS if tasks == WORKER else _read(state, UNFINISHED) > 0:
-            left = _read(state, UNCLAIMED)
-            if left > 0 and _decrement_from(state, UNCLAIMED, left) == left:
+    with f.when(tasks != WORKER):
+        add(UNFINISHED, tasks)
+        add(UNCLAIMED, tasks)
+    idle = f.variable(f.constant(0))
+    with f.repeat(lambda: where(tasks == WORKER, idle < _IDLE_SPINS, read(UNFINISHED) > 0)):
+        idle += 1
+        with f.when((left := read(UNCLAIMED)) > 0):
+            slot, lower = state.at(UNCLAIMED).value, (left - 1).value
+            with f.when(Expr(b, b.cmpxchg(slot, left.value, lower, "acq_rel", "acquire")).field(1)):
                 # The job cannot end before this task does, so these slots are still its own.
-                _call(_read(state, KERNEL), _read(state, ARGUMENT), left - 1)
-                _add(state, UNFINISHED, -1)
-                idle = 0
-            else:
-                idle += 1
-                _pause()
-                if idle % 256 == 0:
-                    _yield_core()  # the thread being waited for may need this core
-
-    return serve
+                f.call(read(KERNEL), VOID, read(ARGUMENT), (left - 1).cast("trunc", I32))
+                add(UNFINISHED, f.constant(-1))
+                idle.set(0)
+        with f.when(idle > 0):
+            if platform.machine().lower() in ("x86_64", "amd64"):
+                f.call("llvm.x86.sse2.pause", VOID)
+            with f.when(idle % 256 == 0):  # the thread being waited for may need this core
+                f.call("SwitchToThread" if platform.system() == "Windows" else "sched_yield", I32)
+    f.leave()
+    return Source((str(f.module),))

@@ -1,12 +1,10 @@
 """Turns an elementwise call into loops over as few dimensions as its strides allow.
 
-A loop reads each input once, writes any number of full-size outputs, and sums into at most one
-smaller output. So a gradient needs no temporary, and needs a second loop only when two of its
-outputs are sums.
+A loop reads each input once, writes the full-size outputs, and sums into the smaller ones.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import FunctionType
 from typing import NamedTuple
@@ -14,44 +12,37 @@ from typing import NamedTuple
 from minphi.core.dtypes import FLOAT64, FLOATS, INT64, DType, compute_dtype
 from minphi.core.kernel import Signature
 from minphi.core.meta import TensorMeta
-from minphi.kernels.compile.captures import functions_called
-from minphi.kernels.plan.spaces import Dim, Space, merge
+from minphi.kernels.plan.body import (
+    INPUT,
+    OUTPUT,
+    ROW_SUM,
+    SUM,
+    Body,
+    Formula,
+    Operand,
+    body_of,
+    identity,
+)
+from minphi.kernels.plan.spaces import Dim, Space, ceil_div, merge
+from minphi.kernels.plan.sums import choose_pass
 
-_NUMBER_CODES = {"f": "d", "i": "q", "u": "Q"}
 Names = tuple[str, ...]
 Tensors = list[TensorMeta | None]
+Positions = tuple[int, ...]
+Strides = list[list[int]]  # of each tensor, along each axis
+PieceLength = Callable[[Body], int]  # how much of a row an engine adds into one ROW_SUM
 _Kind = tuple[DType, bool, bool]  # an argument's dtype, if it is a number, and if it is broadcast
-
-
-class Operand(NamedTuple):
-    dtype: DType
-    by_value: bool = False
-    result: int | None = None  # which of the formula's results it stores; None for an input
-    summed: bool = False
-
-
-class Body(NamedTuple):
-    """What a loop does to one element. Operands are the inputs, full outputs, then the sum."""
-
-    formula: FunctionType
-    results: int
-    dtype: DType  # of the arithmetic
-    operands: tuple[Operand, ...]
-    # The rest follow from those, and are kept because every plan needs them.
-    inputs: int
-    sums: bool
-    calls: tuple[str, ...]  # the library functions behind the formula, which hint at its cost
-    itemsizes: tuple[int, ...]
-    struct_codes: str  # every operand travels as 8 bytes: an address, or a number
 
 
 class Loop(NamedTuple):
     body: Body
-    positions: tuple[int, ...]  # of each operand among the launch's arguments
+    positions: Positions  # of each operand among the launch's arguments, and then the temporaries
     lead: int  # the operand whose memory order the loop follows
-    kept: Space  # the dimensions of the sum's output; empty when there is no sum
-    swept: Space  # the dimensions that it is summed over; all of them when there is no sum
+    kept: Space  # the dimensions of the sums; empty when there is none
+    swept: Space  # the dimensions that they are summed over; all of them when there is no sum
     inner_is_kept: bool
+    piece_stride: int = 0  # of the row sums, in elements
+    temporaries: tuple[int, ...] = ()  # the bytes of each one that it fills with partial sums
 
     @property
     def inner(self) -> Dim:
@@ -59,21 +50,25 @@ class Loop(NamedTuple):
 
 
 def plan_loops(
-    formula: FunctionType, signature: Signature, reads: Sequence[str] = ()
+    function: FunctionType, signature: Signature, piece_length: PieceLength, reads: Names = ()
 ) -> list[Loop]:
     """`reads` names the input behind each parameter, where the parameters themselves do not."""
-    code, inputs = formula.__code__, signature.inputs
-    reads = tuple(reads) or code.co_varnames[: code.co_argcount]
+    code, inputs = function.__code__, signature.inputs
+    reads = reads or code.co_varnames[: code.co_argcount]
     tensors = [meta if name in reads else None for name, meta in inputs.items()]
     tensors += [meta if meta and 0 not in meta.shape else None for meta in signature.outputs]
     shape, strides = _broadcast(tensors)
     size = math.prod(shape)
     kinds = tuple([m and (m.dtype, m.is_number, math.prod(m.shape) != size) for m in tensors])
-    bodies = _bodies(formula, signature.dtype, tuple(inputs), reads, kinds)
-    return [_loop(body, positions, tensors, shape, strides) for body, positions in bodies]
+    body, at = _whole_body(function, signature.dtype, tuple(inputs), reads, kinds)
+    if len(body.sums) > 1:
+        return _share_passes(body, at, tensors, shape, strides, piece_length)
+    if not (body.sums or body.outputs):
+        return []
+    return [_loop(body, at, _lead(body, at, tensors), shape, [strides[p] for p in at])]
 
 
-def _broadcast(tensors: Tensors) -> tuple[list[int], list[list[int]]]:
+def _broadcast(tensors: Tensors) -> tuple[list[int], Strides]:
     """The common shape, and each tensor's strides along it, both innermost first."""
     rank = max([len(meta.shape) if meta else 0 for meta in tensors])
     shape, strides = [1] * rank, [[0] * rank for _ in tensors]
@@ -86,23 +81,22 @@ def _broadcast(tensors: Tensors) -> tuple[list[int], list[list[int]]]:
 
 
 @lru_cache(maxsize=1024)
-def _bodies(
-    formula: FunctionType, dtype: DType, names: Names, reads: Names, kinds: tuple[_Kind | None, ...]
-) -> list[tuple[Body, tuple[int, ...]]]:
-    """What sizes do not change: each loop's body, and its operands' positions."""
-    dtype, results, bodies = compute_dtype(dtype), kinds[len(names) :], []
-    inputs = {p: _input(kind, dtype) for p in map(names.index, reads) if (kind := kinds[p])}
-    outputs = [Operand(kind[0], False, i, kind[2]) for i, kind in enumerate(results) if kind]
-    full, sums = ([one for one in outputs if one.summed == summed] for summed in (False, True))
-    for group in [full + sums[:1], *([one] for one in sums[1:])] if outputs else []:
-        operands = (*inputs.values(), *group)
-        codes = "".join(_NUMBER_CODES[one.dtype.kind] if one.by_value else "Q" for one in operands)
-        body = Body(
-            formula, len(results), dtype, operands, len(inputs), operands[-1].summed,
-            functions_called(formula), tuple(one.dtype.itemsize for one in operands), codes,
-        )  # fmt: skip
-        bodies.append((body, (*inputs, *(len(names) + (one.result or 0) for one in group))))
-    return bodies
+def _whole_body(
+    function: FunctionType,
+    dtype: DType,
+    names: Names,
+    reads: Names,
+    kinds: tuple[_Kind | None, ...],
+) -> tuple[Body, Positions]:
+    """The body of one loop that gives every result, and its operands' positions."""
+    dtype, results = compute_dtype(dtype), kinds[len(names) :]
+    operands = {p: _input(kind, dtype) for p in map(names.index, reads) if (kind := kinds[p])}
+    formula = Formula(function, dtype, (dtype,) * len(operands), (dtype,) * len(results))
+    for role in (OUTPUT, SUM):
+        for i, kind in enumerate(results):
+            if kind and kind[2] == (role is SUM):
+                operands[len(names) + i] = Operand(kind[0], role, i)
+    return body_of(formula, tuple(operands.values())), tuple(operands)
 
 
 def _input(kind: _Kind, computed: DType) -> Operand:
@@ -113,16 +107,17 @@ def _input(kind: _Kind, computed: DType) -> Operand:
     return Operand(wide, by_value=True)
 
 
-def _loop(
-    body: Body, at: tuple[int, ...], tensors: Tensors, shape: list[int], strides: list[list[int]]
-) -> Loop:
-    # Scattered writes cost more than scattered reads, so a full output leads if there is one.
-    lead = len(at) - 1 - body.sums
-    if lead < body.inputs:
-        lead = max([(meta.size, n) for n in range(body.inputs) if (meta := tensors[at[n]])])[1]
-    axes = zip(shape, zip(*map(strides.__getitem__, at), strict=True), strict=True)
+def _lead(body: Body, at: Positions, tensors: Tensors) -> int:
+    """Scattered writes cost more than scattered reads, so a full output leads if there is one."""
+    if body.outputs:
+        return body.outputs[-1]
+    return max([(meta.size, n) for n in body.inputs if (meta := tensors[at[n]])])[1]
+
+
+def _loop(body: Body, at: Positions, lead: int, shape: Sequence[int], strides: Strides) -> Loop:
+    axes = zip(shape, zip(*strides, strict=True), strict=True)
     dims = [Dim(size, steps) for size, steps in axes if size != 1]
-    dims.sort(key=lambda dim: abs(dim.strides[lead]) or max(map(abs, dim.strides)))
+    dims.sort(key=lambda dim: abs(dim.strides[lead]) or max(map(abs, dim.strides)) + 0.5)
     kept = [dim for dim in dims if dim.strides[-1]] if body.sums else []
     swept = [dim for dim in dims if not dim.strides[-1]] if body.sums else dims
     if 0 in shape:
@@ -130,3 +125,55 @@ def _loop(
     elif not swept:
         swept = [Dim(1, tuple([int(not operand.by_value) for operand in body.operands]))]
     return Loop(body, at, lead, merge(kept), merge(swept), bool(kept) and kept[0] is dims[0])
+
+
+def _share_passes(
+    whole: Body, at: Positions, tensors: Tensors, shape: list[int], strides: Strides,
+    piece_length: PieceLength,
+) -> list[Loop]:  # fmt: skip
+    """Each pass over the big operands, followed by the loops that finish its partial sums."""
+    dtype, operands = whole.dtype, dict(zip(at, whole.operands, strict=True))
+    adding, axes = Formula(identity, dtype, (dtype,), (dtype,)), range(len(shape))
+    left = {at[n]: frozenset(a for a in axes if strides[at[n]][a]) for n in whole.sums}
+    loops: list[Loop] = []
+    while left:
+        roles = (INPUT,) if loops else (INPUT, OUTPUT)
+        taken = {p: operand for p, operand in operands.items() if operand.role in roles}
+        lead = _lead(body_of(whole.formula, tuple(taken.values())), at, tensors)
+        order = sorted(axes, key=lambda axis: abs(strides[at[lead]][axis]) or math.inf)
+        inner = order[0] if strides[at[lead]][order[0]] == 1 else None
+        kept, sums, row_sums = choose_pass(left, shape, inner)
+
+        pieces = ceil_div(shape[order[0]], piece_length(whole))
+        steps, piece_stride, temporaries, finishing = [strides[p] for p in taken], 0, [], []
+        for p in row_sums + sums:
+            if p in sums:
+                role, sizes = SUM, [shape[axis] if axis in kept else 1 for axis in axes]
+            else:
+                role, sizes = ROW_SUM, [pieces if axis == inner else shape[axis] for axis in axes]
+            if left.pop(p) == {axis for axis in axes if sizes[axis] != 1}:
+                taken[p] = operands[p]._replace(role=role)
+                steps.append(strides[p])
+                continue
+            dense = _dense(sizes, order if role is SUM else order[1:] + order[:1])
+            taken[temporary := len(strides)] = Operand(dtype, role, operands[p].result)
+            strides.append(dense)
+            temporaries.append(math.prod(sizes) * dtype.itemsize)
+            last = body_of(adding, (Operand(dtype), operands[p]._replace(result=0)))
+            finishing.append(_loop(last, (temporary, p), 0, sizes, [dense, strides[p]]))
+            if role is ROW_SUM:
+                piece_stride = dense[order[0]]
+                dense = [0 if axis == inner else step for axis, step in enumerate(dense)]
+            steps.append(dense)
+        body = body_of(whole.formula, tuple(taken.values()))
+        loop = _loop(body, tuple(taken), lead, shape, steps)
+        assert loop.inner_is_kept or not row_sums
+        loops += loop._replace(piece_stride=piece_stride, temporaries=(*temporaries,)), *finishing
+    return loops
+
+
+def _dense(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    strides, step = [0] * len(shape), 1
+    for axis in order:
+        strides[axis], step = step * (shape[axis] != 1), step * shape[axis]
+    return strides

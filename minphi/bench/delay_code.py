@@ -1,8 +1,8 @@
 """A kernel that holds its stream for a given time."""
 
 from minphi.kernels.compile.aliases import Builder, Value
+from minphi.kernels.compile.builder_code import I64
 from minphi.kernels.compile.cuda_toolchain import Source, primitive, types
-from minphi.kernels.compile.scalar_code import I64
 from minphi.kernels.cuda.primitives_code import asm, wait_for_previous_kernel
 
 

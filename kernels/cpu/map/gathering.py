@@ -10,14 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from minphi.core.meta import Shape
-from minphi.kernels.plan.loops import Body, Loop
+from minphi.kernels.plan.body import Body
+from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import Dim, Space, count
 
 COLUMN_TILE = 1024  # sums that a column task keeps in L1 at once, and the largest block
 _BLOCK = 256
 _MOST_OPERANDS = 63  # the bits of a word
 SHORT_ROW = 128
-LONG_FUNCTIONS = frozenset({"pow", "exp", "log", "tanh"})
+_TRIGONOMETRY = "sin cos tan tan2 sinh cosh tanh"
+_LONG = "pow power exp exp2 expm1 log log2 log10 log1p erf erfc hypot"
+LONG_FUNCTIONS = frozenset(
+    _LONG.split() + [arc + name for arc in ("", "a", "arc") for name in _TRIGONOMETRY.split()]
+)
 # Starting a row, and its end that fills no vector, take as long as copying this many elements.
 _ROW_COST, _HALF_ROW_COST, _LONG_ROW_COST = 12, 40, 400
 _INDICES = np.arange(COLUMN_TILE, dtype=np.int64)
@@ -36,7 +41,7 @@ NO_GATHERING = Gathering(0, 1, 0, b"")
 def runs_without_simd(loop: Loop) -> bool:
     """True for a strided output, and for a cheap formula that has no dense input."""
     body, strides = loop.body, loop.inner.strides
-    inputs, outputs = strides[: body.inputs], strides[body.inputs : len(strides) - body.sums]
+    inputs, outputs = strides[: body.inputs.stop], strides[body.outputs.start : body.outputs.stop]
     if 1 not in inputs and any(inputs) and _row_cost(body) == _ROW_COST:
         return True
     return outputs.count(1) < len(outputs) or len(strides) > _MOST_OPERANDS
@@ -76,7 +81,7 @@ def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
 def _down_columns(loop: Loop) -> Gathering:
     body, columns, down = loop.body, loop.kept[0], loop.swept[0]
     rows = min(_BLOCK // columns.size, down.size // 2)
-    if rows > 1 and _is_worth_joining(body, (columns,), down.strides):
+    if rows > 1 and not body.row_sums and _is_worth_joining(body, (columns,), down.strides):
         return _gathering(body, (columns, Dim(rows, down.strides)))._replace(block=rows)
     tile = Dim(min(columns.size, COLUMN_TILE), columns.strides)
     return _gathering(body, (tile,))._replace(block=1)
@@ -86,26 +91,25 @@ def _down_columns(loop: Loop) -> Gathering:
 def _is_worth_joining(body: Body, row: Space, strides: Shape) -> bool:
     """Whether rows should also span the next dimension, which has these strides."""
     length, block = count(row), (*row, Dim(2, strides))
-    outputs = range(body.inputs, len(body.operands) - body.sums)
-    if not 0 < length < SHORT_ROW or not all(_is_dense(block, n) for n in outputs):
+    if not 0 < length < SHORT_ROW or not all(_is_dense(block, n) for n in body.outputs):
         return False
     copies = _copies(body, block) - _copies(body, row)
-    return copies <= 0 or length * copies <= _row_cost(body) * (1 + body.sums)
+    return copies <= 0 or length * copies <= _row_cost(body) * (1 + bool(body.sums))
 
 
 def _copies(body: Body, block: Space) -> int:
     """An input that repeats from block to block is copied once, and filling rows is cheap."""
     first, last = block[0].strides, block[-1].strides
-    return len([n for n in range(body.inputs) if first[n] and last[n] and not _is_dense(block, n)])
+    return len([n for n in body.inputs if first[n] and last[n] and not _is_dense(block, n)])
 
 
 @lru_cache(maxsize=256)  # a block's size is capped, so many shapes have the same one
 def _gathering(body: Body, block: Space) -> Gathering:
     length = count(block)
-    if not length or (len(block) == 1 and {0, 1}.issuperset(block[0].strides[: body.inputs])):
+    if not length or (len(block) == 1 and {0, 1}.issuperset(block[0].strides[: len(body.inputs)])):
         return NO_GATHERING
-    inputs, table = 0, np.zeros((body.inputs, 1 + length), np.int64)
-    for n in range(body.inputs):
+    inputs, table = 0, np.zeros((len(body.inputs), 1 + length), np.int64)
+    for n in body.inputs:
         if not body.operands[n].by_value and not _is_dense(block, n):
             inputs |= 1 << n
             offsets = _INDICES[: block[0].size] * (block[0].strides[n] * body.itemsizes[n])

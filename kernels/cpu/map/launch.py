@@ -1,18 +1,28 @@
-"""The CPU elementwise engine: binds a loop to a compiled kernel and its words."""
+"""The CPU elementwise engine: binds a loop to the driver, a compiled block and their words."""
 
+import struct
+from functools import lru_cache
 from operator import itemgetter
 
 import numpy as np
 
 from minphi.backends.cpu import address_of
 from minphi.core.backend import Backend
+from minphi.core.dtypes import FLOAT32
 from minphi.core.kernel import Launch
-from minphi.kernels.compile.cpu import load_kernel
+from minphi.kernels.compile.cpu import NativeKernel, load_kernel
+from minphi.kernels.cpu.entry import built_in
 from minphi.kernels.cpu.map import schedule
-from minphi.kernels.cpu.map.gathering import NO_GATHERING, plan_gathering, runs_without_simd
+from minphi.kernels.cpu.map.gathering import (
+    COLUMN_TILE,
+    NO_GATHERING,
+    plan_gathering,
+    runs_without_simd,
+)
 from minphi.kernels.cpu.map.schedule import ANY, NONE, UNIT, CpuVariant, LoopSchedule
 from minphi.kernels.cpu.threads import runner
 from minphi.kernels.cpu.words import call_packer, pack_constants
+from minphi.kernels.plan.body import Body
 from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import ceil_div
 from minphi.kernels.plan.strips import bind_in_strips
@@ -20,10 +30,16 @@ from minphi.kernels.plan.strips import bind_in_strips
 _STRIP_BYTES = 256
 
 
+def piece_length(body: Body) -> int:
+    return COLUMN_TILE
+
+
 def bind_loop(loop: Loop, backend: Backend) -> Launch:
-    if tiled := schedule.plan_tiles(loop):
-        return _bind(*tiled)
-    return bind_in_strips(loop, _STRIP_BYTES, _bind_rows)
+    if not (tiled := schedule.plan_tiles(loop)):
+        return bind_in_strips(loop, _STRIP_BYTES, _bind_rows)
+    loop, variant, tasks = tiled
+    driver = load_kernel("minphi.kernels.cpu.map.driver_code:build_tiled", None)
+    return _bind(loop, driver, tasks, _code(variant, False)[1])
 
 
 def _bind_rows(loop: Loop) -> Launch:
@@ -32,23 +48,46 @@ def _bind_rows(loop: Loop) -> Launch:
     else:
         strides = tuple([UNIT if stride else NONE for stride in loop.inner.strides])
         loop, gathering = plan_gathering(loop)
-    variant = CpuVariant(loop.body, strides, loop.inner_is_kept)
-    return _bind(loop, variant, schedule.plan_schedule(loop, gathering), gathering.table)
+    driver, code = _code(CpuVariant(loop.body, strides, loop.inner_is_kept), gathering.inputs > 0)
+    tasks = schedule.plan_schedule(loop, gathering, has_simd=strides[0] is not ANY)
+    return _bind(loop, driver, tasks, code + gathering.table)
 
 
-def _bind(loop: Loop, variant: CpuVariant, tasks: LoopSchedule, table: bytes = b"") -> Launch:
+@lru_cache(maxsize=1024)
+def _code(variant: CpuVariant, is_gathered: bool) -> tuple[NativeKernel, bytes]:
+    """The driver, and the words that tell it of the block, the operands and the sums' stores."""
+    body, strides, _ = variant
+    dense = [
+        UNIT if step is NONE and n in body.inputs and not body.operands[n].by_value else step
+        for n, step in enumerate(strides)
+    ]
+    # Short rows are gathered and long ones not. Both are loaded, so a new size compiles nothing.
+    blocks = [
+        load_kernel("minphi.kernels.cpu.map.block_code:build", form, body.describe("CPU"))
+        for form in (variant, variant._replace(strides=tuple(dense)))
+    ]
+    stores = [
+        load_kernel("minphi.kernels.cpu.convert_code:build_store", (body.dtype, dtype)).address
+        for dtype in [body.operands[n].dtype for n in body.sums]
+    ]
+    words = blocks[is_gathered].address, *body.itemsizes, *stores
+    summed = body.dtype if body.sums else FLOAT32
+    driver = load_kernel("minphi.kernels.cpu.map.driver_code:build", summed)
+    return driver, struct.pack(f"{len(words)}Q", *words)
+
+
+def _bind(loop: Loop, driver: NativeKernel, tasks: LoopSchedule[int], tail: bytes) -> Launch:
     body, count = loop.body, ceil_div(tasks.units, tasks.units_per_task) * tasks.splits
-    kernel = load_kernel("minphi.kernels.cpu.map.loop_code:build", variant, body.struct_codes)
-    run = runner(kernel, count)
-    constants = pack_constants(tasks, loop.kept + loop.swept, body.itemsizes) + table
+    run = runner(driver, count)
+    constants = pack_constants(tasks, loop.kept + loop.swept, body.itemsizes) + tail
     if count == 1:
-        return Launch(kernel.built_in(loop.positions, constants))
+        return Launch(built_in(driver, body.struct_codes, loop.positions, constants))
     pack, operands = call_packer(body.struct_codes), itemgetter(*loop.positions)
 
     def launch_and_combine(*addresses: object) -> None:
-        partials = np.empty(tasks.splits * tasks.kept, body.dtype)
+        partials = np.empty(tasks.sums * tasks.splits * tasks.kept, body.dtype)
         run(words := pack(*operands(addresses), address_of(partials)) + constants, 0)
-        kernel.run(words, schedule.COMBINE)
+        driver.run(words, schedule.COMBINE)
 
     def launch(*addresses: object) -> None:
         run(pack(*operands(addresses), 0) + constants, 0)

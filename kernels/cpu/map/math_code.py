@@ -10,12 +10,8 @@ import struct
 from collections.abc import Callable
 from fractions import Fraction
 
-from numba import types
-from numba.extending import intrinsic
-
-from minphi.kernels.compile.aliases import Builder, Context, Jitted, NumbaType, Typed, Value
-from minphi.kernels.compile.cpu_toolchain import cgutils
-from minphi.kernels.compile.scalar_code import F64, I64, call_function
+from minphi.kernels.compile.aliases import Builder, Value
+from minphi.kernels.compile.builder_code import F64, I1, I64, call_function
 
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10  # 32 bits; the rest
 _TWO_THIRDS_LOW = float(Fraction(2, 3) - Fraction(2 / 3))
@@ -83,7 +79,7 @@ def _product(a: _Real, b: _Real | float) -> tuple[_Real, _Real]:
 
 def _log_words(x: _Real, is_double: bool) -> tuple[_Real, _Real]:
     """For x = m 2^k with m near 1, log x = k log 2 + 2 atanh(s), where s = (m - 1) / (m + 1)."""
-    b, is_tiny = x.builder, x < 2.0**-1000 if is_double else cgutils.false_bit
+    b, is_tiny = x.builder, x < 2.0**-1000 if is_double else I1(0)
     scaled = x.unless(is_tiny, x * 2.0**64)
     moved = scaled.with_bits(lambda bits: b.add(bits, I64((1023 << 52) - _SQRT_HALF_BITS)))
     biased = moved.with_bits(lambda bits: b.or_(b.lshr(bits, I64(52)), I64(1075 << 52)))
@@ -153,26 +149,3 @@ def _tanh(x: _Real, is_double: bool) -> _Real:
         return x.call("tanh")
     e = _exp(x * 2, is_double)
     return ((e - 1) / (e + 1)).unless(x.call("llvm.fabs.f64") < 1e-4, x)
-
-
-def _typed(function: Callable[..., _Real], *kinds: NumbaType) -> Typed:
-    if not all(isinstance(kind, types.Float | types.Integer | types.Boolean) for kind in kinds):
-        return None
-    is_double = types.float64 in kinds or types.float32 not in kinds
-
-    def emit(context: Context, builder: Builder, signature: NumbaType, args: list[Value]) -> Value:
-        pairs = zip(args, kinds, strict=True)
-        reals = [_Real(builder, context.cast(builder, *pair, types.float64)) for pair in pairs]
-        result = function(*reals, is_double).value
-        return context.cast(builder, result, types.float64, signature.return_type)
-
-    return (types.float64 if is_double else types.float32)(*kinds), emit
-
-
-# For a formula's compiler. They rely on a fused multiply-add instruction.
-SUBSTITUTES: dict[object, Jitted] = {
-    math.pow: intrinsic(lambda _, x, y: _typed(_pow, x, y)),
-    math.exp: intrinsic(lambda _, x: _typed(_exp, x)),
-    math.log: intrinsic(lambda _, x: _typed(_log, x)),
-    math.tanh: intrinsic(lambda _, x: _typed(_tanh, x)),
-}

@@ -1,33 +1,38 @@
 """Chooses the CPU kernel for a loop, and cuts the loop into tasks."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from minphi.kernels.cpu.map.gathering import COLUMN_TILE, LONG_FUNCTIONS, SHORT_ROW, Gathering
-from minphi.kernels.plan.loops import Body, Loop
+from minphi.kernels.plan.body import Body
+from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import ceil_div, count
+
+if TYPE_CHECKING:
+    from minphi.kernels.compile.builder_code import Expr
 
 TASK_ELEMENTS = 1 << 15
 COMBINE = -1  # the task that adds up partial sums
 # A transposed input is copied a tile at a time, in squares that are turned in SIMD registers.
 SQUARE, TILE_ROWS, TILE_COLUMNS = 8, 128, 64
 TILE_PITCH = TILE_COLUMNS + 16  # room for a last tile's remainder; it also avoids set conflicts
-_TRANSPOSED_BYTES = 24  # of one element of each such input, which bounds the tiles on the stack
+TRANSPOSED_BYTES = 24  # of one element of each such input, which bounds the tiles on the stack
+PLAIN_TERMS = 16  # added in sequence, in each SIMD lane, before a fold
 _ENOUGH_TASKS = 64
 _STREAMS = 4  # of each operand, that a prefetcher can follow at once
 _MAX_PARTIALS = 1 << 16
+Word = TypeVar("Word", int, "Expr")  # as it is planned, and as the driver reads it
 
 
 class Stride(IntEnum):
     """How an operand moves along the innermost dimension. All but ANY vectorise."""
 
     NONE = 0
-    UNIT = 1  # also of an input that is gathered first
-    TRANSPOSED = 2  # dense along the second dimension instead
-    ANY = 3
+    UNIT = 1  # also of an input that is gathered or transposed first
+    ANY = 2
 
 
-NONE, UNIT, TRANSPOSED, ANY = Stride
+NONE, UNIT, ANY = Stride
 
 
 class CpuVariant(NamedTuple):
@@ -38,34 +43,40 @@ class CpuVariant(NamedTuple):
     by_columns: bool
 
 
-class LoopSchedule(NamedTuple):
-    """The kernel's record. After it come the kept space, the swept space and the gathering's table.
+class LoopSchedule(NamedTuple, Generic[Word]):
+    """The driver's record. A unit is one sum, a tile of column sums or a transposed tile.
 
-    A unit is one sum, a tile of column sums or a transposed tile. It is swept in `splits` pieces.
+    After it come the kept space, the swept space, the block's address, the operands' item sizes,
+    the address of each sum's store, and the gathering's table.
     """
 
-    units: int
-    units_per_task: int
-    splits: int
-    split_length: int
-    swept: int
-    kept: int
-    swept_rank: int
-    kept_rank: int
-    gathered: int  # this and the rest are from `Gathering`
-    block: int
-    pitch: int  # for transposed tiles, the elements from one row of a copy to the next
+    units: Word
+    units_per_task: Word
+    splits: Word  # the pieces in which a unit is swept
+    split_length: Word
+    swept: Word
+    kept: Word
+    swept_rank: Word
+    kept_rank: Word
+    by_columns: Word
+    sums: Word
+    row_sums: Word
+    piece_stride: Word
+    stretch: Word  # the most elements of a row that are added plainly
+    gathered: Word  # this and the rest are from `Gathering`
+    block: Word
+    pitch: Word  # for transposed tiles, the elements from one row of a copy to the next
 
 
-def plan_tiles(loop: Loop) -> tuple[Loop, CpuVariant, LoopSchedule] | None:
+def plan_tiles(loop: Loop) -> tuple[Loop, CpuVariant, LoopSchedule[int]] | None:
     """For a plain loop whose only strided operands are inputs, all dense along one other axis."""
     if len(loop.swept) < 2 or loop.body.sums:
         return None
     (columns, *outer), inputs = loop.swept, loop.body.inputs
-    strided = [n for n in range(inputs) if columns.strides[n] not in (0, 1)]
-    if not strided or set(columns.strides[inputs:]) != {1}:
+    strided = [n for n in inputs if columns.strides[n] not in (0, 1)]
+    if not strided or set(columns.strides[len(inputs) :]) != {1}:
         return None
-    if sum(loop.body.itemsizes[n] for n in strided) > _TRANSPOSED_BYTES:
+    if sum(loop.body.itemsizes[n] for n in strided) > TRANSPOSED_BYTES:
         return None
     rows = next((dim for dim in outer if all(dim.strides[n] == 1 for n in strided)), None)
     if rows is None or min(rows.size, columns.size) < SQUARE:
@@ -79,21 +90,23 @@ def plan_tiles(loop: Loop) -> tuple[Loop, CpuVariant, LoopSchedule] | None:
         pitch, row_ends = columns.size, columns.strides_times(columns.size)
         if any(step != row_ends[n] for n, step in enumerate(rows.strides) if n not in strided):
             return None
-    strides = tuple(NONE if s == 0 else UNIT if s == 1 else TRANSPOSED for s in columns.strides)
+    strides = tuple(UNIT if step else NONE for step in columns.strides)
     tiles = count_tiles(rows.size, TILE_ROWS) * count_tiles(columns.size, TILE_COLUMNS)
     per_task = TASK_ELEMENTS // (min(rows.size, TILE_ROWS) * min(columns.size, TILE_COLUMNS))
     units, rank = tiles * count(outer), len(loop.swept)
-    schedule = LoopSchedule(units, per_task, 1, 0, 0, 1, rank, 0, gathered=0, block=1, pitch=pitch)
+    schedule = LoopSchedule(*[0] * len(LoopSchedule._fields))._replace(
+        units=units, units_per_task=per_task, splits=1, swept_rank=rank, pitch=pitch
+    )
     loop = loop._replace(swept=(columns, rows, *outer))
     return loop, CpuVariant(loop.body, strides, by_columns=False), schedule
 
 
-def count_tiles(size: int, side: int) -> int:
+def count_tiles(size: Word, side: int) -> Word:
     """The last tile also takes a remainder that is too small for a square."""
     return (size - SQUARE) // side + 1
 
 
-def plan_schedule(loop: Loop, gathering: Gathering) -> LoopSchedule:
+def plan_schedule(loop: Loop, gathering: Gathering, has_simd: bool) -> LoopSchedule[int]:
     kept, swept = count(loop.kept), count(loop.swept)
     units, unit_width = kept, 1
     if loop.inner_is_kept:
@@ -108,9 +121,12 @@ def plan_schedule(loop: Loop, gathering: Gathering) -> LoopSchedule:
     granule = 1 if loop.inner_is_kept else 64
     length = (ceil_div(swept, (splits or 1) * granule) or 1) * granule
     per_task = TASK_ELEMENTS // (min(length, swept) * unit_width or 1) or 1
+    stretch = PLAIN_TERMS * (64 if has_simd else 2) if loop.body.sums else 1 << 62
     return LoopSchedule(
         units, per_task, ceil_div(swept, length) or 1, length, swept, kept,
-        len(loop.swept), len(loop.kept), gathering.inputs, gathering.block, gathering.pitch,
+        len(loop.swept), len(loop.kept), loop.inner_is_kept, len(loop.body.sums),
+        len(loop.body.row_sums), loop.piece_stride, stretch,
+        gathering.inputs, gathering.block, gathering.pitch,
     )  # fmt: skip
 
 

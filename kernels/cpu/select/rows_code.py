@@ -1,19 +1,25 @@
 """The CPU kernels in which a task takes whole rows: kthvalue, and its gradient's scatter."""
 
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
 from minphi.core.dtypes import DTYPES, DType
 from minphi.kernels.compile.aliases import Integers, Jitted, Pointer
-from minphi.kernels.compile.cpu_toolchain import inlined, jitted, smaller, stack_array
+from minphi.kernels.compile.cpu import Source
+from minphi.kernels.compile.cpu_toolchain import (
+    inlined,
+    jitted,
+    kernel_source,
+    smaller,
+    stack_array,
+)
 from minphi.kernels.compile.keys_code import key_dtype, key_range
 from minphi.kernels.cpu import address_code
 from minphi.kernels.cpu.address_code import advance, divide, locate, pointer_like, remaining
 from minphi.kernels.cpu.select.quickselect_code import scans
 from minphi.kernels.cpu.select.schedule import RowSchedule
-from minphi.kernels.cpu.words import STRIDES, word_positions
+from minphi.kernels.cpu.words import OPERANDS, STRIDES, word_positions
 
 SCRATCH, AT, SPACE = word_positions(RowSchedule, 3)
 _PREFETCH_DISTANCE = 16
@@ -22,7 +28,7 @@ _TINY = 4
 
 @inlined
 def row_cursor(words: Pointer, row: int) -> Integers:
-    return locate(advance((0, 0, 0), words, 0, 1), words, SPACE, words[AT.space_rank], row)
+    return locate(advance((0, 0, 0), words, OPERANDS, 1), words, SPACE, words[AT.space_rank], row)
 
 
 @lru_cache(maxsize=len(DTYPES))
@@ -52,7 +58,7 @@ def row_functions(dtype: DType) -> tuple[Jitted, Jitted, Jitted]:
     return at, write_result, gather
 
 
-def build(dtype: DType) -> Callable[..., None]:
+def build(dtype: DType) -> Source:
     at, write_result, gather = row_functions(dtype)
     key_of, _, _, find, select = scans(dtype)
     itemsize, most = dtype.itemsize, key_range(dtype)[1]
@@ -101,10 +107,10 @@ def build(dtype: DType) -> Callable[..., None]:
                 write_result(words, cursor, find(source, length, key, skip))
             row += together
 
-    return whole_rows
+    return kernel_source(whole_rows)
 
 
-def build_scatter(itemsize: int) -> Callable[..., None]:
+def build_scatter(itemsize: int) -> Source:
     zero = np.dtype(f"i{itemsize}").type(0)
 
     def scatter(words: Pointer, task: int) -> None:
@@ -115,4 +121,4 @@ def build_scatter(itemsize: int) -> Callable[..., None]:
             if 0 <= index < length:
                 pointer_like(zero, x_grad + index * step)[0] = pointer_like(zero, out_grad)[0]
 
-    return scatter
+    return kernel_source(scatter)

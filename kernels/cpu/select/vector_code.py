@@ -5,10 +5,11 @@ from numba import int64, types
 
 from minphi.core.dtypes import DType
 from minphi.kernels.compile.aliases import Builder, Jitted, Value
+from minphi.kernels.compile.builder_code import I8, I32, I64, call_function
 from minphi.kernels.compile.cpu import has_feature
 from minphi.kernels.compile.cpu_toolchain import cgutils, primitive
 from minphi.kernels.compile.keys_code import order_key
-from minphi.kernels.compile.scalar_code import I8, I32, I64, call_function, splat
+from minphi.kernels.compile.scalar_code import splat
 
 BLOCK_BYTES = 64 if has_feature("avx512bw") else 32
 _PAIR = types.UniTuple(int64, 2)

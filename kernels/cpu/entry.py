@@ -1,0 +1,44 @@
+"""A CPU kernel as a Python built-in, which spares a small call ctypes and `struct`.
+
+They would take a third of its time. The built-in's `self` is bytes: the words, with each operand's
+position in its place, then the operands' struct codes, and the kernel's address.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from functools import lru_cache
+
+import llvmlite.binding as llvm
+
+from minphi.kernels.compile.cpu import NativeKernel, load_kernel
+
+_FASTCALL = 0x80
+_PYTHON = """PyBytes_AsString PyBytes_Size PyFloat_AsDouble PyLong_AsUnsignedLongLongMask
+    PyErr_Occurred PyEval_SaveThread PyEval_RestoreThread Py_IncRef"""
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+@lru_cache(maxsize=1)
+def _method() -> int:
+    """The address of a PyMethodDef, which is never freed."""
+    for name in _PYTHON.split():
+        llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+    function = load_kernel("minphi.kernels.cpu.entry_code:build", None).address
+    definition = ctypes.create_string_buffer(64)
+    name_at = ctypes.addressof(definition) + 32
+    struct.pack_into("PPiP7s", definition, 0, name_at, function, _FASTCALL, 0, b"kernel")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
+    return ctypes.addressof(definition)
+
+
+def built_in(
+    kernel: NativeKernel, codes: str, positions: tuple[int, ...], constants: bytes
+) -> Callable[..., None]:
+    """Task 0, with no scratch, as a function of the launch's arguments."""
+    count = len(positions)
+    words = struct.pack(f"{count + 1}q8x", count, *positions)
+    tail = codes.encode() + struct.pack("Q", kernel.address)
+    return _new_function(_method(), words + constants + tail, None)
