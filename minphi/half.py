@@ -57,7 +57,7 @@ def _store(_: Context, array: NumbaType, index: NumbaType, value: NumbaType) -> 
 
 def _converter(builder: Builder) -> Converter:
     if "nvptx" in builder.module.triple:
-        from minphi.kernels.cuda.primitives_code import GpuConverter
+        from minphi.kernels.cuda.instructions_code import GpuConverter
 
         return GpuConverter(builder)
     from minphi.kernels.cpu.convert_code import CpuConverter

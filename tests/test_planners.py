@@ -14,7 +14,7 @@ from minphi.kernels import formulas
 from minphi.kernels.compile.captures import frozen, functions_called
 from minphi.kernels.cpu.map.gathering import runs_without_simd
 from minphi.kernels.cpu.select import schedule as cpu_kthvalue
-from minphi.kernels.cuda.map.tiling import THREADS, Access, plan_tiling, plan_variant
+from minphi.kernels.cuda.map.tiling import THREADS, Access, piece_length, plan_tiling, plan_variant
 from minphi.kernels.cuda.select.schedule import Method, plan_selection
 from minphi.kernels.plan.loops import plan_loops
 from minphi.kernels.plan.rows import plan_rows
@@ -30,7 +30,7 @@ def loops_of(op, dtype, inputs, outputs):
 
     inputs = {name: meta(shape) for name, shape in inputs.items()}
     signature = Signature(None, DTYPES[dtype], inputs, {}, tuple(map(meta, outputs)))
-    return plan_loops(getattr(formulas, op).formula, signature)
+    return plan_loops(getattr(formulas, op).formula, signature, piece_length)
 
 
 def gradient_loops(x, y, dtype="float32", wanted=(True, True)):
@@ -86,7 +86,9 @@ def _through(helper):
 def strided_loop(formula, length=64):
     out = dense_meta((length,), DTYPES["float32"], "gpu")
     (loop,) = plan_loops(
-        formula, Signature(None, out.dtype, {"x": out._replace(strides=(2,))}, {}, (out,))
+        formula,
+        Signature(None, out.dtype, {"x": out._replace(strides=(2,))}, {}, (out,)),
+        piece_length,
     )
     return loop
 

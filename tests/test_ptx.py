@@ -62,7 +62,7 @@ def test_accesses_are_16_bytes(y, dtype):
 
 
 @pytest.mark.parametrize("y", [(3, 5, 64), (5, 1), (3, 5, 1), (3, 1, 64)], ids=KINDS)
-@pytest.mark.parametrize("access", [tiling.Access.ADJACENT, tiling.Access.SCATTERED])
+@pytest.mark.parametrize("access", [tiling.Access.SHIFTED, tiling.Access.SCATTERED])
 def test_unaligned_and_64_bit_variants_on_the_oldest_gpu(y, access):
     (loop,) = gradient_loops((3, 5, 64), y, "bfloat16")
     assert "global.v4" not in elementwise(loop, TURING, index_bits=64, access=(access,) * 5)
@@ -88,7 +88,9 @@ def test_radix_select_keeps_its_keys_in_registers_on_newer_gpus(method, dtype, c
 
 def _formula_ptx(function, dtype="float32"):
     meta = dense_meta((64,), DTYPES[dtype], "gpu")
-    (loop,) = plan_loops(frozen(function), Signature(None, meta.dtype, {"x": meta}, {}, (meta,)))
+    (loop,) = plan_loops(
+        frozen(function), Signature(None, meta.dtype, {"x": meta}, {}, (meta,)), tiling.piece_length
+    )
     return elementwise(loop)
 
 

@@ -5,7 +5,7 @@ This is some twenty times quicker than Numba, which must first infer the types o
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NoReturn, TypeAlias
 
 from llvmlite import ir
@@ -218,9 +218,14 @@ class Function:
         counts = {"vectorize.width": 1, "interleave.count": 1, "unroll.count": unroll}
         return [self.module.add_metadata([f"llvm.loop.{k}", I32(n)]) for k, n in counts.items()]
 
+    def rolled(self) -> list[Value]:
+        """The hints for a loop that is not to be unrolled."""
+        return [self.module.add_metadata(["llvm.loop.unroll.disable"])]
+
     @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
-        with self.builder.if_then(condition.value):
+    def when(self, condition: Expr | None) -> Iterator[None]:
+        """None stands for a condition that is known to hold."""
+        with nullcontext() if condition is None else self.builder.if_then(condition.value):
             yield
 
     def branches(self, condition: Expr) -> Iterator[bool]:

@@ -1,8 +1,9 @@
 """Python to LLVM IR. No other module imports Numba's private ones."""
 
 import math
+import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import numba
@@ -59,9 +60,13 @@ def compile_formula(formula: Formula) -> tuple[str, ...]:
     return entry, text
 
 
-def kernel_source(kernel: Callable[..., None]) -> Source:
-    """A function of the words and a task. Numba's own C wrapper would need its runtime."""
+def build_jitted(kernel_of: tuple[str, Hashable]) -> Source:
+    """From a builder of a Python function of the words and a task, and that builder's variant.
+
+    Numba's own C wrapper would need its runtime.
+    """
     with settings.compiling():
+        kernel = pkgutil.resolve_name(kernel_of[0])(kernel_of[1])
         compiled = numba.cfunc(types.void(WORDS, int64), error_model="numpy")(kernel)
     f = Function(Module(), ENTRY, [I64.as_pointer(), I32])
     (words, task), unused = f.arguments, f.array(I64, 1)

@@ -13,7 +13,9 @@ _TOOLKITS = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")  # where NVVM is sought, 
 
 
 @cache  # one entry for each variant, for good, like the modules that the driver loads from them
-def load_cubin(builder: str, variant: Hashable, capability: Capability) -> bytes:
+def load_cubin(
+    builder: str, variant: Hashable, capability: Capability, what: str = "a GPU kernel"
+) -> bytes:
     """`builder` is the import path of a function from `variant` to a `Source`."""
 
     def compile_cubin() -> bytes:
@@ -27,5 +29,8 @@ def load_cubin(builder: str, variant: Hashable, capability: Capability) -> bytes
         cubin = cuda_toolchain.assemble(ptx, capability)
         return cubin if settings.describe_the_code() else Transient(cubin)
 
-    toolkits = [os.path.realpath(path) for path in map(os.environ.get, _TOOLKITS) if path]
-    return cached_code((builder, variant, capability, *toolkits), compile_cubin)
+    return cached_code((builder, variant, capability, toolkits()), compile_cubin)
+
+
+def toolkits() -> tuple[str, ...]:
+    return tuple(os.path.realpath(path) for path in map(os.environ.get, _TOOLKITS) if path)

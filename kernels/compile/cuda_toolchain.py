@@ -1,27 +1,31 @@
 """Python to PTX to cubin, with or without a GPU. Every use of numba-cuda's internals is here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
 from cuda.bindings import nvjitlink
+from llvmlite.ir import Module
 from numba import cuda
 from numba.cuda import cgutils, compiler, dispatcher, types
 from numba.cuda.core import ir, rewrites
 from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.cudadrv import nvrtc, nvvm
 from numba.cuda.extending import intrinsic
-from numba.cuda.np.numpy_support import from_dtype
 from numba.cuda.target import CUDATargetContext
 
 from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
 from minphi.kernels.compile.aliases import Builder, Capability, Context, NumbaType, Typed, Value
+from minphi.kernels.compile.builder_code import Function
+from minphi.kernels.compile.cuda import toolkits
 from minphi.kernels.compile.formula_code import formula_compiler
 from minphi.kernels.compile.scalar_code import primitive_decorator
 from minphi.kernels.compile.tables_code import embedding
+from minphi.kernels.plan.body import Formula
 
-__all__ = ["cgutils", "from_dtype", "types"]
+__all__ = ["cgutils", "types"]
 
 restore_row_stack()
 primitive = primitive_decorator(intrinsic)
@@ -29,13 +33,41 @@ primitive = primitive_decorator(intrinsic)
 # for each kernel.
 device = cuda.jit(device=True, forceinline=True)
 _tables = partial(embedding, CUDATargetContext, global_compiler_lock, space=1)  # global memory
-compile_formula = formula_compiler(device, intrinsic, ir, rewrites, _tables, {})
+_compile_formula = formula_compiler(device, intrinsic, ir, rewrites, _tables, {})
+# Whether a multiply and an add fuse would differ between variants, and from the CPU.
+_OPTIONS = {"fma": False}
 
 
 class Source(NamedTuple):
+    """A kernel for Numba to compile."""
+
     kernel: Callable[..., None]
     argument_types: tuple[NumbaType, ...]
     threads: int  # the most in a block
+
+
+class WrittenSource(NamedTuple):
+    """A kernel that is already LLVM IR, in a `new_module`."""
+
+    kernel: Function
+    linked: tuple[str, ...]  # the text of more modules
+    threads: int
+
+
+def new_module() -> Module:
+    module = Module()
+    module.triple, module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
+    nvvm.add_ir_version(module)
+    return module
+
+
+def compile_formula(formula: Formula) -> tuple[str, ...]:
+    entry, library = _compile_formula(formula)
+    return entry, *library.llvm_strs
+
+
+def target() -> Hashable:
+    return target_capability(), toolkits()
 
 
 def target_capability() -> Capability:
@@ -55,28 +87,35 @@ def pointer_to(_: Context, memory: NumbaType, offset: NumbaType) -> Typed:
     return types.CPointer(memory.dtype)(memory, types.int64), emit
 
 
-def compile_ptx(build: Callable[[], Source], capability: Capability) -> str:
+def compile_ptx(build: Callable[[], Source | WrittenSource], capability: Capability) -> str:
     with global_compiler_lock:
         # Device functions ask the current device for the target, and there may be none.
         ask_driver = dispatcher.get_current_device
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
         try:
-            source = build()
-            library, _ = compiler._compile_pyfunc_with_fixup(
-                source.kernel,
-                source.argument_types,
-                debug=False,
-                device=False,
-                cc=capability,
-                opt=True,
-                abi="numba",
-                launch_bounds=source.threads,
-            )
-            # Whether a multiply and an add fuse would differ between variants, and from the CPU.
-            library._nvvm_options["fma"] = False
-            return str(library.get_asm_str(cc=capability)).replace(library._entry_name, ENTRY)
+            if isinstance(source := build(), Source):
+                return _jitted_ptx(source, capability)
         finally:
             dispatcher.get_current_device = ask_driver
+    nvvm.set_cuda_kernel(source.kernel.definition)
+    nvvm.set_launch_bounds(source.kernel.definition, source.threads)
+    modules, arch = [str(source.kernel.module), *source.linked], nvrtc.get_arch_option(*capability)
+    return str(nvvm.compile_ir(modules, arch=arch, **_OPTIONS).decode().strip("\0"))
+
+
+def _jitted_ptx(source: Source, capability: Capability) -> str:
+    library, _ = compiler._compile_pyfunc_with_fixup(
+        source.kernel,
+        source.argument_types,
+        debug=False,
+        device=False,
+        cc=capability,
+        opt=True,
+        abi="numba",
+        launch_bounds=source.threads,
+    )
+    library._nvvm_options.update(_OPTIONS)
+    return str(library.get_asm_str(cc=capability)).replace(library._entry_name, ENTRY)
 
 
 def assemble(ptx: str, capability: Capability) -> bytes:

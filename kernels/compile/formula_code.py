@@ -28,6 +28,10 @@ from minphi.kernels.plan.body import Formula
 
 Substitutes = dict[object, Jitted]
 _DTYPE = "minphi_dtype"  # the attribute that marks a function for the rewrite
+_PARAMETERS = "minphi_parameters"  # the one that gives their dtypes, where they are known
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
+_FROM_FLOAT = "exp expm1 log log1p log2 log10 sqrt pow erf erfc sin cos tan atan tanh sinh cosh"
+_KEEP_FLOATS = (abs, *(getattr(math, name) for name in _FROM_FLOAT.split()))
 _REAL = (types.Float, types.Integer, types.Boolean)
 _WHOLE = (types.Integer, types.Boolean)
 
@@ -53,7 +57,7 @@ def formula_compiler(
     rewrite = _rewrite(intrinsic, ir, rewrites, swaps, ours)
     rewrites.register_rewrite("before-inference")(rewrite)
 
-    def jitted(function: Jitted, dtype: DType, files: set[str]) -> Jitted:
+    def jitted(function: Jitted, dtype: DType, files: set[str], *parameters: DType) -> Jitted:
         def specialise(value: object, name: str) -> object:
             if callable(value):
                 value = python_code.FUNCTIONS.get(value, value)
@@ -65,7 +69,7 @@ def formula_compiler(
         copy = captures.with_captures(function, specialise)
         files.add(function.__code__.co_filename)
         if dtype in FLOATS:
-            setattr(copy, _DTYPE, dtype)
+            vars(copy).update({_DTYPE: dtype, _PARAMETERS: parameters})
         return jit(copy)
 
     def compile_formula(formula: Formula) -> tuple[str, Node]:
@@ -73,7 +77,7 @@ def formula_compiler(
         arguments = tuple(map(_numba_type, formula.parameters))
         files: set[str] = set()
         try:
-            function = jitted(formula.function, dtype, files)
+            function = jitted(formula.function, dtype, files, *formula.parameters)
             with embedding_tables():  # numba-cuda's `compile` would make it a kernel
                 getattr(function, "compile_device", function.compile)(arguments)
         except FormulaError:
@@ -186,7 +190,9 @@ def _rewrite(
 
         def __init__(self, state: Node) -> None:
             self.dtype: Node = getattr(state.func_ir.func_id.func, _DTYPE, None)
+            self.parameters = getattr(state.func_ir.func_id.func, _PARAMETERS, ())
             self.done: set[int] = set()
+            self.floats: set[str] = set()  # variables that are known to have the dtype already
 
         def match(self, func_ir: Node, block: Node, *_: Node) -> bool:
             self.func_ir, self.block = func_ir, block
@@ -202,9 +208,34 @@ def _rewrite(
                     known = self.func_ir._definitions[statement.target.name]
                     known[:] = [new if node is statement.value else node for node in known]
                     statement.value = new
+                if isinstance(statement, ir.Assign):
+                    self.note(statement.target, statement.value)
                 self.block.append(statement)
             self.done.add(id(self.block))
             return self.block
+
+        def note(self, variable: Node, node: Node) -> None:
+            """Casts would take half of Numba's time, so those of known floats are left out."""
+            kind, sources = getattr(node, "op", None), None
+            if isinstance(node, ir.Arg):
+                sources = [] if self.dtype in self.parameters[node.index : node.index + 1] else None
+            elif isinstance(node, ir.Var):
+                sources = [node]
+            elif kind == "unary" and node.fn is operator.neg:
+                sources = [node.value]
+            elif kind == "binop" and node.fn in _ARITHMETIC:
+                sources = [node.lhs, node.rhs]
+            elif kind == "call" and node.args and not (node.kws or node.vararg):
+                function = self.captured(self.definition(node.func))
+                sources = node.args if any(function is one for one in _KEEP_FLOATS) else None
+            elif (
+                type(node.value if isinstance(node, ir.Const) else self.captured(node))
+                is self.dtype.type
+            ):
+                sources = []
+            is_float = sources is not None and all(one.name in self.floats for one in sources)
+            if is_float and len(self.func_ir._definitions[variable.name]) == 1:
+                self.floats.add(variable.name)
 
         def retype(self, node: Node) -> Node:
             """Changes the node, or returns one to take its place."""
@@ -299,6 +330,10 @@ def _rewrite(
             raise FormulaError(reason, (self.loc.filename, self.loc.line))
 
         def cast(self, value: Node, other: Node, widens: bool = True) -> Node:
+            if value.name in self.floats:
+                return value
+            if other.name in self.floats and type(whole := self.constant(value)) is np.int16:
+                return self.assign(ir.Const(self.dtype.type(whole), self.loc))
             return self.assign(self.call(promoters[widens], value, other, self.model()))
 
         def call(self, function: Jitted, *args: Node) -> Node:
@@ -312,6 +347,7 @@ def _rewrite(
             variable = self.block.scope.make_temp(self.loc)
             self.block.append(ir.Assign(node, variable, self.loc))
             self.func_ir._definitions[variable.name].append(node)
+            self.note(variable, node)
             return variable
 
     return KeepDtype

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from minphi.core.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, DType
 from minphi.kernels.compile.aliases import Builder, Context, IrType, Jitted, NumbaType, Typed, Value
-from minphi.kernels.compile.builder_code import F32, F64, I8, I16, I32, I64, Expr, where
+from minphi.kernels.compile.builder_code import F32, F64, I8, I16, I32, I64, Expr, Function, where
 
 Emitter = Callable[..., Value]
 
@@ -155,8 +155,21 @@ class Total:
     def __init__(self, total: Expr, error: Expr) -> None:
         self._total, self._error = total, error
 
+    @staticmethod
+    def on_stack(f: Function, kind: IrType) -> "Total":
+        total = Total(f.array(kind, 1), f.array(kind, 1))
+        total.clear()
+        return total
+
     def clear(self) -> None:
         self._total[0] = self._error[0] = 0
+
+    def plain(self) -> Expr:
+        """This and `set` pass the error by."""
+        return self._total[0]
+
+    def set(self, value: Expr) -> None:
+        self._total[0] = value
 
     def add(self, term: Expr) -> None:
         """Knuth's two-sum: the error gains what rounding took from the new total."""

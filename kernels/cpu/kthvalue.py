@@ -6,7 +6,7 @@ import numpy as np
 
 from minphi.backends.cpu import address_of
 from minphi.core.kernel import Launch, Signature
-from minphi.kernels.compile.cpu import load_kernel
+from minphi.kernels.compile.cpu import load_jitted
 from minphi.kernels.cpu.entry import built_in
 from minphi.kernels.cpu.select import schedule
 from minphi.kernels.cpu.threads import runner, thread_count
@@ -19,7 +19,7 @@ def _bind_selection(rows: Rows, signature: Signature) -> Launch:
     chosen = schedule.plan_schedule(rows, signature.attributes["k"], thread_count())
     module = "shared_row_code" if chosen.shares_rows else "rows_code"
     what = f"kthvalue for the CPU ({signature.dtype})"
-    kernel = load_kernel(f"minphi.kernels.cpu.select.{module}:build", signature.dtype, what)
+    kernel = load_jitted(f"minphi.kernels.cpu.select.{module}:build", signature.dtype, what)
     run, allocate = runner(kernel, chosen.tasks), signature.backend.allocate
     scratch_bytes = chosen.scratch_elements * rows.itemsizes[0]
     pack, constants = call_packer("QQQ"), pack_constants(chosen, rows.space, rows.itemsizes)
@@ -54,7 +54,7 @@ def _bind_scatter(rows: Rows, signature: Signature) -> Launch:
     builder = "minphi.kernels.cpu.select.rows_code:build_scatter"
     record = schedule.RowSchedule(*schedule.row_words(rows))
     constants = pack_constants(record, rows.space, rows.itemsizes)
-    kernel = load_kernel(builder, rows.itemsizes[0], "kthvalue_grad for the CPU")
+    kernel = load_jitted(builder, rows.itemsizes[0], "kthvalue_grad for the CPU")
     return Launch(built_in(kernel, "QQQ", (0, 1, 2), constants))
 
 

@@ -1,9 +1,14 @@
 """Index spaces: the dimensions that one flat index runs through, for several tensors at once."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from minphi.core.meta import Shape
+
+if TYPE_CHECKING:
+    from minphi.kernels.compile.builder_code import Expr
+
+Word = TypeVar("Word", int, "Expr")  # a constant as it is planned, and as a kernel reads it
 
 
 class Dim(NamedTuple):

@@ -3,7 +3,8 @@
 from minphi.kernels.compile.aliases import Builder, Value
 from minphi.kernels.compile.builder_code import I64
 from minphi.kernels.compile.cuda_toolchain import Source, primitive, types
-from minphi.kernels.cuda.primitives_code import asm, wait_for_previous_kernel
+from minphi.kernels.cuda.instructions_code import asm
+from minphi.kernels.cuda.primitives_code import wait_for_previous_kernel
 
 
 @primitive(types.int64())

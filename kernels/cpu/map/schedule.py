@@ -1,15 +1,12 @@
 """Chooses the CPU kernel for a loop, and cuts the loop into tasks."""
 
 from enum import IntEnum
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from minphi.kernels.cpu.map.gathering import COLUMN_TILE, LONG_FUNCTIONS, SHORT_ROW, Gathering
 from minphi.kernels.plan.body import Body
 from minphi.kernels.plan.loops import Loop
-from minphi.kernels.plan.spaces import ceil_div, count
-
-if TYPE_CHECKING:
-    from minphi.kernels.compile.builder_code import Expr
+from minphi.kernels.plan.spaces import Word, ceil_div, count
 
 TASK_ELEMENTS = 1 << 15
 COMBINE = -1  # the task that adds up partial sums
@@ -21,7 +18,6 @@ PLAIN_TERMS = 16  # added in sequence, in each SIMD lane, before a fold
 _ENOUGH_TASKS = 64
 _STREAMS = 4  # of each operand, that a prefetcher can follow at once
 _MAX_PARTIALS = 1 << 16
-Word = TypeVar("Word", int, "Expr")  # as it is planned, and as the driver reads it
 
 
 class Stride(IntEnum):

@@ -1,16 +1,15 @@
 """The CPU kernels in which a task takes whole rows: kthvalue, and its gradient's scatter."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
 from minphi.core.dtypes import DTYPES, DType
 from minphi.kernels.compile.aliases import Integers, Jitted, Pointer
-from minphi.kernels.compile.cpu import Source
 from minphi.kernels.compile.cpu_toolchain import (
     inlined,
     jitted,
-    kernel_source,
     smaller,
     stack_array,
 )
@@ -58,7 +57,7 @@ def row_functions(dtype: DType) -> tuple[Jitted, Jitted, Jitted]:
     return at, write_result, gather
 
 
-def build(dtype: DType) -> Source:
+def build(dtype: DType) -> Callable[..., None]:
     at, write_result, gather = row_functions(dtype)
     key_of, _, _, find, select = scans(dtype)
     itemsize, most = dtype.itemsize, key_range(dtype)[1]
@@ -107,10 +106,10 @@ def build(dtype: DType) -> Source:
                 write_result(words, cursor, find(source, length, key, skip))
             row += together
 
-    return kernel_source(whole_rows)
+    return whole_rows
 
 
-def build_scatter(itemsize: int) -> Source:
+def build_scatter(itemsize: int) -> Callable[..., None]:
     zero = np.dtype(f"i{itemsize}").type(0)
 
     def scatter(words: Pointer, task: int) -> None:
@@ -121,4 +120,4 @@ def build_scatter(itemsize: int) -> Source:
             if 0 <= index < length:
                 pointer_like(zero, x_grad + index * step)[0] = pointer_like(zero, out_grad)[0]
 
-    return kernel_source(scatter)
+    return scatter

@@ -5,11 +5,11 @@ thread selects among those. Counting that key in each piece then leads to its in
 """
 
 import math
+from collections.abc import Callable
 
 from minphi.core.dtypes import DType
 from minphi.kernels.compile.aliases import Pointer
-from minphi.kernels.compile.cpu import Source
-from minphi.kernels.compile.cpu_toolchain import jitted, kernel_source, smaller
+from minphi.kernels.compile.cpu_toolchain import jitted, smaller
 from minphi.kernels.compile.keys_code import key_dtype, key_range
 from minphi.kernels.cpu.address_code import pointer_like
 from minphi.kernels.cpu.select import schedule
@@ -22,7 +22,7 @@ BELOW, AT_LOW, INSIDE, AT_HIGH = range(TALLY_WORDS)
 _STATE_BYTES = 8 * schedule.STATE_WORDS
 
 
-def build(dtype: DType) -> Source:
+def build(dtype: DType) -> Callable[..., None]:
     at, write_result, gather = row_functions(dtype)
     key_of, tally, keep, find, _ = scans(dtype)
     select_key, itemsize = scans(key_dtype(dtype)).select, dtype.itemsize
@@ -100,4 +100,4 @@ def build(dtype: DType) -> Source:
             index = piece * PIECE + find(source, count, state[LOW], skip)
             write_result(words, row_cursor(words, state[ROW]), index)
 
-    return kernel_source(kernel)
+    return kernel

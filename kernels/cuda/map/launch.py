@@ -8,10 +8,12 @@ from minphi.backends.cuda.launch import Launcher, launcher
 from minphi.core.kernel import Launch
 from minphi.kernels.compile.cuda import load_cubin
 from minphi.kernels.cuda.map import tiling
-from minphi.kernels.cuda.map.tiling import ADJACENT, THREADS, VECTOR, GpuVariant
+from minphi.kernels.cuda.map.tiling import THREADS, VECTOR, GpuVariant, Sizes, piece_length
 from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import count, divisor_words
 from minphi.kernels.plan.strips import bind_in_strips
+
+__all__ = ["bind_loop", "piece_length"]
 
 BUILDER = "minphi.kernels.cuda.map.loop_code:build"
 _STRIP_BYTES = 32
@@ -22,17 +24,20 @@ def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
 
 
 def _bind(loop: Loop, backend: CudaBackend) -> Launch:
-    body, variant, kept = loop.body, tiling.plan_variant(loop), count(loop.kept)
-    blocks, splits, lanes = tiling.plan_tiling(loop, variant, backend.multiprocessors)
-    words = [kept, count(loop.swept), lanes if variant.short_rows else lanes.bit_length() - 1]
-    swept = loop.swept + loop.kept if variant.short_rows else loop.swept
-    words += divisor_words(loop.kept + swept, variant.index_bits)
-    constants = struct.pack(f"<{len(words)}{'I' if variant.index_bits == 32 else 'Q'}", *words)
-    takes_scratch = body.sums and not variant.short_rows
-    codes = body.struct_codes + "QQ" * takes_scratch
+    body, variant = loop.body, tiling.plan_variant(loop)
+    padded = tiling.padded(loop, variant)
+    blocks, splits, lanes = tiling.plan_tiling(padded, variant, backend.multiprocessors)
+    kept, lanes = count(padded.kept), lanes if variant.short_rows else lanes.bit_length() - 1
+    sizes = Sizes(kept, count(padded.swept), lanes, loop.inner.size, loop.piece_stride)
+    swept = padded.swept + padded.kept if variant.short_rows else padded.swept
+    bits, codes = variant.index_bits, body.struct_codes + "QQ"
+    words = [*sizes, *divisor_words(padded.kept + swept, bits)]
 
     def launcher_for(variant: GpuVariant) -> Launcher:
-        cubin = load_cubin(BUILDER, variant, backend.capability)
+        cubin = load_cubin(BUILDER, variant, backend.capability, body.describe("GPU"))
+        spans = [end % (1 << bits) for n in variant.shifted for end in _span(loop, n)]
+        layout = f"<{len(words) + len(spans)}{'I' if bits == 32 else 'Q'}"
+        constants = struct.pack(layout, *words, *spans)
         return launcher(backend, cubin, (blocks, splits), THREADS, codes, constants)
 
     operands, aligned = itemgetter(*loop.positions), launcher_for(variant)
@@ -43,7 +48,8 @@ def _bind(loop: Loop, backend: CudaBackend) -> Launch:
         if access is VECTOR and not body.operands[n].by_value
     ]
     if splits > 1:
-        partial_bytes = backend.pool.size_class(splits * kept * body.dtype.itemsize)
+        partial_bytes = splits * kept * len(body.sums) * body.dtype.itemsize
+        partial_bytes = backend.pool.size_class(partial_bytes)
 
     def launch(*addresses: object) -> None:
         values = operands(addresses)
@@ -52,14 +58,19 @@ def _bind(loop: Loop, backend: CudaBackend) -> Launch:
             if values[n] & mask:
                 unaligned += (n,)
         if unaligned and unaligned not in others:
-            access = tuple(ADJACENT if n in unaligned else a for n, a in enumerate(variant.access))
-            others.setdefault(unaligned, launcher_for(variant._replace(access=access)))
+            others.setdefault(unaligned, launcher_for(tiling.unaligned(variant, unaligned)))
         if splits > 1:
             stream = backend.thread.stream
             partials = stream.pool.take(partial_bytes)
             values += partials.pointer, stream.counters.pointer
-        elif takes_scratch:
+        else:
             values += 0, 0
         (others[unaligned] if unaligned else aligned)(values)
 
     return Launch(launch)
+
+
+def _span(loop: Loop, n: int) -> tuple[int, int]:
+    """An operand's least offset, and one past its greatest."""
+    ends = [(size - 1) * strides[n] for size, strides in loop.kept + loop.swept if size]
+    return sum([end for end in ends if end < 0]), sum([end for end in ends if end > 0]) + 1

@@ -1,186 +1,86 @@
-"""The GPU engine's kernels: without a sum, for short rows, and for other sums. See `tiling`.
+"""The GPU engine's kernels without a sum, and with sums of short rows. See `tiling`."""
 
-Numba widens all integer arithmetic to 64 bits; `narrow` brings an index back to its own width.
-"""
-
-from collections.abc import Callable
-
-from numba import cuda
-
-from minphi.kernels.compile.aliases import Integers, NumbaType, Pointer
-from minphi.kernels.compile.cuda_toolchain import Source, device, from_dtype, pointer_to, types
-from minphi.kernels.compile.scalar_code import arithmetic_dtype
-from minphi.kernels.cuda import primitives_code as primitives
-from minphi.kernels.cuda.map.pack_code import pack_functions
+from minphi.kernels.compile import cuda_toolchain
+from minphi.kernels.compile.builder_code import I32, Expr, smaller
+from minphi.kernels.compile.cuda_toolchain import WrittenSource
+from minphi.kernels.compile.formulas import formula_modules
+from minphi.kernels.compile.scalar_code import Total, storage_type
+from minphi.kernels.cuda.instructions_code import (
+    barrier,
+    register,
+    shared_array,
+    wait_for_previous_kernel,
+)
+from minphi.kernels.cuda.map.pack_code import Inside, Kernel, Packs
+from minphi.kernels.cuda.map.sum_code import write_sums
 from minphi.kernels.cuda.map.tiling import THREADS, GpuVariant
-from minphi.kernels.cuda.primitives_code import add_compensated, settle
 
 
-def build(variant: GpuVariant) -> Source:
-    count, index = len(variant.body.operands), types.Integer.from_bitwidth(variant.index_bits)
-    operands = types.UniTuple(types.int64, count)
-    geometry = types.UniTuple(index, sum(variant.ranks) * (3 + count))
-    constants = (index, index, index, geometry)
-    if not variant.body.sums:
-        return Source(_map_kernel(variant, index), (operands, *constants), THREADS)
-    if variant.short_rows:
-        return Source(_short_rows_kernel(variant, index), (operands, *constants), THREADS)
-    scratch = types.CPointer(from_dtype(variant.body.dtype)), types.int64
-    return Source(_sum_kernel(variant, index), (operands, *scratch, *constants), THREADS)
+def build(variant: GpuVariant) -> WrittenSource:
+    compiler, target = f"{cuda_toolchain.__name__}:compile_formula", cuda_toolchain.target()
+    modules = formula_modules(compiler, variant.body.formula, target)
+    f = Kernel(cuda_toolchain.new_module(), variant)
+    (_short_rows if variant.short_rows else write_sums if variant.body.sums else _map)(f)
+    f.leave()
+    return WrittenSource(f, modules, THREADS)
 
 
-def _map_kernel(variant: GpuVariant, narrow: NumbaType) -> Callable[..., None]:
-    sweep, sweep_one, _ = pack_functions(variant)
-    width, unroll = variant.width, variant.unroll
-
-    def kernel(
-        operands: Integers, kept: int, swept: int, lane_bits: int, geometry: Integers
-    ) -> None:
-        thread, whole = cuda.threadIdx.x, narrow(swept & -width)
-        start = narrow((cuda.blockIdx.x * (THREADS * unroll) + thread) * width)
-        primitives.wait_for_previous_kernel()
-        if start < whole:
-            sweep(operands, geometry, 0, start, THREADS * width, whole)
-        if width > 1 and cuda.blockIdx.x == 0 and narrow(whole + thread) < swept:
-            sweep_one(operands, geometry, 0, whole + thread, 1, swept)
-
-    return kernel
+def _map(f: Kernel) -> None:
+    width, unroll, swept = f.variant.width, f.variant.unroll, f.sizes.swept
+    thread, block = register(f, "tid.x", f.index), register(f, "ctaid.x", f.index)
+    whole, start = swept & -width, (block * (THREADS * unroll) + thread) * width
+    wait_for_previous_kernel(f.builder)
+    with f.when(start < whole):
+        indices = [start + u * THREADS * width for u in range(unroll)]
+        packs = Packs(f, start.like(0), width)
+        packs.load_fixed()
+        packs.sweep(indices, [None, *(index < whole for index in indices[1:])], start)
+    if f.variant.has_tail:
+        with f.when((block == 0) & (whole + thread < swept)):
+            Packs(f, start.like(0), 1).sweep([whole + thread], [None], start)
 
 
-def _short_rows_kernel(variant: GpuVariant, narrow: NumbaType) -> Callable[..., None]:
-    sweep, sweep_one, store_sums = pack_functions(variant)
-    width, unroll, dtype = variant.width, variant.unroll, arithmetic_dtype(variant.body.dtype)
-    value_type, zero = from_dtype(dtype), dtype.type(0)
-    shared_size = THREADS * unroll * width * 33 // 32
+def _short_rows(f: Kernel) -> None:
+    """A block sweeps whole rows as if there were no sum, then adds each row's terms."""
+    body, width, unroll = f.variant.body, f.variant.width, f.variant.unroll
+    length, rows, kind = f.sizes.swept, f.sizes.lanes, storage_type(body.dtype)
+    terms = {n: shared_array(f, kind, THREADS * unroll * width * 33 // 32) for n in body.sums}
 
-    @device
-    def padded(position: int) -> int:
+    def padded(position: Expr) -> Expr:
         """A gap after every 32 terms keeps neighbouring threads in different banks."""
-        return types.int32(position + (position >> 5))
+        position = position.cast("trunc", I32)
+        return position + (position >> 5)
 
-    def kernel(operands: Integers, kept: int, length: int, rows: int, geometry: Integers) -> None:
-        terms = pointer_to(cuda.shared.array(shared_size, value_type), 0)
-        total = cuda.local.array(1, value_type)
-        thread, first = cuda.threadIdx.x & (THREADS - 1), narrow(cuda.blockIdx.x * rows)
-        present = types.int32(min(rows, narrow(kept - first)))
-        base, size = narrow(first * length), types.int32(present * length)
-        whole = types.int32(size & -width)
-        primitives.wait_for_previous_kernel()
-        if thread * width < whole:
-            start = base + thread * width
-            found = sweep(operands, geometry, 0, start, THREADS * width, base + whole)
-            for pack in range(unroll):
-                position = (pack * THREADS + thread) * width
-                if position < whole:
-                    for i in range(width):
-                        terms[padded(position) + i] = found[pack * width + i]
-        if width > 1 and whole + thread < size:
-            index = base + whole + thread
-            terms[padded(whole + thread)] = sweep_one(operands, geometry, 0, index, 1, index + 1)[0]
-        cuda.syncthreads()
+    def note(packs: Packs, places: list[Expr], inside: Inside) -> None:
+        found = packs.sweep([base + place for place in places], inside, base + places[0])
+        for place, ok, (_, lanes) in zip(places, inside, found, strict=True):
+            with f.when(ok):
+                for n in body.sums:
+                    for i, term in enumerate(packs.results_for(n, lanes)):
+                        terms[n].at(padded(place))[i] = term
 
-        row = types.int32(thread)
-        while row < present:
-            position = types.int32(row * length)
-            stop, running, error = types.int32(position + length), zero, zero
-            while position < stop:
-                running, error = add_compensated(running, error, terms[padded(position)])
-                position = types.int32(position + 1)
-            total[0] = settle(running, error)
-            store_sums(operands, geometry, first + row, pointer_to(total, 0))
-            row = types.int32(row + THREADS)
+    thread, first = register(f, "tid.x", f.index), register(f, "ctaid.x", f.index) * rows
+    present = smaller(rows, f.sizes.kept - first)
+    base, size = first * length, present * length
+    whole = size & -width
+    wait_for_previous_kernel(f.builder)
+    with f.when(thread * width < whole):
+        places = [(thread + u * THREADS) * width for u in range(unroll)]
+        packs = Packs(f, first.like(0), width)
+        packs.load_fixed()
+        note(packs, places, [None, *(place < whole for place in places[1:])])
+    if f.variant.has_tail:
+        with f.when(whole + thread < size):
+            note(Packs(f, first.like(0), 1), [whole + thread], [None])
+    barrier(f)
 
-    return kernel
-
-
-def _sum_kernel(variant: GpuVariant, narrow: NumbaType) -> Callable[..., None]:
-    sweep, sweep_one, store_sums = pack_functions(variant)
-    by_columns, unroll = variant.by_columns, variant.unroll
-    dtype = arithmetic_dtype(variant.body.dtype)
-    value_type, zero = from_dtype(dtype), dtype.type(0)
-    # A pack is several sums side by side, or several terms of one sum.
-    sums, span = (variant.width, 1) if by_columns else (1, variant.width)
-    shared_size = sums * THREADS
-
-    @device
-    def add_across_lanes(
-        totals: Pointer, errors: Pointer, shared: Pointer, lane_bits: int, lane: int
-    ) -> None:
-        """Leaves each output's total with its lane 0. Its lanes are `gap` threads apart."""
-        thread = cuda.threadIdx.x & (THREADS - 1)
-        gap, end = (THREADS >> lane_bits, THREADS) if by_columns else (1, 1 << lane_bits)
-        for i in range(sums):
-            totals[i] = settle(totals[i], errors[i])
-        if lane_bits == 0:
-            return
-        for level in range(5):
-            if gap <= 1 << level < end:
-                for i in range(sums):
-                    totals[i] += cuda.shfl_xor_sync(primitives.ALL_LANES, totals[i], 1 << level)
-        if end > 32:
-            for i in range(sums):
-                shared[i * THREADS + thread] = totals[i]
-            cuda.syncthreads()
-            if lane == 0:
-                for warp in range(1, THREADS // 32):
-                    if (32 * warp < end) & ((32 * warp) & (gap - 1) == 0):
-                        for i in range(sums):
-                            totals[i] += shared[i * THREADS + thread + 32 * warp]
-
-    def kernel(
-        operands: Integers, partials: Pointer, counters: int,
-        kept: int, swept: int, lane_bits: int, geometry: Integers,
-    ) -> None:  # fmt: skip
-        totals, errors = cuda.local.array(sums, value_type), cuda.local.array(sums, value_type)
-        shared = cuda.shared.array(shared_size, value_type)
-        is_last = cuda.shared.array(1, types.int32)
-        # The masks change no value; they show the compiler that 32 bits are enough.
-        thread, bits = cuda.threadIdx.x & (THREADS - 1), lane_bits & 15
-        split, splits = cuda.blockIdx.y, cuda.gridDim.y
-        lanes, kept_lanes = 1 << bits, THREADS >> bits
-        if by_columns:
-            lane, kept_lane = narrow((thread << bits) // THREADS), thread & (kept_lanes - 1)
-        else:
-            lane, kept_lane = narrow(thread & (lanes - 1)), thread >> bits
-        index = narrow((cuda.blockIdx.x * kept_lanes + kept_lane) * sums)
-        for i in range(sums):
-            totals[i] = errors[i] = zero
-        primitives.wait_for_previous_kernel()
-
-        if index < kept:
-            whole, position = narrow(swept & -span), narrow((split * lanes * unroll + lane) * span)
-            while position < whole:
-                terms = sweep(operands, geometry, index, position, lanes * span, whole)
-                for i in range(sums):
-                    totals[i], errors[i] = add_compensated(totals[i], errors[i], terms[i])
-                position = narrow(position + splits * lanes * unroll * span)
-            position = narrow(whole + lane)
-            while span > 1 and position < swept and split == 0:
-                totals[0] += sweep_one(operands, geometry, index, position, 1, swept)[0]
-                position = narrow(position + lanes)
-        add_across_lanes(totals, errors, shared, bits, lane)
-
-        if splits > 1:
-            # The last block to finish adds everyone's partial sums, always in the same order.
-            if lane == 0 and index < kept:
-                for i in range(sums):
-                    partials[narrow(index * splits + split * sums) + i] = totals[i]
-            cuda.syncthreads()
-            if thread == 0:
-                is_last[0] = primitives.is_last_to_arrive(counters, cuda.blockIdx.x, splits)
-            cuda.syncthreads()
-            if not is_last[0]:
-                return
-            for i in range(sums):
-                totals[i] = errors[i] = zero
-            other = lane
-            while index < kept and other < splits:
-                for i in range(sums):
-                    term = partials[narrow(index * splits + other * sums) + i]
-                    totals[i], errors[i] = add_compensated(totals[i], errors[i], term)
-                other = narrow(other + lanes)
-            add_across_lanes(totals, errors, shared, bits, lane)
-        if lane == 0 and index < kept:
-            store_sums(operands, geometry, index, pointer_to(totals, 0))
-
-    return kernel
+    totals = {n: Total.on_stack(f, kind) for n in body.sums}
+    with f.range(thread, present, THREADS, f.rolled()) as row:
+        for total in totals.values():
+            total.clear()
+        with f.range(row * length, (row + 1) * length) as position:
+            for n, total in totals.items():
+                total.add(terms[n][padded(position)])
+        packs = Packs(f, first + row, 1)
+        for n, total in totals.items():
+            packs.store(n, None, [total.settled()])

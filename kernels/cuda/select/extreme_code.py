@@ -7,7 +7,8 @@ from numba import cuda
 
 from minphi.kernels.compile.aliases import Integers, Pointer
 from minphi.kernels.compile.cuda_toolchain import Source, device, pointer_to, types
-from minphi.kernels.cuda.primitives_code import ALL_LANES, wait_for_previous_kernel
+from minphi.kernels.cuda.instructions_code import ALL_LANES
+from minphi.kernels.cuda.primitives_code import wait_for_previous_kernel
 from minphi.kernels.cuda.select.rows_code import key_function, locate_row, selector, tile_loader
 from minphi.kernels.cuda.select.schedule import SelectVariant
 

@@ -5,9 +5,11 @@ from numba import cuda
 from minphi.core.dtypes import DType
 from minphi.kernels.compile import cuda_toolchain
 from minphi.kernels.compile.aliases import Builder, Integers, Jitted, NumbaType, Pointer, Value
+from minphi.kernels.compile.builder_code import Expr
 from minphi.kernels.compile.cuda_toolchain import Source, device, pointer_to, primitive, types
 from minphi.kernels.compile.keys_code import key_range, order_key
-from minphi.kernels.cuda.primitives_code import flat_offset, unpack_dims, wait_for_previous_kernel
+from minphi.kernels.cuda.instructions_code import offset_of, positions
+from minphi.kernels.cuda.primitives_code import wait_for_previous_kernel
 from minphi.kernels.cuda.select.schedule import SCATTER_THREADS, SelectVariant
 
 GROUP = 4  # items that a short tile skips together
@@ -18,8 +20,10 @@ _WORDS, _OFFSETS = types.CPointer(types.int64), types.UniTuple(types.int64, _TEN
 @primitive(lambda geometry, _: _OFFSETS(geometry, types.int64))
 def locate_row(b: Builder, geometry: Value, row: Value) -> Value:
     """The row's offset in each of the three tensors."""
-    dims = unpack_dims(b, geometry, _TENSORS)
-    offsets = [flat_offset(b, dims, row, n) for n in range(_TENSORS)]
+    words = [Expr(b, word) for word in cuda_toolchain.cgutils.unpack_tuple(b, geometry)]
+    dims = [words[start : start + 3 + _TENSORS] for start in range(0, len(words), 3 + _TENSORS)]
+    at, zero = positions(dims, Expr(b, row)), Expr(b, row.type(0))
+    offsets = [offset_of(dims, at, n, zero).value for n in range(_TENSORS)]
     return cuda_toolchain.cgutils.pack_array(b, offsets)
 
 

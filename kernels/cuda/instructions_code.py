@@ -1,0 +1,120 @@
+"""GPU instructions, as LLVM IR for NVVM. `primitives_code` offers some to Numba's kernels too."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from minphi.kernels.compile.aliases import Builder, IrType, Value
+from minphi.kernels.compile.builder_code import (
+    F32,
+    I1,
+    I16,
+    I32,
+    I64,
+    VOID,
+    Expr,
+    Function,
+    call_function,
+)
+from minphi.kernels.compile.cuda_toolchain import target_capability
+from minphi.kernels.compile.scalar_code import Converter
+
+ALL_LANES = 0xFFFFFFFF
+GLOBAL, _SHARED = 1, 3  # address spaces
+UP, BUTTERFLY = (1, 0), (3, 31)  # a shuffle's mode, and the lane at which it stops
+_WITH_FLAG = ir.LiteralStructType([I32, I1])
+
+
+def asm(builder: Builder, returns: IrType, text: str, constraints: str, *args: Value) -> Value:
+    """Inline PTX. One that names memory among its constraints is neither moved nor dropped."""
+    kind = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.asm(kind, text, constraints, args, side_effect="memory" in constraints)
+
+
+class GpuConverter(Converter):
+    def from_float16(self, bits: Value) -> Value:
+        return asm(self.builder, F32, "cvt.f32.f16 $0, $1;", "=f,h", bits)
+
+    def to_float16(self, value: Value) -> Value:
+        return asm(self.builder, I16, "cvt.rn.f16.f32 $0, $1;", "=h,f", value)
+
+    def to_bfloat16(self, value: Value) -> Value:
+        if target_capability() < (8, 0):
+            return super().to_bfloat16(value)
+        return asm(self.builder, I16, "cvt.rn.bf16.f32 $0, $1;", "=h,f", value)
+
+
+def wait_for_previous_kernel(builder: Builder) -> None:
+    """Starts every kernel: from sm_90, a launch may overlap the end of the one before it."""
+    if target_capability() >= (9, 0):
+        asm(builder, VOID, "griddepcontrol.wait; griddepcontrol.launch_dependents;", "~{memory}")
+
+
+def is_last_to_arrive(builder: Builder, counters: Value, index: Value, expected: Value) -> Value:
+    """Counts this block in; the last arrival resets the counter, and sees what the others wrote.
+
+    Call it from one thread, between two barriers.
+    """
+    address = builder.add(counters, builder.mul(builder.zext(index, I64), I64(4)))
+    last = builder.sub(builder.trunc(expected, I32), I32(1))
+    text = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
+    ticket = asm(builder, I32, text, "=r,l,r,~{memory}", address, last)
+    return builder.icmp_unsigned("==", ticket, last)
+
+
+def register(f: Function, name: str, kind: IrType = I32) -> Expr:
+    """A special one, such as `tid.x`."""
+    return f.call(f"llvm.nvvm.read.ptx.sreg.{name}", I32).cast("zext", kind)
+
+
+def barrier(f: Function) -> None:
+    f.call("llvm.nvvm.barrier0", VOID)
+
+
+def shared_array(f: Function, kind: IrType, length: int) -> Expr:
+    name = f.module.get_unique_name("shared")
+    memory = ir.GlobalVariable(f.module, ir.ArrayType(kind, length), name, _SHARED)
+    memory.linkage, memory.align = "internal", 16
+    memory.initializer = memory.value_type(ir.Undefined)
+    return Expr(f.builder, memory).cast("bitcast", kind.as_pointer(_SHARED))
+
+
+def shuffle(f: Function, value: Expr, mode: tuple[int, int], lanes: int, mask: Expr | int) -> Expr:
+    """Another lane's value. `mask` has the lanes that take part."""
+    bits = size_of(value.type) * 8
+    whole = value.cast("bitcast", ir.IntType(bits))
+    if bits == 64:
+        halves = [half.cast("trunc", I32) for half in (whole, whole >> 32)]
+        low, high = (shuffle(f, half, mode, lanes, mask).cast("zext", I64) for half in halves)
+        return (low | high << 32).cast("bitcast", value.type)
+    word = whole.cast("zext", I32)
+    arguments = map(word.like, (mask, mode[0], word, lanes, mode[1]))
+    found = f.call("llvm.nvvm.shfl.sync.i32", _WITH_FLAG, *arguments).field(0)
+    return found.cast("trunc", whole.type).cast("bitcast", value.type)
+
+
+def ballot(f: Function, flag: Expr, mask: Expr) -> Expr:
+    return f.call("llvm.nvvm.vote.sync", _WITH_FLAG, mask, mask.like(3), flag).field(0)
+
+
+def size_of(kind: IrType) -> int:
+    return int(getattr(kind, "width", 32 if kind == F32 else 64) // 8)
+
+
+def positions(dims: Sequence[Sequence[Expr]], index: Expr) -> list[Expr]:
+    """A flat index along each dimension. `dims` has the words of `spaces.divisor_words`."""
+    b, found = index.builder, []
+    name = "llvm.nvvm.mulhi." + ("ui" if index.type == I32 else "ull")
+    for size, multiplier, shift, *_ in dims[:-1]:
+        high = Expr(b, call_function(b, name, index.type, index.value, multiplier.value))
+        outer = (high + index) >> shift
+        found.append(index - outer * size)
+        index = outer
+    return [*found, index][: len(dims)]
+
+
+def offset_of(dims: Sequence[Sequence[Expr]], at: Sequence[Expr], tensor: int, first: Expr) -> Expr:
+    """`first` plus a tensor's offset at those positions."""
+    for dim, position in zip(dims, at, strict=True):
+        first = first + position * dim[3 + tensor]
+    return first
