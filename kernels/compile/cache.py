@@ -1,8 +1,7 @@
 """Machine code on disk, so that a kernel is compiled once and later runs need no Numba import.
 
-An entry's name hashes everything that shapes the code, so a stale entry is never found. Its first
-bytes hash the rest, so a damaged one is compiled again. Writes are atomic, and a directory that
-cannot be written only costs time.
+An entry's name hashes everything that shapes the code, so a stale entry is never found. A
+directory that cannot be written only costs time.
 """
 
 import hashlib
@@ -10,7 +9,6 @@ import importlib.metadata
 import os
 import struct
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -21,9 +19,11 @@ import numpy as np
 
 from minphi.core.locks import module_lock
 from minphi.kernels.compile.captures import is_helper, with_captures
+from minphi.kernels.compile.entries import entry_path, read_entry, write_entry
+from minphi.kernels.compile.eviction import fits, size_limit, trim_if_due
+from minphi.kernels.compile.notice import announced
 from minphi.kernels.compile.settings import numba_settings
 
-_DIGEST_BYTES = 32
 _TOOLCHAIN = (
     "numba", "llvmlite", "numba-cuda",
     "nvidia-nvvm", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink", "nvidia-nvjitlink-cu12",
@@ -45,46 +45,20 @@ class Transient(bytes):
     """Code that is right for this process alone, and so is not written."""
 
 
-def cached_code(key: object, compile_code: Callable[[], bytes]) -> bytes:
+def cached_code(key: object, compile_code: Callable[[], bytes], what: str = "a kernel") -> bytes:
+    """`what` names the code to a user who is kept waiting for it."""
     text = f"{_environment()}{numba_settings()}{fingerprint(key)}"
-    name = hashlib.sha256(text.encode()).hexdigest()
-    path = cache_directory() / name
+    path, limit = entry_path(cache_directory(), text), size_limit()
     with compile_lock:
-        code = _read(path)
+        code = read_entry(path)
         if code is None:
-            code = compile_code()
+            with announced(what):
+                code = compile_code()
             with suppress(OSError):
-                if not isinstance(code, Transient):
-                    _write(path, code)
+                if not isinstance(code, Transient) and fits(len(code), limit):
+                    write_entry(path, code)
+                    trim_if_due(path, len(code), limit)
     return code
-
-
-def _read(path: Path) -> bytes | None:
-    try:
-        with path.open("rb") as file:
-            status, content = os.fstat(file.fileno()), file.read()
-    except OSError:
-        return None
-    # The entry will be executed, so it must be one that no other user could have written.
-    if hasattr(os, "getuid") and (status.st_uid not in (0, os.getuid()) or status.st_mode & 0o022):
-        return None
-    digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return code if digest == _digest(path, code) else None
-
-
-def _write(path: Path, code: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(_digest(path, code) + code)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
-
-
-def _digest(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
 
 
 @lru_cache(maxsize=1)

@@ -11,6 +11,7 @@ from minphi.core.factory import KernelFactory
 from minphi.core.listing import list_kernels
 from minphi.dispatch.fallback import current_policy
 from minphi.kernels.compile.cache import cache_directory
+from minphi.kernels.compile.eviction import size_limit
 from minphi.kernels.cpu.threads import thread_count
 
 
@@ -24,6 +25,7 @@ def run(options: Namespace) -> int:
         ("fallback", current_policy()),
         ("CPU threads", str(thread_count())),
         ("compile cache", str(cache_directory())),
+        ("cache limit", f"{size_limit() >> 20} MB"),
     ]
     print_table(("item", "value"), rows)
     return 0

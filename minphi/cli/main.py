@@ -56,6 +56,11 @@ def _parser() -> argparse.ArgumentParser:
     for loading in (kernels, explain, check, codegen, info):
         loading.add_argument("--load", action="append", metavar="SOURCE", help=sources)
 
+    cache = command("cache", "show or clear the compile cache")
+    cache.add_argument("action", nargs="?", choices=["clear"], help="remove every entry")
+    cache.add_argument("--clear", action="store_true", help="the same as clear")
+    cache.add_argument("--json", action="store_true", help="print a JSON object")
+
     demo = command("demo", "run, check and time lerp, its gradient and kthvalue")
     bench = command("bench", "time minphi beside the peers that are installed")
     for timed in (demo, bench):
