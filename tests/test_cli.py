@@ -3,19 +3,42 @@ import os
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from xml.etree import ElementTree
 
 import pytest
 
 import minphi as mp
+from minphi.bench import compiling, formulas, measure, timing
 from minphi.bench.calls import CALLS, measure_call
 from minphi.bench.goals import goals
+from minphi.bench.peers import Peer, Torch, TorchCompile
+from minphi.bench.programs import PROGRAMS
 from minphi.bench.sweep import sweep
-from minphi.bench.workloads import WrongResultError
+from minphi.bench.workloads import WrongResultError, load_workloads, math_workloads
 from tests.support import FLOATS, ROOT
 
 RECORDED = ("built-in", "formula")
+
+
+def small(shape):
+    """It broadcasts as before, and a long axis stays odd or even."""
+    return tuple(min(size, 32 + size % 2) for size in shape)
+
+
+@pytest.fixture(autouse=True)
+def the_benchmark_is_small(monkeypatch):
+    def shrunk(w):
+        return replace(w, x=small(w.x), y=small(w.y), z=small(w.z), k=min(w.k, 16))
+
+    rows = list(map(shrunk, load_workloads()))
+    programs = [w._replace(shapes=tuple(map(small, w.shapes))) for w in PROGRAMS]
+    monkeypatch.setattr("minphi.cli.bench.load_workloads", lambda: rows)
+    monkeypatch.setattr("minphi.cli.bench.math_workloads", lambda: math_workloads((100,)))
+    monkeypatch.setattr("minphi.cli.bench.PROGRAMS", programs)
+    monkeypatch.setattr(measure, "_STREAMING", shrunk(measure._STREAMING))
+    monkeypatch.setattr(timing, "_SETTLE_SECONDS", 0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -79,6 +102,7 @@ def test_bench_refuses_to_time_a_wrong_result(command):
         (["--peers", "troch"], "did you mean 'torch'"),
         (["--json", "no/such/report.json"], "cannot write"),
         (["--device", "cpu", "--graph"], "use --device gpu"),
+        (["--device", "cpu", "--queued"], "use --device gpu"),
     ],
 )
 def test_bench_checks_its_arguments_first(arguments, message, command):
@@ -223,6 +247,100 @@ def test_transposed_adds_are_judged_against_the_same_layout(bench):
     assert peers == [["torch", "torch.contiguous"], ["torch"]]
     assert "add-transposed against torch.contiguous" in printed
     assert "add-transposed-order-k against torch" in printed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [[], ["--graph"], ["--queued"]])
+def test_the_gpu_is_timed_by_graph_replay_unless_queued(flags, command):
+    options = ["--device", "gpu", "--rounds", "1", "--peers", "", *flags]
+    printed = command("bench", "tiny", "math-*", *options)
+    assert ("queued launches" if "--queued" in flags else "graph replay") in printed
+    assert "Skipped math-*: these rows are for the CPU" in printed
+
+
+def test_a_peer_that_cannot_be_captured_names_the_remedy():
+    with pytest.raises(RuntimeError, match="time it with --queued"):
+        Peer("gpu").use_stream(0)
+
+
+@pytest.fixture
+def torch_peer(bench):
+    pytest.importorskip("torch")
+    if reason := bench("tiny", "--peers", "torch")[1]["skipped"].get("torch"):
+        pytest.skip(reason)
+
+
+def test_formula_rows_run_beside_torch_and_its_compiler_alone(bench, torch_peer, monkeypatch):
+    def traced(self, function):  # all of torch.compile but its slow code generation
+        self.xp.compiler.reset()
+        return self.xp.compile(function, dynamic=False, fullgraph=True, backend="eager")
+
+    monkeypatch.setattr(TorchCompile, "compiled", traced)
+    printed, report = bench("formula-*", "--peers", "torch,torch.compile,numpy,formula")
+    names = [f"formula-{name}" for name in ("modulate", "modulate-mixed", "bias-gelu", "snake")]
+    ran = {row["id"]: (list(row["speedup"]), row["failed"]) for row in report["rows"]}
+    assert ran == {name: (["torch", "torch.compile"], {}) for name in names}
+    targets = {f"{name} against torch.compile": 1.1 for name in names if report["device"] == "gpu"}
+    assert {goal.name: goal.target for goal in goals(report)} == targets
+    assert all(name in printed for name in targets)
+
+
+def test_a_formula_row_counts_each_array_once_in_each_direction():
+    row = next(w for w in load_workloads() if w.id == "formula-modulate-mixed")
+    x, y, z = 32 * 1024 * 1152, 32 * 1152, 1152
+    assert row.bytes_moved == 2 * (5 * x + 3 * y + 3 * z)
+
+
+def test_a_wrong_gradient_formula_is_not_timed(command, monkeypatch):
+    def wrong(x, y, out_grad):
+        return out_grad * (1 + y), out_grad * x, -out_grad
+
+    monkeypatch.setitem(formulas.FORMULAS, "modulate_grad", wrong)
+    printed = command("bench", "formula-modulate", "--device", "cpu", "--peers", "", status=1)
+    assert "minphi gave a wrong result on formula-modulate" in printed
+
+
+def test_math_rows_have_a_goal_for_each_float32_function(command):
+    pytest.importorskip("torch")
+    options = ["--device", "cpu", "--rounds", "1", "--peers", "torch,numpy", "--json"]
+    report, _ = json.JSONDecoder().raw_decode(command("bench", "math-*", *options))
+    assert [list(row["speedup"]) for row in report["rows"]] == [["torch"]] * 16
+    judged = {goal.name.split()[0] for goal in goals(report) if goal.target == 0.9}
+    others = {row["id"] for row in report["rows"]} - judged
+    assert others == {"math-gelu", "math-tanh-double", "math-gelu-double"}
+
+
+def test_odd_and_misaligned_rows(bench):
+    _, report = bench("mul-odd-*", "*-misaligned-half", "--peers", "formula")
+    assert [list(row["speedup"]) for row in report["rows"]] == [["formula"]] * 4
+
+
+def test_a_compile_row_leaves_the_cache_alone(bench, torch_peer, command, tmp_path, monkeypatch):
+    assert "it needs the torch or torch.compile peer" in bench("compile-*", "--peers", "")[0]
+    monkeypatch.setenv("MINPHI_CACHE_DIR", str(tmp_path / "cache"))
+    printed, report = bench("compile-arithmetic", "--peers", "torch")
+    assert not (tmp_path / "cache").exists()
+    (row,) = report["compiles"]
+    assert "compile-arithmetic" in printed and list(row["seconds"]) == ["minphi"]
+
+    row["seconds"] = {"minphi": 0.5, "torch.compile": 2.0}
+    (tmp_path / "saved").write_text(json.dumps(report))
+    shown = " ".join(command("bench", "--report", tmp_path / "saved").split())
+    verdict = "8 MISSED" if report["device"] == "cpu" else "3 met"
+    assert f"compile-arithmetic against torch.compile 4 {verdict}" in shown
+
+
+def test_every_compile_sample_is_a_new_formula_and_is_checked(monkeypatch):
+    torch, seen = pytest.importorskip("torch"), []
+    monkeypatch.setattr(torch, "compile", lambda f, **_: seen.append(f.__code__) or f)
+    row = compiling.time_compilers(w := compiling.COMPILES[1], Torch("cpu"), True, 2)
+    assert (list(row["seconds"]), len(set(seen))) == (["minphi", "torch.compile"], 3)
+
+    monkeypatch.setattr(torch, "compile", lambda f, **_: torch.add)
+    row = compiling.time_compilers(w, Torch("cpu"), True, 1)
+    assert list(row["seconds"]) == ["minphi"] and "wrong result" in row["failed"]["torch.compile"]
+    with pytest.raises(WrongResultError, match="minphi gave a wrong result on compile-math"):
+        compiling.time_compilers(w._replace(gradient="out_grad, out_grad"), Torch("cpu"), False, 1)
 
 
 @pytest.mark.parametrize(

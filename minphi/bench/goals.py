@@ -27,6 +27,10 @@ def goals(report: BenchReport) -> Iterator[Goal]:
     on_host = report["device"] == HOST
     yield from (_cpu_goals if on_host else _gpu_goals)(report)
     yield from _host_goals(report)
+    for compiled in report.get("compiles", []):
+        if "torch.compile" in (seconds := compiled["seconds"]):
+            ratio = seconds["torch.compile"] / seconds["minphi"]
+            yield Goal(f"{compiled['id']} against torch.compile", ratio, 8 if on_host else 3)
     for row in report["rows"]:
         if (peer := _LAYOUT_PEERS.get(row["id"], "")) in row["speedup"]:
             yield Goal(f"{row['id']} against {peer}", row["speedup"][peer], 0.9)
@@ -48,6 +52,9 @@ def _gpu_goals(report: BenchReport) -> Iterator[Goal]:
     verdicts = [v for v in map(meets_its_targets, report["rows"]) if v is not None]
     if verdicts:
         yield Goal("Rows that reach their own targets", sum(verdicts), len(verdicts))
+    for row in report["rows"]:
+        if row["id"].startswith("formula") and "torch.compile" in row["speedup"]:
+            yield Goal(f"{row['id']} against torch.compile", row["speedup"]["torch.compile"], 1.1)
     fastest, shares = [], []
     for row in (row for row in report["rows"] if row["id"].startswith(("lerp", "mul"))):
         # A user's formula runs on our own engine, so it is no rival.
@@ -68,6 +75,9 @@ def _cpu_goals(report: BenchReport) -> Iterator[Goal]:
     for op, name, target in (("lerp", "lerp", 1.2), ("multiply_grad", "Broadcast gradients", 2)):
         if ratios := [row["speedup"]["torch"] for row in rows if row["op"].startswith(op)]:
             yield Goal(f"{name}: geometric mean against torch", geometric_mean(ratios), target)
+    for row in rows:
+        if row["id"] == f"math-{row['op']}" and row["op"] != "gelu":  # a function, in float32
+            yield Goal(f"{row['id']} against torch", row["speedup"]["torch"], 0.9)
 
 
 def _host_goals(report: BenchReport) -> Iterator[Goal]:

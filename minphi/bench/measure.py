@@ -10,7 +10,8 @@ from unittest import mock
 import numpy as np
 
 from minphi.bench.calls import CallWorkload, measure_call
-from minphi.bench.peers import PEERS, Minphi, Peer, Torch
+from minphi.bench.compiling import CompileWorkload, measure_compile
+from minphi.bench.peers import PEERS, Minphi, Peer, Torch, first_line
 from minphi.bench.programs import ProgramWorkload, measure_program
 from minphi.bench.schema import REPORT_FORMAT, BenchReport, KernelRow
 from minphi.bench.startup import measure_startup
@@ -26,7 +27,8 @@ _MOST_SETS = 14
 _STREAMING = Workload("streaming", "add", "float32", (1 << 25,), (1 << 25,))
 _GROWTH = 10
 
-AnyWorkload = Workload | ProgramWorkload | CallWorkload | None  # the last is the start-up
+# None is the start-up.
+AnyWorkload = Workload | ProgramWorkload | CallWorkload | CompileWorkload | None
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Benchmark:
     device: str
     rounds: int = 15
     stress: bool = True  # also kthvalue's awkward inputs and larger sizes
-    graph: bool = False  # time the GPU by graph replay
+    graph: bool = True  # time the GPU by graph replay, as opposed to queued launches
 
     def run(
         self, rows: dict[str, AnyWorkload], peer_names: list[str], starting: Callable[[str], None]
@@ -45,11 +47,11 @@ class Benchmark:
         for name in peer_names:
             try:
                 peer = PEERS[name](device)
-                if self.graph:
+                if self.graph and device != HOST:
                     peer.use_stream(0)
                 peers.append(peer)
             except (ImportError, RuntimeError) as error:
-                skipped[name] = _first_line(error)
+                skipped[name] = first_line(error)
         torch = next((peer for peer in peers if type(peer) is Torch), None)
         eager = [peers[0], torch] if torch else peers[:1]
         versions = {"python": platform.python_version(), "numpy": np.__version__}
@@ -85,8 +87,16 @@ class Benchmark:
                         report["calls"].append(calls)
                     else:
                         skipped[name] = "it needs the torch peer"
+                elif isinstance(w, CompileWorkload):
+                    if rivals := [p.name for p in peers if p.name in ("torch", "torch.compile")]:
+                        timed = measure_compile(w, device, "torch.compile" in rivals, self.rounds)
+                        report.setdefault("compiles", []).append(timed)
+                    else:
+                        skipped[name] = "it needs the torch or torch.compile peer"
                 elif w is None:
                     report["startup"] = measure_startup(device, self.rounds)
+                elif name.startswith("math") and device != HOST:
+                    skipped["math-*"] = "these rows are for the CPU; use --device cpu"
                 elif name.startswith("sweep"):
                     report["sweep"].append(self.measure(w, eager) | {"call": str(w)})
                 else:
@@ -101,14 +111,14 @@ class Benchmark:
     def measure(self, w: Workload, peers: Sequence[Peer]) -> KernelRow:
         inputs, trials, failed = w.inputs(), {}, {}
         is_right = w.checker(inputs)
-        for peer in peers:
+        for peer in (p for p in peers if not w.peers or p.name in ("minphi", *w.peers)):
             try:
                 if trial := self._trial(w, peer, inputs, is_right, vary=True):
                     trials[peer.name] = trial.sample
             except Exception as error:  # a peer that breaks loses its column, not the whole run
                 if peer.name == "minphi":
                     raise
-                failed[peer.name] = _first_line(error)
+                failed[peer.name] = first_line(error)
         us, host_us = medians(trials, self.rounds)
         row: KernelRow = {
             "id": w.id,
@@ -172,7 +182,3 @@ def _footprint(w: Workload, ours: Peer, inputs: list[HostArray]) -> tuple[int, i
     with mock.patch.object(stream, "launch", wraps=stream.launch) as launch:
         output_bytes = sum(out._meta.nbytes for out in function(*tensors))
     return launch.call_count, peak() - output_bytes
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]

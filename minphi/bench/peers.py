@@ -1,4 +1,4 @@
-"""Each library's way to run a workload. A forward op and its gradient are always separate calls."""
+"""Each library's way to run a workload. A forward op and its gradient are never fused."""
 
 import os
 from collections.abc import Callable
@@ -12,6 +12,7 @@ import numpy as np
 
 from minphi import api
 from minphi.bench.expressions import ArrayFunction, PeerArray, PeerArrays, parameters
+from minphi.bench.formulas import FORMULAS, define
 from minphi.bench.workloads import HostArray, Workload, scatter, strided_view
 from minphi.core.backend import Memory
 from minphi.core.devices import get_backend
@@ -46,7 +47,7 @@ class Peer:
         """Blocks until work that the library runs in the background is done."""
 
     def use_stream(self, handle: int) -> AbstractContextManager[object]:
-        raise RuntimeError("it cannot be captured in a CUDA graph")
+        raise RuntimeError("it cannot be captured in a CUDA graph; time it with --queued")
 
     def compiled(self, function: ArrayFunction) -> ArrayFunction:
         return function
@@ -98,6 +99,11 @@ class Minphi(Peer):
             return lambda x: api.kthvalue(x, w.k, w.axis)
         if w.op == "kthvalue_grad":
             return lambda x, indices, g: (api.kthvalue_grad(x, indices, g, w.k, w.axis),)
+        if w.is_formula:
+            forward, *gradient = define(w.steps[0], *[FORMULAS[op] for op in w.steps])
+            if gradient:
+                return lambda *inputs: (forward(*inputs[:-1]), *gradient[0](*inputs))
+            return lambda *inputs: (forward(*inputs),)
         # Only the shape of `out` matters to our gradients. The weight may be the number, put last.
         places = {"weight": -1} | {name: i for i, name in enumerate(w.input_shapes)}
         places["out"] = places.get("out_grad", 0)
@@ -175,6 +181,8 @@ class Torch(Peer):
         torch, axis = self.xp, w.axis
         if w.op == "kthvalue":
             return lambda x: torch.kthvalue(x, w.k, axis)
+        if w.is_formula:  # in one call, so that the gradient has the forward's saved values
+            return lambda *inputs: w.evaluate_formula(w.steps, torch, inputs, self.sum_to)
         return gradient if w.op == "kthvalue_grad" else super().function(w)
 
 
@@ -268,6 +276,11 @@ class NumPy(Peer):
         if w.op == "kthvalue_grad":
             return lambda x, indices, g: (scatter(x, indices, g, w.axis),)
         return select if w.op == "kthvalue" else super().function(w)
+
+
+def first_line(error: Exception) -> str:
+    """Why a peer is left out."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
 _PEERS = Torch, TorchCompile, TorchTopk, TorchContiguous, Jax, NumPy, UserFormula

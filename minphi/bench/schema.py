@@ -33,6 +33,12 @@ class CallRow(TypedDict):
     ratios: NotRequired[dict[str, float]]  # our time over the baseline's
 
 
+class CompileRow(TypedDict):
+    id: str
+    seconds: dict[str, float]
+    failed: dict[str, str]
+
+
 class BenchReport(TypedDict):
     format: int
     device: str
@@ -48,3 +54,4 @@ class BenchReport(TypedDict):
     sweep: list[KernelRow]
     startup: dict[str, float]
     seed: NotRequired[int]  # of the sweep
+    compiles: NotRequired[list[CompileRow]]

@@ -15,6 +15,7 @@ from minphi.core.devices import get_backend
 # JAX blocks the host once 32 computations are queued, and a call can be two.
 _MOST_CALLS = 14
 _BATCH_SECONDS = 0.05
+_SETTLE_SECONDS = 0.03  # until the last library's threads stop spinning
 _SLOW_SECONDS = 0.05  # a call this slow is sampled only three times
 Figures = dict[str, float]
 
@@ -57,9 +58,9 @@ class Trial(Rotation):
             self.wall(len(sets) + 1)
 
     def sample(self) -> Timing:
-        time.sleep(0.03)  # until the last library's threads stop spinning
+        time.sleep(_SETTLE_SECONDS)
         if self._calls > 1:
-            self.wall(1)  # and this one's wake up
+            self.wall(1)  # wakes this library's threads
         return self.wall(self._calls)
 
 

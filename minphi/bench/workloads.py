@@ -11,7 +11,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from minphi.bench.expressions import EXPRESSIONS, PeerArray, PeerArrays, parameters
+from minphi.bench.expressions import (
+    EXPRESSIONS,
+    FORMULA_EXPRESSIONS,
+    MATH,
+    PeerArray,
+    PeerArrays,
+    parameters,
+)
 from minphi.core.dtypes import DTYPES
 from minphi.core.keys import Layout
 from minphi.core.meta import HOST, Shape, TensorMeta, dense_strides
@@ -31,6 +38,7 @@ PATTERNS: dict[str, Callable[[HostArray, int], HostArray]] = {
     "shared high bits": lambda x, axis: 1 + np.abs(x) * (8 * np.finfo(x.dtype).eps),
 }
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
+_POSITIVE = {"pow": "x", "log": "x", "divide": "y", "snake": "y"}  # by a part of the op's name
 
 
 class WrongResultError(RuntimeError):
@@ -44,11 +52,13 @@ class Workload:
     dtype: str
     x: Shape
     y: Shape = ()
+    z: Shape = ()
     weight: float | Shape = 0.0
     k: int = 1
     axis: int = -1
     view: str = "dense"  # or each input is misaligned, sliced, channels-last or transposed
     order: str | None = None  # passed to minphi's op
+    peers: tuple[str, ...] | None = None  # the only ones that it is timed beside
     # Targets: torch eager's time over ours, and the fastest torch variant's over ours.
     gpu_vs_eager: float | None = None
     gpu_vs_best: float | None = None
@@ -58,7 +68,7 @@ class Workload:
         if self.op.startswith("kthvalue"):
             return tuple(np.delete(self.x, self.axis).tolist())
         weight = self.weight if isinstance(self.weight, tuple) else ()
-        return np.broadcast_shapes(self.x, self.y, weight)
+        return np.broadcast_shapes(self.x, self.y, self.z, weight)
 
     @property
     def steps(self) -> list[str]:
@@ -66,23 +76,29 @@ class Workload:
         return self.op.split("+")
 
     @property
+    def is_formula(self) -> bool:
+        """A user's op, as opposed to a built-in one."""
+        return self.steps[0] in FORMULA_EXPRESSIONS
+
+    @property
     def input_shapes(self) -> dict[str, Shape]:
         """Of an elementwise row. A Python number for the weight is no input."""
-        shapes = {"x": self.x, "y": self.y, "weight": self.weight}
+        shapes = {"x": self.x, "y": self.y, "z": self.z, "weight": self.weight}
         shapes |= dict.fromkeys(("out", "out_grad"), self.result_shape)
-        used = {"x", "y"}.union(*map(parameters, self.steps))
+        used = set(() if self.is_formula else ("x", "y")).union(*map(parameters, self.steps))
         return {n: shape for n, shape in shapes.items() if n in used and isinstance(shape, tuple)}
 
     @property
     def bytes_moved(self) -> int:
         """The least traffic needed: each op reads its inputs and writes its outputs once."""
-        x, y, out = map(math.prod, (self.x, self.y, self.result_shape))
+        x, out = math.prod(self.x), math.prod(self.result_shape)
         itemsize = DTYPES[self.dtype].itemsize
         if self.op.startswith("kthvalue"):
             return (x + out) * itemsize + out * 8
         sizes = {name: math.prod(shape) for name, shape in self.input_shapes.items()} | {"out": 0}
         read = sum(sizes.get(name, 0) for op in self.steps for name in parameters(op))
-        return (read + sum(x + y if "grad" in op else out for op in self.steps)) * itemsize
+        gradients = sum(sizes.get(name, 0) for name in "xyz")
+        return (read + sum(gradients if "grad" in op else out for op in self.steps)) * itemsize
 
     def __str__(self) -> str:
         shapes = [self.x] if self.op == "kthvalue" else [self.x, self.y, self.weight]
@@ -101,7 +117,7 @@ class Workload:
         if self.op == "kthvalue_grad":
             indices = random.integers(self.x[self.axis], size=self.result_shape)
             return [normal(self.x), indices, normal(self.result_shape)]
-        positive = "x" if "pow" in self.op else "y" if "divide" in self.op else ""
+        positive = next((name for part, name in _POSITIVE.items() if part in self.op), "")
         arrays: dict[str, HostArray] = {}
         for name, shape in self.input_shapes.items():
             if name == "out":
@@ -129,14 +145,29 @@ class Workload:
     def evaluate(
         self, op: str, xp: ModuleType, named: dict[str, PeerArray], sum_to: Callable[..., PeerArray]
     ) -> PeerArrays:
-        results = EXPRESSIONS[op](xp, *[named.get(name, self.weight) for name in parameters(op)])
+        arguments = [named.get(name, self.weight) for name in parameters(op)]
+        if self.is_formula:
+            return self.evaluate_formula([op], xp, arguments, sum_to)
+        results = EXPRESSIONS[op](xp, *arguments)
         return (sum_to(results[0], self.x), sum_to(results[1], self.y)) if "grad" in op else results
+
+    def evaluate_formula(
+        self, ops: list[str], xp: ModuleType, inputs: PeerArrays, sum_to: Callable[..., PeerArray]
+    ) -> PeerArrays:
+        """The forward, the gradient, or both. Alone, the gradient runs the forward again."""
+        name = self.steps[0]
+        out, *backward = FORMULA_EXPRESSIONS[name](xp, *inputs[: len(parameters(name))])
+        gradients = backward[0](inputs[-1], sum_to) if ops[-1] != name else ()
+        return (out, *gradients) if name in ops else gradients
 
     def checker(self, inputs: list[HostArray]) -> Checker:
         if self.op == "kthvalue":
             return lambda outputs, stable: self._is_kth(inputs[0], outputs[0], outputs[1], stable)
         if self.op == "kthvalue_grad":
             expected = [scatter(inputs[0], inputs[1], inputs[2], self.axis).astype(np.float64)]
+        elif self.is_formula:
+            wide = [array.astype(np.float64) for array in inputs]
+            expected = list(self.evaluate_formula(self.steps, np, wide, sum_to))
         else:
             arrays = dict(zip(self.input_shapes, inputs, strict=True))
             expected = [result for op in self.steps for result in self._reference(op, arrays)]
@@ -173,6 +204,12 @@ def load_workloads() -> list[Workload]:
     for row in rows:
         row |= {key: tuple(value) for key, value in row.items() if isinstance(value, list)}
     return [Workload(**row) for row in rows]
+
+
+def math_workloads(shape: Shape = (1 << 20,)) -> list[Workload]:
+    rows = [(f"math-{op}", op, "float32") for op in (*MATH, "gelu") if op != "tanh"]
+    rows += [(f"math-{op}-double", op, "float64") for op in ("tanh", "gelu")]
+    return [Workload(*row, x=shape, y=shape, peers=("torch",)) for row in rows]
 
 
 def strided_view(flat: HostArray, shape: Shape, strides: Shape, offset: int) -> HostArray:

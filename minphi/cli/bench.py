@@ -13,12 +13,13 @@ from rich.console import Console
 from rich.progress import Progress
 
 from minphi.bench.calls import CALLS
+from minphi.bench.compiling import COMPILES
 from minphi.bench.measure import AnyWorkload, Benchmark
 from minphi.bench.peers import PEERS
 from minphi.bench.programs import PROGRAMS
 from minphi.bench.schema import REPORT_FORMAT, BenchReport
 from minphi.bench.sweep import sweep
-from minphi.bench.workloads import WrongResultError, load_workloads
+from minphi.bench.workloads import WrongResultError, load_workloads, math_workloads
 from minphi.cli.report import print_report
 from minphi.core.devices import as_device, get_backend
 from minphi.core.errors import suggest
@@ -73,9 +74,10 @@ def _saved(path: Path) -> BenchReport:
 def _measured(options: Namespace) -> BenchReport:
     device = get_backend(as_device(options.device, "--device")).device
     rows, peers = _chosen_rows(options.rows, options.seed), _chosen_peers(options.peers)
-    if options.graph and device == HOST:
-        raise ValueError("--graph times CUDA graphs; drop it, or use --device gpu")
-    benchmark = Benchmark(device, options.rounds, not options.no_stress, options.graph)
+    if (options.graph or options.queued) and device == HOST:
+        flag = "--graph" if options.graph else "--queued"
+        raise ValueError(f"{flag} is a way to time the GPU; drop it, or use --device gpu")
+    benchmark = Benchmark(device, options.rounds, not options.no_stress, not options.queued)
 
     # It redraws only between rows: a refresh thread would disturb the timings.
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
@@ -88,7 +90,7 @@ def _measured(options: Namespace) -> BenchReport:
 
 
 def _chosen_rows(patterns: list[str], seed: int) -> dict[str, AnyWorkload]:
-    tables = load_workloads(), sweep(seed), PROGRAMS, CALLS
+    tables = load_workloads(), math_workloads(), sweep(seed), PROGRAMS, CALLS, COMPILES
     rows = {row.id: row for table in tables for row in table} | {"start-up": None}
     for pattern in patterns:
         if not any(fnmatch(name, pattern) for name in rows):

@@ -69,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     peers = "torch, torch.compile, torch.topk, torch.contiguous, jax, numpy, formula"
     bench.add_argument("--peers", help=f"comma-separated: {peers}")
     bench.add_argument("--rounds", type=_positive, default=15, help="batches behind each median")
-    bench.add_argument("--graph", action="store_true", help="time the GPU by CUDA graph replay")
+    method = bench.add_mutually_exclusive_group()
+    method.add_argument("--graph", action="store_true", help="time the GPU by replay (the default)")
+    method.add_argument("--queued", action="store_true", help="time queued launches, and JAX too")
     bench.add_argument("--no-stress", action="store_true", help="skip kthvalue's awkward inputs")
     bench.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="write the report; alone, print it"

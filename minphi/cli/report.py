@@ -4,7 +4,7 @@ from itertools import groupby
 
 from minphi.bench.goals import goals, meets_its_targets
 from minphi.bench.peers import PEERS
-from minphi.bench.schema import BenchReport, CallRow, KernelRow, ProgramRow
+from minphi.bench.schema import BenchReport, CallRow, CompileRow, KernelRow, ProgramRow
 from minphi.cli.output import console, print_table
 from minphi.core.meta import HOST
 
@@ -32,6 +32,9 @@ def print_report(report: BenchReport) -> None:
     title = "The host's µs an op on tiny arrays; in brackets, over the row's baseline."
     for n, (columns, calls) in enumerate(groupby(report["calls"], lambda r: list(r["host_us"]))):
         _section("" if n else title, ["row", *columns], list(map(_call_cells, calls)))
+    title = "A new formula's definition, first forward and first backward, by the wall clock."
+    compiles = report.get("compiles", [])
+    _section(title, ["row", "seconds", "torch.compile"], list(map(_compile_cells, compiles)))
     if stressed := [row for row in rows if "stress" in row]:
         title = "kthvalue: time an element, over that of random data at the row's own size."
         cells = [[row["id"], *(f"{r:.2f}" for r in row["stress"].values())] for row in stressed]
@@ -43,7 +46,7 @@ def print_report(report: BenchReport) -> None:
     _section("", ["goal", "measured", "target", ""], cells)
     for name, reason in report["skipped"].items():
         say(f"Skipped {name}: {reason}")
-    for row in rows + sweep:
+    for row in (*rows, *sweep, *compiles):
         for name, reason in row["failed"].items():
             say(f"{name} failed on {row['id']}: {reason}")
 
@@ -57,6 +60,11 @@ def _section(title: str, headers: list[str], cells: list[list[str]]) -> None:
 def _call_cells(row: CallRow) -> list[str]:
     ratios = {name: f" ({ratio:.2f})" for name, ratio in row.get("ratios", {}).items()}
     return [row["id"], *(f"{us:.2f}{ratios.get(name, '')}" for name, us in row["host_us"].items())]
+
+
+def _compile_cells(row: CompileRow) -> list[str]:
+    ours, theirs = row["seconds"]["minphi"], row["seconds"].get("torch.compile")
+    return [row["id"], f"{ours:.3f}", f"{theirs / ours:.2f}" if theirs else ""]
 
 
 def _cells(row: KernelRow, peers: list[str], on_gpu: bool) -> list[str]:
