@@ -110,5 +110,5 @@ FORMULA_EXPRESSIONS: dict[str, ArrayFunction] = {
 def parameters(op: str) -> tuple[str, ...]:
     if op not in EXPRESSIONS and op.endswith("_grad"):
         return (*parameters(op.removesuffix("_grad")), "out_grad")
-    code = (EXPRESSIONS | FORMULA_EXPRESSIONS)[op].__code__
+    code = (EXPRESSIONS if op in EXPRESSIONS else FORMULA_EXPRESSIONS)[op].__code__
     return code.co_varnames[1 : code.co_argcount]
