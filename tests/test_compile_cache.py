@@ -82,16 +82,19 @@ def test_the_key_follows_numbas_settings(directory, tmp_path, monkeypatch):
     [
         ("3", "import numba; numba.config.LOOP_VECTORIZE = 0"),
         ("2", "del os.environ['NUMBA_OPT']"),
-        ("0", "pass"),  # unoptimised code holds addresses
+        ("0", "pass"),  # unoptimised code holds its helpers' addresses
     ],
 )
 def test_code_that_is_for_one_process_is_not_kept(level, change, directory):
     code = f"""
         import os, minphi as mp
+        def double(x): return 2 * x
+        @mp.elementwise
+        def f(x): return double(x) + 1
         mp.abs([1.0])
         entries = os.listdir({str(directory)!r})
         {change}
-        print(mp.add([1.0], [2.0]), os.listdir({str(directory)!r}) == entries)
+        print(f([1.0]), os.listdir({str(directory)!r}) == entries)
     """
     assert run_python(code, NUMBA_OPT=level) == "[3.] True"
 

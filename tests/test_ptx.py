@@ -65,7 +65,22 @@ def test_accesses_are_16_bytes(y, dtype):
 @pytest.mark.parametrize("access", [tiling.Access.SHIFTED, tiling.Access.SCATTERED])
 def test_unaligned_and_64_bit_variants_on_the_oldest_gpu(y, access):
     (loop,) = gradient_loops((3, 5, 64), y, "bfloat16")
-    assert "global.v4" not in elementwise(loop, TURING, index_bits=64, access=(access,) * 5)
+    ptx = elementwise(loop, TURING, index_bits=64, access=(access,) * 5)
+    assert bool(re.search(r"p ld\.global\.v[24]\.b32", ptx)) == (access is tiling.Access.SHIFTED)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("y", [(9, 1), (1025,)], ids=["rows", "columns"])
+def test_odd_rows_keep_their_vectors(y, dtype):
+    ptx = elementwise(*gradient_loops((9, 1025), y, dtype))
+    assert "ld.global.v4.b32" in ptx and "st.global.v4.b32" in ptx
+
+
+@pytest.mark.parametrize("capability", [TURING, (12, 0)])
+def test_sums_down_columns_and_along_rows_together(capability):
+    first, finishing = gradient_loops((9, 1, 1025), (70, 1), "float16")
+    assert "shfl.sync.bfly" in elementwise(first, capability)
+    assert ".entry" in elementwise(finishing, capability)
 
 
 @pytest.mark.parametrize("method", selection.Method)

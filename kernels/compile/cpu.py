@@ -32,7 +32,7 @@ def load_kernel(builder: str, variant: Hashable, what: str = "a CPU kernel") -> 
     """`builder` is the import path of a function from `variant` to a `Source`."""
     with compile_lock:
         key = (builder, variant, llvm.get_process_triple(), target())
-        code = cached_code(key, lambda: _compile(pkgutil.resolve_name(builder)(variant)))
+        code = cached_code(key, lambda: _compile(pkgutil.resolve_name(builder)(variant)), what)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -100,6 +100,4 @@ def optimised_module(source: Source) -> llvm.ModuleRef:
 
 def _compile(source: Source) -> bytes:
     code = bytes(_compiler().emit_object(optimised_module(source)))
-    # Numba marks the addresses that it embeds, such as those of functions that are taken as values.
-    has_address = any("numba.dynamic.globals" in text for text in source.modules)
-    return code if settings.describe_the_code() and not has_address else Transient(code)
+    return code if settings.is_portable(source.modules) else Transient(code)

@@ -27,9 +27,9 @@ def load_cubin(
             build = partial(pkgutil.resolve_name(builder), variant)
             ptx = cuda_toolchain.compile_ptx(build, capability)
         cubin = cuda_toolchain.assemble(ptx, capability)
-        return cubin if settings.describe_the_code() else Transient(cubin)
+        return cubin if settings.is_portable() else Transient(cubin)
 
-    return cached_code((builder, variant, capability, toolkits()), compile_cubin)
+    return cached_code((builder, variant, capability, toolkits()), compile_cubin, what)
 
 
 def toolkits() -> tuple[str, ...]:

@@ -216,7 +216,8 @@ def _rewrite(
 
         def note(self, variable: Node, node: Node) -> None:
             """Casts would take half of Numba's time, so those of known floats are left out."""
-            kind, sources = getattr(node, "op", None), None
+            kind = getattr(node, "op", None)
+            sources: list[Node] | None = None
             if isinstance(node, ir.Arg):
                 sources = [] if self.dtype in self.parameters[node.index : node.index + 1] else None
             elif isinstance(node, ir.Var):

@@ -36,7 +36,7 @@ def formula_modules(compiler: str, formula: Formula, target: Hashable) -> tuple[
 
     def compile_formula() -> bytes:
         with settings.compiling():
-            code = "\0".join(pkgutil.resolve_name(compiler)(formula)).encode()
-        return code if settings.describe_the_code() else Transient(code)
+            modules = pkgutil.resolve_name(compiler)(formula)
+        return (bytes if settings.is_portable(modules) else Transient)("\0".join(modules).encode())
 
     return tuple(cached_code((compiler, formula, target), compile_formula).decode().split("\0"))

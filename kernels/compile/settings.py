@@ -4,7 +4,7 @@ import importlib.util
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -41,9 +41,14 @@ def compiling() -> Iterator[None]:
         _compiled_under.add(None if _is_assigned(config) else repr(numba_settings()))
 
 
-def describe_the_code() -> bool:
-    """Not once they have changed, since kernels share compiled parts, or have been overridden."""
-    return _compiled_under <= {repr(numba_settings())}
+def is_portable(modules: Iterable[str] = ()) -> bool:
+    """Whether code from this LLVM IR is right for any process that has the same settings.
+
+    Not once they have changed, since kernels share compiled parts, or have been overridden. Nor if
+    Numba has embedded an address, such as that of a function that is taken as a value.
+    """
+    has_address = any("numba.dynamic.globals" in text for text in modules)
+    return _compiled_under <= {repr(numba_settings())} and not has_address
 
 
 def _is_assigned(config: Any) -> bool:

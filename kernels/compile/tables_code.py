@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from minphi.kernels.compile.aliases import Builder, Context, NumbaType, Value
-from minphi.kernels.compile.scalar_code import I8, I64
+from minphi.kernels.compile.builder_code import I8, I64
 
 
 @contextmanager

@@ -28,7 +28,8 @@ def _bind_selection(rows: Rows, signature: Signature) -> Launch:
     backend, k = cast("CudaBackend", signature.backend), signature.attributes["k"]
     choice, rank = plan_selection(rows, k, backend.multiprocessors), len(rows.space)
     variant = SelectVariant(signature.dtype, rank, choice.items, choice.threads, rows.step == 1)
-    cubin = load_cubin(choice.method.value, variant, backend.capability)
+    what = f"kthvalue for the GPU ({signature.dtype})"
+    cubin = load_cubin(choice.method.value, variant, backend.capability, what)
     constants = _constants(rows, k - 1, choice.lanes.bit_length() - 1)
     run = launcher(backend, cubin, choice.grid, choice.threads, "QQQQQq", constants)
 
@@ -49,7 +50,7 @@ def _bind_scatter(rows: Rows, signature: Signature) -> Launch:
 
     backend, variant = cast("CudaBackend", signature.backend), (rows.itemsizes[0], len(rows.space))
     builder = "minphi.kernels.cuda.select.rows_code:build_scatter"
-    cubin = load_cubin(builder, variant, backend.capability)
+    cubin = load_cubin(builder, variant, backend.capability, "kthvalue_grad for the GPU")
     grid = ceil_div(rows.total, SCATTER_THREADS), 1
     scatter = launcher(backend, cubin, grid, SCATTER_THREADS, "QQQ", _constants(rows))
     return Launch(lambda *addresses: scatter(addresses))

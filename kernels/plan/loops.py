@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import FunctionType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from minphi.core.dtypes import FLOAT64, FLOATS, INT64, DType, compute_dtype
 from minphi.core.kernel import Signature
@@ -133,7 +133,10 @@ def _share_passes(
 ) -> list[Loop]:  # fmt: skip
     """Each pass over the big operands, followed by the loops that finish its partial sums."""
     dtype, operands = whole.dtype, dict(zip(at, whole.operands, strict=True))
-    adding, axes = Formula(identity, dtype, (dtype,), (dtype,)), range(len(shape))
+    adding, axes = (
+        Formula(cast(FunctionType, identity), dtype, (dtype,), (dtype,)),
+        range(len(shape)),
+    )
     left = {at[n]: frozenset(a for a in axes if strides[at[n]][a]) for n in whole.sums}
     loops: list[Loop] = []
     while left:
