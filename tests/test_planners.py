@@ -14,7 +14,8 @@ from minphi.kernels import formulas
 from minphi.kernels.compile.captures import frozen, functions_called
 from minphi.kernels.cpu.map.gathering import runs_without_simd
 from minphi.kernels.cpu.select import schedule as cpu_kthvalue
-from minphi.kernels.cuda.map.tiling import THREADS, Access, piece_length, plan_tiling, plan_variant
+from minphi.kernels.cuda.map.tiling import THREADS, plan_tiling
+from minphi.kernels.cuda.map.variants import Access, in_packs, piece_length, plan_variant
 from minphi.kernels.cuda.select.schedule import Method, plan_selection
 from minphi.kernels.plan.loops import plan_loops
 from minphi.kernels.plan.rows import plan_rows
@@ -63,7 +64,8 @@ def test_only_wanted_sums_get_a_loop():
         ((1001,), (1,), "float32", 4),
         ((9, 128), (128,), "float16", 8),
         ((9, 76), (9, 1), "float16", 4),
-        ((9, 33), (33,), "float32", 1),
+        ((9, 99), (9, 1), "float32", 1),
+        ((9, 999), (9, 1), "float32", 4),
         ((9, 49), (9, 1), "float32", 4),
     ],
 )
@@ -118,14 +120,14 @@ def test_a_tiling_covers_its_outputs_with_bounded_scratch(a, b, c, pattern):
     y = tuple(n if kept == "1" else 1 for n, kept in zip((a, b, c), pattern, strict=True))
     (loop,) = gradient_loops((a, b, c), y)
     variant = plan_variant(loop)
-    blocks, splits, lanes = plan_tiling(loop, variant, MULTIPROCESSORS)
+    blocks, splits, lanes = plan_tiling(in_packs(loop, variant), variant, MULTIPROCESSORS)
     per_block = THREADS // lanes * (variant.width if variant.by_columns else 1)
     if variant.short_rows:
         per_block = lanes
         assert 0 < lanes * count(loop.swept) <= THREADS * variant.unroll * variant.width
     assert blocks * per_block >= count(loop.kept)
     assert splits == 1 or (
-        splits * count(loop.kept) * 4 <= 1 << 19 and max(splits, blocks) < 1 << 16
+        splits * count(loop.kept) * 4 <= max(1 << 19, a * b * c * 4 // 64) and splits < 1 << 16
     )
 
 

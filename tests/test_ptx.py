@@ -10,7 +10,8 @@ from minphi.core.dtypes import DTYPES
 from minphi.core.kernel import Signature
 from minphi.core.meta import dense_meta
 from minphi.kernels.compile.captures import FormulaError, frozen
-from minphi.kernels.cuda.map import tiling
+from minphi.kernels.cuda.map import variants
+from minphi.kernels.cuda.map.partials import join_rows
 from minphi.kernels.cuda.select import schedule as selection
 from minphi.kernels.plan.loops import plan_loops
 from tests.references import ELEMENTWISE
@@ -37,7 +38,7 @@ def compiled(builder, variant, capability=HOPPER, doubles=False):
 
 
 def elementwise(loop, capability=HOPPER, **changes):
-    variant = tiling.plan_variant(loop)._replace(**changes)
+    variant = variants.plan_variant(loop)._replace(**changes)
     builder = "minphi.kernels.cuda.map.loop_code:build"
     return compiled(builder, variant, capability, doubles=loop.body.dtype.name == "float64")
 
@@ -62,17 +63,18 @@ def test_accesses_are_16_bytes(y, dtype):
 
 
 @pytest.mark.parametrize("y", [(3, 5, 64), (5, 1), (3, 5, 1), (3, 1, 64)], ids=KINDS)
-@pytest.mark.parametrize("access", [tiling.Access.SHIFTED, tiling.Access.SCATTERED])
+@pytest.mark.parametrize("access", [variants.Access.SHIFTED, variants.Access.SCATTERED])
 def test_unaligned_and_64_bit_variants_on_the_oldest_gpu(y, access):
     (loop,) = gradient_loops((3, 5, 64), y, "bfloat16")
     ptx = elementwise(loop, TURING, index_bits=64, access=(access,) * 5)
-    assert bool(re.search(r"p ld\.global\.v[24]\.b32", ptx)) == (access is tiling.Access.SHIFTED)
+    assert bool(re.search(r"p ld\.global\.v[24]\.b32", ptx)) == (access is variants.Access.SHIFTED)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
-@pytest.mark.parametrize("y", [(9, 1), (1025,)], ids=["rows", "columns"])
+@pytest.mark.parametrize("y", [(4096, 1), (1025,)], ids=["rows", "columns"])
 def test_odd_rows_keep_their_vectors(y, dtype):
-    ptx = elementwise(*gradient_loops((9, 1025), y, dtype))
+    (loop,) = gradient_loops((4096, 1025), y, dtype)
+    ptx = elementwise(join_rows(loop).loop if loop.inner_is_kept else loop)
     assert "ld.global.v4.b32" in ptx and "st.global.v4.b32" in ptx
 
 
@@ -104,7 +106,9 @@ def test_radix_select_keeps_its_keys_in_registers_on_newer_gpus(method, dtype, c
 def _formula_ptx(function, dtype="float32"):
     meta = dense_meta((64,), DTYPES[dtype], "gpu")
     (loop,) = plan_loops(
-        frozen(function), Signature(None, meta.dtype, {"x": meta}, {}, (meta,)), tiling.piece_length
+        frozen(function),
+        Signature(None, meta.dtype, {"x": meta}, {}, (meta,)),
+        variants.piece_length,
     )
     return elementwise(loop)
 

@@ -9,7 +9,7 @@ import minphi as mp
 from minphi.core.dtypes import DTYPES
 from minphi.core.kernel import Signature
 from minphi.core.meta import dense_meta
-from minphi.kernels.cuda.map.tiling import piece_length
+from minphi.kernels.cuda.map.variants import piece_length
 from minphi.kernels.plan.loops import plan_loops
 from minphi.testing.reference import sum_to
 from tests.support import assert_same, place, random, shifted, spaced
@@ -18,6 +18,9 @@ from tests.support import assert_same, place, random, shifted, spaced
 PATTERNS = {
     "columns": ([(6, 700, 136), (6, 1, 136), (6, 1, 136)], 1),
     "odd columns": ([(3, 301, 1027), (3, 1, 1027), (3, 1, 1027)], 1),
+    "odd columns, joined": ([(2, 1024, 2051), (2, 1, 2051), (2, 1, 2051)], 1),
+    "odd columns, joined with rows left": ([(2047, 2051), (2051,), (2051,)], 1),
+    "few odd columns, joined": ([(1400003, 3), (3,), (3,)], 1),
     "few columns": ([(30000, 3), (3,), (3,)], 1),
     "rows": ([(37, 5000), (37, 1), (37, 1)], 1),
     "odd rows": ([(11, 6, 1023), (6, 1), (6, 1)], 1),
@@ -29,6 +32,7 @@ PATTERNS = {
     "columns and rows": ([(300, 2560), (2560,), (300, 1)], 1),
     "odd columns and rows": ([(301, 1155), (1155,), (301, 1)], 1),
     "columns and whole rows": ([(1001, 70), (70,), (1001, 1)], 1),
+    "padded columns and rows": ([(3001, 3, 132), (3, 132), (3001, 3, 1)], 1),
     "no full output": ([(9, 1, 1, 128), (1, 12, 40, 1), (12, 1, 1)], 1),
     "rows too short to share": ([(500, 8), (8,), (500, 1)], 2),
     "columns too unlike to share": ([(5, 7, 64), (5, 1, 64), (7, 64)], 2),

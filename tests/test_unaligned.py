@@ -1,4 +1,4 @@
-"""Odd rows and misaligned views, which the GPU shifts to and from aligned vectors."""
+"""Odd rows and misaligned views, on which the GPU keeps its vector loads."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ def window(rows, length, pitch, start, dtype, seed):
 
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)
 @pytest.mark.parametrize(
-    ("rows", "length", "gap"), [(1, 5003, 0), (67, 301, 2), (67, 136, 1), (99, 8, 1)]
+    ("rows", "length", "gap"), [(1, 5003, 0), (67, 301, 2), (67, 264, 1), (9, 263, 1), (99, 8, 1)]
 )
 def test_every_shift_writes_the_view_and_nothing_else(rows, length, gap, dtype, device):
     for start in range(16 // DTYPES[dtype].itemsize):
@@ -54,6 +54,6 @@ def test_a_formula_never_sees_what_lies_between_the_rows(device):
     def look_up(x):
         return SQUARES[int(x)]
 
-    base = np.full((50, 103), 1e15, np.float32)
-    (x := base[:, 1:-1])[...] = np.arange(101) % 8
+    base = np.full((50, 303), 1e15, np.float32)
+    (x := base[:, 1:-1])[...] = np.arange(301) % 8
     assert_same(look_up(place(x, device)), x * x)

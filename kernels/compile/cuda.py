@@ -1,6 +1,5 @@
 """Compiles a GPU kernel to a cubin, through the disk cache."""
 
-import os
 import pkgutil
 from collections.abc import Hashable
 from functools import cache, partial
@@ -8,8 +7,6 @@ from functools import cache, partial
 from minphi.kernels.compile import settings
 from minphi.kernels.compile.aliases import Capability
 from minphi.kernels.compile.cache import Transient, cached_code
-
-_TOOLKITS = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")  # where NVVM is sought, if not from PyPI
 
 
 @cache  # one entry for each variant, for good, like the modules that the driver loads from them
@@ -29,8 +26,4 @@ def load_cubin(
         cubin = cuda_toolchain.assemble(ptx, capability)
         return cubin if settings.is_portable() else Transient(cubin)
 
-    return cached_code((builder, variant, capability, toolkits()), compile_cubin, what)
-
-
-def toolkits() -> tuple[str, ...]:
-    return tuple(os.path.realpath(path) for path in map(os.environ.get, _TOOLKITS) if path)
+    return cached_code((builder, variant, capability, settings.toolkits()), compile_cubin, what)

@@ -19,9 +19,9 @@ from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
 from minphi.kernels.compile.aliases import Builder, Capability, Context, NumbaType, Typed, Value
 from minphi.kernels.compile.builder_code import Function
-from minphi.kernels.compile.cuda import toolkits
 from minphi.kernels.compile.formula_code import formula_compiler
 from minphi.kernels.compile.scalar_code import primitive_decorator
+from minphi.kernels.compile.settings import toolkits
 from minphi.kernels.compile.tables_code import embedding
 from minphi.kernels.plan.body import Formula
 

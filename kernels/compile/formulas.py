@@ -15,7 +15,7 @@ from minphi.kernels.compile import settings
 from minphi.kernels.compile.builder_code import Expr, Function
 from minphi.kernels.compile.cache import Transient, cached_code
 from minphi.kernels.compile.scalar_code import storage_type
-from minphi.kernels.plan.body import Formula
+from minphi.kernels.plan.body import Formula, identity
 
 SYMBOL = "minphi_formula"
 
@@ -26,6 +26,8 @@ def formula_type(formula: Formula) -> ir.FunctionType:
 
 
 def call_formula(f: Function, formula: Formula, arguments: Sequence[Expr]) -> list[Expr]:
+    if formula.function is identity:  # of any number of values
+        return list(arguments)
     results = f.call(SYMBOL, formula_type(formula).return_type, *arguments)
     return [results.field(i) for i in range(len(formula.results))]
 
@@ -33,6 +35,8 @@ def call_formula(f: Function, formula: Formula, arguments: Sequence[Expr]) -> li
 @lru_cache(maxsize=256)
 def formula_modules(compiler: str, formula: Formula, target: Hashable) -> tuple[str, ...]:
     """`compiler` is the import path of a backend's function from a formula to modules of IR."""
+    if formula.function is identity:
+        return ()
 
     def compile_formula() -> bytes:
         with settings.compiling():

@@ -12,6 +12,7 @@ from typing import Any
 _FILE = Path(".numba_config.yaml")
 # Any other setting counts, so that one which a later Numba adds does too.
 _HARMLESS = re.compile("THREAD|CACHE_DIR|WARNINGS|WARN_ON|_LOG_|DISABLE_JIT|DEFAULT_PTX_CC")
+_TOOLKITS = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")  # where NVVM is sought, if not from PyPI
 _compiled_under: set[str | None] = set()
 
 
@@ -25,6 +26,10 @@ def numba_settings() -> dict[str, str]:
         found = {f"NUMBA_{name.upper()}": str(value) for name, value in written.items()}
     found |= {n: v for n, v in os.environ.items() if n.startswith(("NUMBA_", "LLVMLITE_"))}
     return {name: found[name] for name in sorted(found) if not _HARMLESS.search(name)}
+
+
+def toolkits() -> tuple[str, ...]:
+    return tuple(os.path.realpath(path) for path in map(os.environ.get, _TOOLKITS) if path)
 
 
 @contextmanager

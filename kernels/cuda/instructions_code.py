@@ -21,8 +21,7 @@ from minphi.kernels.compile.scalar_code import Converter
 
 ALL_LANES = 0xFFFFFFFF
 GLOBAL, _SHARED = 1, 3  # address spaces
-UP, BUTTERFLY = (1, 0), (3, 31)  # a shuffle's mode, and the lane at which it stops
-_WITH_FLAG = ir.LiteralStructType([I32, I1])
+_BUTTERFLY = 3  # a shuffle's mode
 
 
 def asm(builder: Builder, returns: IrType, text: str, constraints: str, *args: Value) -> Value:
@@ -50,18 +49,6 @@ def wait_for_previous_kernel(builder: Builder) -> None:
         asm(builder, VOID, "griddepcontrol.wait; griddepcontrol.launch_dependents;", "~{memory}")
 
 
-def is_last_to_arrive(builder: Builder, counters: Value, index: Value, expected: Value) -> Value:
-    """Counts this block in; the last arrival resets the counter, and sees what the others wrote.
-
-    Call it from one thread, between two barriers.
-    """
-    address = builder.add(counters, builder.mul(builder.zext(index, I64), I64(4)))
-    last = builder.sub(builder.trunc(expected, I32), I32(1))
-    text = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
-    ticket = asm(builder, I32, text, "=r,l,r,~{memory}", address, last)
-    return builder.icmp_unsigned("==", ticket, last)
-
-
 def register(f: Function, name: str, kind: IrType = I32) -> Expr:
     """A special one, such as `tid.x`."""
     return f.call(f"llvm.nvvm.read.ptx.sreg.{name}", I32).cast("zext", kind)
@@ -79,22 +66,17 @@ def shared_array(f: Function, kind: IrType, length: int) -> Expr:
     return Expr(f.builder, memory).cast("bitcast", kind.as_pointer(_SHARED))
 
 
-def shuffle(f: Function, value: Expr, mode: tuple[int, int], lanes: int, mask: Expr | int) -> Expr:
-    """Another lane's value. `mask` has the lanes that take part."""
-    bits = size_of(value.type) * 8
-    whole = value.cast("bitcast", ir.IntType(bits))
-    if bits == 64:
+def exchange(f: Function, value: Expr, bit: int) -> Expr:
+    """The value of the lane whose number differs in this bit. The whole warp must take part."""
+    whole = value.cast("bitcast", ir.IntType(8 * size_of(value.type)))
+    if whole.type == I64:
         halves = [half.cast("trunc", I32) for half in (whole, whole >> 32)]
-        low, high = (shuffle(f, half, mode, lanes, mask).cast("zext", I64) for half in halves)
+        low, high = (exchange(f, half, bit).cast("zext", I64) for half in halves)
         return (low | high << 32).cast("bitcast", value.type)
     word = whole.cast("zext", I32)
-    arguments = map(word.like, (mask, mode[0], word, lanes, mode[1]))
-    found = f.call("llvm.nvvm.shfl.sync.i32", _WITH_FLAG, *arguments).field(0)
+    arguments = word.like(ALL_LANES), word.like(_BUTTERFLY), word, word.like(bit), word.like(31)
+    found = f.call("llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, I1]), *arguments).field(0)
     return found.cast("trunc", whole.type).cast("bitcast", value.type)
-
-
-def ballot(f: Function, flag: Expr, mask: Expr) -> Expr:
-    return f.call("llvm.nvvm.vote.sync", _WITH_FLAG, mask, mask.like(3), flag).field(0)
 
 
 def size_of(kind: IrType) -> int:

@@ -1,14 +1,26 @@
 """GPU instructions that Numba does not offer, for the kernels that it compiles."""
 
 from minphi.kernels.compile.aliases import Builder, Jitted, Value
-from minphi.kernels.compile.builder_code import I32, Expr
+from minphi.kernels.compile.builder_code import I32, I64, Expr
 from minphi.kernels.compile.cuda_toolchain import primitive, target_capability, types
 from minphi.kernels.cuda import instructions_code as instructions
 from minphi.kernels.cuda.instructions_code import ALL_LANES, asm
 from minphi.kernels.cuda.vector_code import recast
 
 wait_for_previous_kernel = primitive(types.void())(instructions.wait_for_previous_kernel)
-is_last_to_arrive = primitive(types.boolean(*[types.int64] * 3))(instructions.is_last_to_arrive)
+
+
+@primitive(types.boolean(types.int64, types.int64, types.int64))
+def is_last_to_arrive(builder: Builder, counters: Value, index: Value, expected: Value) -> Value:
+    """Counts this block in; the last arrival resets the counter, and sees what the others wrote.
+
+    Call it from one thread, between two barriers.
+    """
+    address = builder.add(counters, builder.mul(index, I64(4)))
+    last = builder.sub(builder.trunc(expected, I32), I32(1))
+    text = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
+    ticket = asm(builder, I32, text, "=r,l,r,~{memory}", address, last)
+    return builder.icmp_unsigned("==", ticket, last)
 
 
 @primitive(lambda pointer, *_: pointer.dtype(pointer, types.int32, pointer.dtype))

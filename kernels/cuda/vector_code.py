@@ -1,7 +1,7 @@
 """Loads and stores a pack of consecutive elements, up to 16 bytes, by vector accesses.
 
-The hardware takes only aligned vectors. So a pack at any other address is shifted out of the two
-vectors that hold it, and is stored in one vector together with the end of the previous lane's.
+The hardware takes only aligned vectors. So a pack at any other address is loaded as the two vectors
+that hold it, and shifted.
 """
 
 from collections.abc import Callable
@@ -10,14 +10,10 @@ from itertools import pairwise
 from llvmlite import ir
 
 from minphi.kernels.compile.aliases import IrType
-from minphi.kernels.compile.builder_code import I32, VOID, Expr, Function, smaller, where
+from minphi.kernels.compile.builder_code import I32, VOID, Expr, Function, where
 from minphi.kernels.cuda.instructions_code import (
     GLOBAL,
-    UP,
     asm,
-    ballot,
-    register,
-    shuffle,
     size_of,
 )
 
@@ -43,59 +39,28 @@ def store(pointer: Expr, values: Values) -> None:
         _store_words(pointer.address(), recast(values, I32))
 
 
-def load_shifted(
-    f: Function, base: Expr, offset: Expr, width: int, valid: Expr | None, span: Values
-) -> Loading:
-    """Lanes from `valid` on repeat the first. Nothing is read outside the offsets of `span`."""
+def load_shifted(f: Function, base: Expr, offset: Expr, width: int, span: Values) -> Loading:
+    """Nothing is read outside the offsets of `span`: a pack at either end is read singly."""
     pointer, kind = base.at(offset), base.type.pointee
     size, count = size_of(kind), width * size_of(kind) // 4
+    if count < 2:
+        singles = [pointer[i] for i in range(width)]
+        return lambda: singles
     shift = pointer.address().cast("trunc", I32) & (4 * count - 1)
     start = offset - (shift // size).cast("zext", offset.type)
-    is_inside = (start >= span[0]) & (
-        start + where(shift == 0, start.like(width), 2 * width) <= span[1]
-    )
-    aligned = pointer.address() & -4 * count
+    stop = start + where(shift == 0, start.like(width), 2 * width)
+    is_inside, aligned = (start >= span[0]) & (stop <= span[1]), pointer.address() & -4 * count
     words = _load_words(aligned, count, is_inside)
     words += _load_words(aligned + 4 * count, count, is_inside & (shift != 0))
 
     def values() -> Values:
-        shifted = _shifted(f, words, shift, size)
-        held = list(map(f.variable, recast(shifted, kind)))
+        held = list(map(f.variable, recast(_shifted(f, words, shift, size), kind)))
         with f.when(~is_inside):
             for i, lane in enumerate(held):
-                lane.set(pointer[i if valid is None else smaller(valid - 1, i)])
-        first, *rest = (lane.get() for lane in held)
-        if valid is not None:
-            rest = [where(valid > i, lane, first) for i, lane in enumerate(rest, 1)]
-        return [first, *rest]
+                lane.set(pointer[i])
+        return [lane.get() for lane in held]
 
     return values
-
-
-def store_shifted(
-    f: Function, base: Expr, offset: Expr, values: Values, valid: Expr | None
-) -> None:
-    """Stores the first `valid` values. Those that share a vector with no other lane's go singly."""
-    pointer, width, size = base.at(offset), len(values), size_of(values[0].type)
-    valid = offset.like(width) if valid is None else smaller(valid, width)
-    own, lane, is_whole = recast(values, I32), register(f, "laneid"), valid == width
-    shift = pointer.address().cast("trunc", I32) & (width * size - 1)
-    active = Expr(f.builder, asm(f.builder, I32, "activemask.b32 $0;", "=r,~{memory}"))
-    before = [shuffle(f, word, UP, 1, active) for word in own]
-    follows = shuffle(f, offset, UP, 1, active) == offset - width
-    is_joined = is_whole & follows & (ballot(f, is_whole, active) << 1 >> lane & 1 != 0)
-    is_followed = ballot(f, is_joined, active) >> 1 >> lane & 1 != 0
-    # An aligned pack needs nothing from its neighbour, and stands in its place.
-    before = [where(shift == 0, *pair) for pair in zip(own, before, strict=True)]
-    words = _shifted(f, before + own, -shift & (width * size - 1), size)
-    with f.when(is_vector := is_joined | (is_whole & (shift == 0))):
-        _store_words(pointer.address() & -width * size, words)
-    seam = (width - shift // size).cast("zext", offset.type)
-    start, stop = where(is_vector, seam, 0), where(is_followed, seam, valid)
-    with f.when(start < stop):
-        for i, value in enumerate(values):
-            with f.when((start <= i) & (stop > i)):
-                pointer[i] = value
 
 
 def _shifted(f: Function, words: Values, shift: Expr, itemsize: int) -> Values:

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from functools import lru_cache
 from types import FunctionType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from minphi.core.dtypes import DType
 from minphi.kernels.compile.captures import functions_called
@@ -71,3 +71,10 @@ def body_of(formula: Formula, operands: tuple[Operand, ...]) -> Body:
 
 def identity(x: float) -> float:
     return x
+
+
+def adding_body(dtype: DType, outputs: tuple[Operand, ...]) -> Body:
+    """For a loop that adds up partial sums, with an input for each of these outputs."""
+    dtypes = (dtype,) * len(outputs)
+    formula = Formula(cast(FunctionType, identity), dtype, dtypes, dtypes)
+    return body_of(formula, (*map(Operand, dtypes), *outputs))

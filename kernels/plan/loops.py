@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import FunctionType
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from minphi.core.dtypes import FLOAT64, FLOATS, INT64, DType, compute_dtype
 from minphi.core.kernel import Signature
@@ -20,8 +20,8 @@ from minphi.kernels.plan.body import (
     Body,
     Formula,
     Operand,
+    adding_body,
     body_of,
-    identity,
 )
 from minphi.kernels.plan.spaces import Dim, Space, ceil_div, merge
 from minphi.kernels.plan.sums import choose_pass
@@ -30,7 +30,7 @@ Names = tuple[str, ...]
 Tensors = list[TensorMeta | None]
 Positions = tuple[int, ...]
 Strides = list[list[int]]  # of each tensor, along each axis
-PieceLength = Callable[[Body], int]  # how much of a row an engine adds into one ROW_SUM
+PieceLength = Callable[[Body, int], int]  # how much of a row of some length goes into one ROW_SUM
 _Kind = tuple[DType, bool, bool]  # an argument's dtype, if it is a number, and if it is broadcast
 
 
@@ -133,10 +133,7 @@ def _share_passes(
 ) -> list[Loop]:  # fmt: skip
     """Each pass over the big operands, followed by the loops that finish its partial sums."""
     dtype, operands = whole.dtype, dict(zip(at, whole.operands, strict=True))
-    adding, axes = (
-        Formula(cast(FunctionType, identity), dtype, (dtype,), (dtype,)),
-        range(len(shape)),
-    )
+    axes = range(len(shape))
     left = {at[n]: frozenset(a for a in axes if strides[at[n]][a]) for n in whole.sums}
     loops: list[Loop] = []
     while left:
@@ -147,7 +144,7 @@ def _share_passes(
         inner = order[0] if strides[at[lead]][order[0]] == 1 else None
         kept, sums, row_sums = choose_pass(left, shape, inner)
 
-        pieces = ceil_div(shape[order[0]], piece_length(whole))
+        pieces = ceil_div(shape[order[0]], piece_length(whole, shape[order[0]]))
         steps, piece_stride, temporaries, finishing = [strides[p] for p in taken], 0, [], []
         for p in row_sums + sums:
             if p in sums:
@@ -162,7 +159,7 @@ def _share_passes(
             taken[temporary := len(strides)] = Operand(dtype, role, operands[p].result)
             strides.append(dense)
             temporaries.append(math.prod(sizes) * dtype.itemsize)
-            last = body_of(adding, (Operand(dtype), operands[p]._replace(result=0)))
+            last = adding_body(dtype, (operands[p]._replace(result=0),))
             finishing.append(_loop(last, (temporary, p), 0, sizes, [dense, strides[p]]))
             if role is ROW_SUM:
                 piece_stride = dense[order[0]]

@@ -1,7 +1,7 @@
 """Reorders a loop whose input is transposed, so that it uses whole cache lines on both sides."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from minphi.core.kernel import Launch
 from minphi.kernels.plan.loops import Loop
@@ -24,14 +24,27 @@ def bind_in_strips(loop: Loop, strip_bytes: int, bind: Callable[[Loop], Launch])
     if not left:
         return whole
     rest = bind(loop._replace(swept=(Dim(left, columns.strides), down, *outer)))
-    steps = zip(loop.positions, across.strides, loop.body.itemsizes, strict=True)
-    offsets = {position: strips * step * itemsize for position, step, itemsize in steps if step}
+    steps = zip(across.strides_times(strips), loop.body.itemsizes, strict=True)
+    rest = shifted_launch(rest, loop.positions, [step * itemsize for step, itemsize in steps])
 
     def launch(*addresses: int) -> None:
         whole.run(*addresses)
-        rest.run(*[a + offsets[i] if i in offsets else a for i, a in enumerate(addresses)])
+        rest.run(*addresses)
 
     return Launch(launch)
+
+
+def shifted_launch(launch: Launch, positions: Sequence[int], offsets: Sequence[int]) -> Launch:
+    """The launch, on addresses that are moved by some bytes."""
+    moves = [pair for pair in zip(positions, offsets, strict=True) if pair[1]]
+
+    def run(*addresses: int) -> None:
+        moved = list(addresses)
+        for position, offset in moves:
+            moved[position] += offset
+        launch.run(*moved)
+
+    return Launch(run)
 
 
 def _transposed_dimension(loop: Loop) -> int | None:

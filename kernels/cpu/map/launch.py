@@ -30,7 +30,7 @@ from minphi.kernels.plan.strips import bind_in_strips
 _STRIP_BYTES = 256
 
 
-def piece_length(body: Body) -> int:
+def piece_length(body: Body, row_length: int) -> int:
     return COLUMN_TILE
 
 

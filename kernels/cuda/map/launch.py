@@ -1,17 +1,20 @@
-"""The GPU elementwise engine: binds a loop to a compiled kernel and its launch arguments."""
+"""The GPU elementwise engine: binds a loop to compiled kernels and their launch arguments."""
 
 import struct
+from collections.abc import Callable
 from operator import itemgetter
 
 from minphi.backends.cuda.backend import CudaBackend
 from minphi.backends.cuda.launch import Launcher, launcher
 from minphi.core.kernel import Launch
 from minphi.kernels.compile.cuda import load_cubin
-from minphi.kernels.cuda.map import tiling
-from minphi.kernels.cuda.map.tiling import THREADS, VECTOR, GpuVariant, Sizes, piece_length
+from minphi.kernels.cuda.map import tiling, variants
+from minphi.kernels.cuda.map.partials import Joined, adding_loop, join_rows
+from minphi.kernels.cuda.map.tiling import THREADS, Tiling
+from minphi.kernels.cuda.map.variants import VECTOR, GpuVariant, Sizes, piece_length
 from minphi.kernels.plan.loops import Loop
-from minphi.kernels.plan.spaces import count, divisor_words
-from minphi.kernels.plan.strips import bind_in_strips
+from minphi.kernels.plan.spaces import ceil_div, count, divisor_words
+from minphi.kernels.plan.strips import bind_in_strips, shifted_launch
 
 __all__ = ["bind_loop", "piece_length"]
 
@@ -23,33 +26,76 @@ def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
     return bind_in_strips(loop, _STRIP_BYTES, lambda part: _bind(part, backend))
 
 
-def _bind(loop: Loop, backend: CudaBackend) -> Launch:
-    body, variant = loop.body, tiling.plan_variant(loop)
-    padded = tiling.padded(loop, variant)
-    blocks, splits, lanes = tiling.plan_tiling(padded, variant, backend.multiprocessors)
-    kept, lanes = count(padded.kept), lanes if variant.short_rows else lanes.bit_length() - 1
-    sizes = Sizes(kept, count(padded.swept), lanes, loop.inner.size, loop.piece_stride)
-    swept = padded.swept + padded.kept if variant.short_rows else padded.swept
-    bits, codes = variant.index_bits, body.struct_codes + "QQ"
-    words = [*sizes, *divisor_words(padded.kept + swept, bits)]
+def _bind(whole: Loop, backend: CudaBackend, may_split: bool = True) -> Launch:
+    joined = join_rows(whole) if may_split else None
+    loop, rest, skipped = joined or Joined(whole, None, 0)
+    variant = variants.plan_variant(loop)
+    packed = variants.in_packs(loop, variant)
+    grid = tiling.plan_tiling(packed, variant, backend.multiprocessors, may_split)
+    if grid.splits == 1 and not joined:
+        return Launch(_launch_function(loop, packed, variant, grid, False, backend))
+
+    body, filled = loop.body, grid.splits * count(packed.kept) * loop.body.dtype.itemsize
+    each = ceil_div(filled + (whole.inner.size * body.dtype.itemsize if rest else 0), 16) * 16
+    size, starts = (
+        backend.pool.size_class(each * len(body.sums)),
+        range(0, each * len(body.sums), each),
+    )
+    launches = [_launch_function(loop, packed, variant, grid, True, backend)]
+    if rest:
+        offsets = [
+            skipped * step * n
+            for step, n in zip(rest.swept[0].strides, body.itemsizes, strict=True)
+        ]
+        offsets[body.sums.start :] = [filled] * len(body.sums)
+        launches.append(shifted_launch(_bind(rest, backend, False), rest.positions, offsets).run)
+    launches.append(
+        _bind(adding_loop(loop, packed.kept, grid.splits, bool(rest)), backend, False).run
+    )
+
+    def launch_all(*addresses: object) -> None:
+        partials = backend.thread.stream.pool.take(size)
+        addresses += tuple([partials.pointer + start for start in starts])
+        for launch in launches:
+            launch(*addresses)
+
+    return Launch(launch_all)
+
+
+def _launch_function(
+    loop: Loop,
+    packed: Loop,
+    variant: GpuVariant,
+    grid: Tiling,
+    is_partial: bool,
+    backend: CudaBackend,
+) -> Callable[..., None]:
+    """If `is_partial`, the last arguments are where the partial sums go."""
+    body, bits = loop.body, variant.index_bits
+    lanes = grid.lanes if variant.short_rows else grid.lanes.bit_length() - 1
+    kept, rows = count(packed.kept), count(loop.swept[1:])
+    sizes = Sizes(
+        kept, count(packed.swept), lanes, loop.inner.size, rows, is_partial, loop.piece_stride
+    )
+    swept = packed.swept + packed.kept if variant.short_rows else packed.swept
+    words = [*sizes, *divisor_words(packed.kept + swept, bits)]
 
     def launcher_for(variant: GpuVariant) -> Launcher:
         cubin = load_cubin(BUILDER, variant, backend.capability, body.describe("GPU"))
         spans = [end % (1 << bits) for n in variant.shifted for end in _span(loop, n)]
         layout = f"<{len(words) + len(spans)}{'I' if bits == 32 else 'Q'}"
         constants = struct.pack(layout, *words, *spans)
-        return launcher(backend, cubin, (blocks, splits), THREADS, codes, constants)
+        return launcher(backend, cubin, grid[:2], THREADS, body.struct_codes, constants)
 
-    operands, aligned = itemgetter(*loop.positions), launcher_for(variant)
+    direct = body.sums.start if is_partial else len(body.operands)
+    operands = itemgetter(*loop.positions[:direct], *range(direct - len(body.operands), 0))
+    aligned = launcher_for(variant)
     others: dict[tuple[int, ...], Launcher] = {}  # at most one for each set of unaligned operands
     masks = [  # the address bits that must be clear for an operand's vector accesses
         (n, variant.width * body.itemsizes[n] - 1)
-        for n, access in enumerate(variant.access)
+        for n, access in enumerate(variant.access[:direct])
         if access is VECTOR and not body.operands[n].by_value
     ]
-    if splits > 1:
-        partial_bytes = splits * kept * len(body.sums) * body.dtype.itemsize
-        partial_bytes = backend.pool.size_class(partial_bytes)
 
     def launch(*addresses: object) -> None:
         values = operands(addresses)
@@ -58,16 +104,10 @@ def _bind(loop: Loop, backend: CudaBackend) -> Launch:
             if values[n] & mask:
                 unaligned += (n,)
         if unaligned and unaligned not in others:
-            others.setdefault(unaligned, launcher_for(tiling.unaligned(variant, unaligned)))
-        if splits > 1:
-            stream = backend.thread.stream
-            partials = stream.pool.take(partial_bytes)
-            values += partials.pointer, stream.counters.pointer
-        else:
-            values += 0, 0
+            others.setdefault(unaligned, launcher_for(variant.unaligned(unaligned)))
         (others[unaligned] if unaligned else aligned)(values)
 
-    return Launch(launch)
+    return launch
 
 
 def _span(loop: Loop, n: int) -> tuple[int, int]:

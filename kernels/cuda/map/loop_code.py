@@ -11,9 +11,10 @@ from minphi.kernels.cuda.instructions_code import (
     shared_array,
     wait_for_previous_kernel,
 )
-from minphi.kernels.cuda.map.pack_code import Inside, Kernel, Packs
+from minphi.kernels.cuda.map.pack_code import Inside, Kernel, Packs, leftovers
 from minphi.kernels.cuda.map.sum_code import write_sums
-from minphi.kernels.cuda.map.tiling import THREADS, GpuVariant
+from minphi.kernels.cuda.map.tiling import THREADS
+from minphi.kernels.cuda.map.variants import GpuVariant
 
 
 def build(variant: GpuVariant) -> WrittenSource:
@@ -35,9 +36,8 @@ def _map(f: Kernel) -> None:
         packs = Packs(f, start.like(0), width)
         packs.load_fixed()
         packs.sweep(indices, [None, *(index < whole for index in indices[1:])], start)
-    if f.variant.has_tail:
-        with f.when((block == 0) & (whole + thread < swept)):
-            Packs(f, start.like(0), 1).sweep([whole + thread], [None], start)
+    threads = register(f, "nctaid.x", f.index) * THREADS
+    list(leftovers(f, start.like(0), block * THREADS + thread, threads))
 
 
 def _short_rows(f: Kernel) -> None:
@@ -53,7 +53,7 @@ def _short_rows(f: Kernel) -> None:
 
     def note(packs: Packs, places: list[Expr], inside: Inside) -> None:
         found = packs.sweep([base + place for place in places], inside, base + places[0])
-        for place, ok, (_, lanes) in zip(places, inside, found, strict=True):
+        for place, ok, lanes in zip(places, inside, found, strict=True):
             with f.when(ok):
                 for n in body.sums:
                     for i, term in enumerate(packs.results_for(n, lanes)):
@@ -69,7 +69,7 @@ def _short_rows(f: Kernel) -> None:
         packs = Packs(f, first.like(0), width)
         packs.load_fixed()
         note(packs, places, [None, *(place < whole for place in places[1:])])
-    if f.variant.has_tail:
+    if width > 1:
         with f.when(whole + thread < size):
             note(Packs(f, first.like(0), 1), [whole + thread], [None])
     barrier(f)
