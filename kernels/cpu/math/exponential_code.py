@@ -13,6 +13,7 @@ from minphi.kernels.cpu.math.real_code import (
     at_most,
     bits,
     exact_product,
+    exact_sum,
     fabs,
     flipped,
     fma,
@@ -95,11 +96,10 @@ def _hyperbolic(size: Expr, sign: int) -> Expr:
     down = from_bits(larger(bits(up).like((2 * bias - 4) << shift) - bits(up), 0), size) * sign
     r, terms = high + low, fits.EXPM1[is_double(size)]
     square = r * r
-    even, odd = (
-        series(square, terms[::2]) * square,
-        fma(series(square, terms[1::2]) * r, square, low),
-    )
-    half = fma(up - down, high, up + down) + fma(up + down, even, (up - down) * odd)
+    even = series(square, terms[::2]) * square
+    odd = fma(series(square, terms[1::2]) * r, square, low)
+    (level, level_low), slope = exact_sum(up, down), up - down
+    half = fma(slope, high, level) + fma(level, even, fma(slope, odd, level_low))
     return half + half
 
 

@@ -39,6 +39,6 @@ def definition(name: str, dtype: DType) -> str:
     function.definition.attributes.add("alwaysinline")
     function.leave(write(*function.arguments))
     return "\n".join(
-        huge_code.definitions(name, bits) if ".huge." in value.name else str(value)
+        huge_code.definitions(bits) if value.name.startswith(huge_code.PREFIX) else str(value)
         for value in module.functions
     )

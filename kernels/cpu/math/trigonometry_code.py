@@ -68,9 +68,8 @@ def atan2(y: Expr, x: Expr) -> Expr:
     slope = where(is_steep, -run, rise) / where(is_steep, rise, run)
     slope = where(rise == run, where(run == 0, run, 1), slope)  # two zeros, or two infinities
     quarter_turns = where(is_steep, 1, where(bits(x) < 0, x.like(2), 0))
-    return flipped(
-        _turned(quarter_turns, odd_polynomial(flipped(slope, bits(x)), fits.ATAN)), bits(y)
-    )
+    angle = odd_polynomial(flipped(slope, bits(x)), fits.ATAN)
+    return flipped(_turned(quarter_turns, angle), bits(y))
 
 
 def _arcsine(x: Expr) -> tuple[Expr, Expr]:
