@@ -1,46 +1,175 @@
-"""The CPU's own pow, exp, log and tanh, against extended precision."""
+"""The CPU's own math functions, against mpmath and against wider floats."""
 
 import itertools
 import math
+import re
+from functools import cache
+from pathlib import Path
 
+import mpmath
 import numpy as np
 import pytest
 
 import minphi as mp
-from tests.support import assert_same
+from minphi.kernels.compile import cpu
+from minphi.kernels.cpu.math.library_code import NAMES
+from tests.support import ROOT, assert_same
 
-COUNT = 200_000
+# The stated errors, in units in the last place, from the manual's table.
+BOUNDS = {
+    name: {"float32": float(single), "float64": float(double)}
+    for names, single, double in re.findall(
+        r"^\| (`.*`) \| ([\d.]+) \| ([\d.]+) \|$", Path(ROOT, "docs/math.md").read_text(), re.M
+    )
+    for name in re.findall(r"\w+", names)
+}
+BINARY = ("atan2", "hypot", "pow")
+SATURATING = ("exp", "exp2", "expm1", "sinh", "cosh", "tanh", "erf", "erfc")
 SPECIAL = [0.0, 0.5, 1.0, 2.0, 2.5, 3.0, 1e-44, 1e30, 2.0**24 - 1, math.inf, math.nan]
-SPECIAL += [-value for value in SPECIAL]
+# The float32 and the float64 that are nearest of all to a multiple of pi / 2.
+NEAREST_TO_AN_AXIS = [16367173 * 2.0**72, 6381956970095103 * 2.0**797]
+each_function = pytest.mark.parametrize("name", sorted(NAMES))
 pytestmark = [
     pytest.mark.parametrize("dtype", ["float32", "float64"]),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+    pytest.mark.skipif(not cpu.has_feature("fma"), reason="the functions are the C library's"),
 ]
 
 
-def assert_within_an_ulp(got, exact):
-    rounded = exact.astype(got.dtype)
-    is_ordinary = np.isfinite(rounded) & (exact != 0)
-    assert_same(got[~is_ordinary], rounded[~is_ordinary])
-    assert_same(np.signbit(got[exact == 0]), np.signbit(exact[exact == 0]))
-    errors = np.abs(got - exact) / np.spacing(np.abs(rounded))
-    assert errors[is_ordinary].max() <= 1
+@cache
+def op(name):
+    function = getattr(math, name)
+
+    def unary(x):
+        return function(x)
+
+    def binary(x, y):
+        return function(x, y)
+
+    formula = binary if name in BINARY else unary
+    formula.__name__ = f"math_{name}"
+    return mp.elementwise(formula)
 
 
-def everywhere(dtype, random):
-    """Positive values of every magnitude, subnormal ones included, and many near 1."""
+def special_values(dtype):
     info = np.finfo(dtype)
-    wide = 2.0 ** random.uniform(info.minexp - info.nmant, info.maxexp - 0.01, COUNT)
-    near_one = 1 + random.standard_normal(COUNT) * 10.0 ** random.uniform(-6, -1, COUNT)
-    return np.concatenate([wide, near_one, random.uniform(0.5, 2, COUNT)]).astype(dtype)
+    values = np.array([*SPECIAL, info.max, info.tiny, info.smallest_subnormal], dtype)
+    return np.concatenate([values, -values])
 
 
-def test_pow(dtype):
-    random = np.random.default_rng(0)
-    x, limit = everywhere(dtype, random), np.log(np.finfo(dtype).max) * 1.2
-    y = (random.uniform(-limit, limit, len(x)) / np.log(x.astype(float))).astype(dtype)
-    x, y = np.concatenate([[x, y], np.array(list(itertools.product(SPECIAL, SPECIAL)), dtype).T], 1)
-    assert_within_an_ulp(mp.elementwise_pow(x, y), x.astype(np.longdouble) ** y)
+def arguments(name, dtype, count):
+    """Every magnitude, and more where a method changes, cancels or leaves the range."""
+    random, info = np.random.default_rng(0), np.finfo(dtype)
+    least = info.minexp - info.nmant
+    edges = [0.5, 1, 2**0.5, 2**0.5 - 1, 0.5**0.5, math.log(2) / 2, 2**20, 2**30, 2**49]
+    edges += [end * unit for end in (info.maxexp, info.maxexp + 1, -least) for unit in (1, 0.693147)]
+    offsets = random.standard_normal(count) * 2.0 ** random.uniform(-info.nmant, -2, count)
+    parts = [
+        2.0 ** random.uniform(least, info.maxexp, count),
+        2.0 ** random.uniform(-12, 52, count),
+        *(random.uniform(0, end, count) for end in (1, 4, 30, -least)),
+        random.choice(edges, count) * (1 + offsets),
+    ]
+    if name in ("sin", "cos", "tan"):
+        turns = np.round(2.0 ** random.uniform(0, info.nmant + 4, count)).astype(np.longdouble)
+        parts += [turns * np.arccos(np.longdouble(0)), NEAREST_TO_AN_AXIS, [1e38, 1e308]]
+    x = np.concatenate(parts).astype(dtype)
+    x = x[np.isfinite(x) & (x != 0)]
+    x[random.random(len(x)) < (0.1 if "log" in name or name == "pow" else 0.5)] *= -1
+    if name not in BINARY:
+        return (x,)
+    spread = random.uniform(-1.2, 1.2, len(x))
+    if name == "pow":  # results of every magnitude
+        y = spread * np.log(info.max) / np.log(np.abs(x).astype(float))
+        y = np.where(x < 0, np.round(y), y)
+    else:
+        y = np.where(random.random(len(x)) < 0.5, random.permutation(x), x * spread)
+    return x, np.nan_to_num(y.astype(dtype))
+
+
+def by_mpmath(name, *values):
+    if name in SATURATING:  # mpmath is slow to find how far out of range a result is
+        values = [min(max(values[0], -1100), 1100)]
+    others = {"exp2": lambda x: 2**x, "log2": lambda x: mpmath.log(x, 2), "pow": mpmath.power}
+    result = (others.get(name) or getattr(mpmath, name))(*map(mpmath.mpf, values))
+    return result if isinstance(result, mpmath.mpf) else mpmath.nan
+
+
+def by_numpy(name, *arrays):
+    """In a wider type, but for the error functions, which NumPy lacks."""
+    if name in ("erf", "erfc"):
+        return np.vectorize(getattr(math, name))(arrays[0].astype(float))
+    wide = np.float64 if arrays[0].dtype == np.float32 else np.longdouble
+    return getattr(np, name)(*(array.astype(wide) for array in arrays))
+
+
+def assert_within(bound, got, rounded, errors):
+    is_ordinary = np.isfinite(rounded)
+    assert_same(got[~is_ordinary], rounded[~is_ordinary])
+    assert_same(np.signbit(got[is_ordinary]), np.signbit(rounded[is_ordinary]))
+    assert errors[is_ordinary].max() <= bound
+
+
+def assert_near_numpy(name, *arrays):
+    got, exact = op(name)(*arrays), by_numpy(name, *arrays)
+    rounded = exact.astype(got.dtype)
+    assert_same(got[exact == 0], rounded[exact == 0])
+    errors = np.abs(got - exact) / unit_in_last_place(rounded)
+    assert_within(BOUNDS[name][got.dtype.name], got, rounded, errors)
+
+
+def unit_in_last_place(x):
+    return np.spacing(np.minimum(np.abs(x), np.finfo(x.dtype).max * 0.75))
+
+
+@each_function
+def test_against_mpmath(name, dtype):
+    arrays = arguments(name, dtype, 300)
+    got = op(name)(*arrays)
+    with mpmath.workprec(90):
+        exact = [by_mpmath(name, *values) for values in np.transpose(arrays).tolist()]
+        rounded = np.array([float(value) for value in exact]).astype(dtype)
+        triples = zip(got.tolist(), exact, unit_in_last_place(rounded).tolist(), strict=True)
+        errors = np.array([float(abs(a - b) / unit) for a, b, unit in triples])
+    assert_within(BOUNDS[name][dtype], got, rounded, errors)
+
+
+@each_function
+def test_against_a_wider_type(name, dtype):
+    if dtype == "float64" and ("erf" in name or np.finfo(np.longdouble).nmant < 63):
+        pytest.skip("there is no wider function")
+    assert_near_numpy(name, *arguments(name, dtype, 20_000))
+
+
+@each_function
+def test_special_values(name, dtype):
+    values = itertools.product(special_values(dtype), repeat=1 + (name in BINARY))
+    assert_near_numpy(name, *np.array(list(values)).T.copy())
+
+
+@each_function
+def test_a_result_does_not_depend_on_its_place(name, dtype):
+    """Alone, an element runs in the scalar remainder. Shuffled, it has other neighbours."""
+    arrays = [np.append(one, special_values(dtype)) for one in arguments(name, dtype, 40)]
+    whole, order = op(name)(*arrays), np.random.default_rng(0).permutation(len(arrays[0]))
+    assert_same(op(name)(*(one[order] for one in arrays)), whole[order])
+    pairs = [op(name)(*(one[[i, i]] for one in arrays))[0] for i in range(len(whole))]
+    assert_same(np.array(pairs), whole)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tanh", "erf"])
+def test_bounded_functions(name, dtype):
+    assert np.abs(op(name)(*arguments(name, dtype, 20_000))).max() == 1
+
+
+def test_logarithms_that_have_an_exact_answer(dtype):
+    info = np.finfo(dtype)
+    twos = np.arange(info.minexp - info.nmant, info.maxexp)
+    powers = np.ldexp(1.0, twos).astype(dtype)
+    assert_same(op("log2")(powers), twos.astype(dtype))
+    assert_same(op("exp2")(twos.astype(dtype)), powers)
+    tens = np.arange(math.ceil(math.log10(info.tiny)), math.ceil(math.log10(info.max)))
+    assert_same(op("log10")(np.array([f"1e{n}" for n in tens], dtype)), tens.astype(dtype))
 
 
 def test_powers_that_have_an_exact_answer(dtype):
@@ -50,21 +179,9 @@ def test_powers_that_have_an_exact_answer(dtype):
     assert_same(mp.elementwise_pow(roots * roots, 0.5), roots)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "tanh"])
-def test_functions_in_a_formula(name, dtype):
-    function = getattr(math, name)
-
-    @mp.elementwise
-    def applied(x):
-        return function(x)
-
-    if (name, dtype) == ("tanh", "float64"):  # the C library's, which promises less
-        assert applied(0.5) == math.tanh(0.5)
-        return
-    random = np.random.default_rng(0)
-    x = np.concatenate([everywhere(dtype, random), random.uniform(0, 760, COUNT)])
-    x = np.concatenate([x, -x, SPECIAL]).astype(dtype)
-    assert_within_an_ulp(applied(x), getattr(np, name)(x.astype(np.longdouble)))
+def test_the_built_in_pow_is_the_same_function(dtype):
+    x, y = arguments("pow", dtype, 1000)
+    assert_same(mp.elementwise_pow(x, y), op("pow")(x, y))
 
 
 def test_integer_arguments(dtype):
