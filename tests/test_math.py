@@ -36,9 +36,13 @@ pytestmark = [
 ]
 
 
+def function_of(name):
+    return np.exp2 if name == "exp2" else getattr(math, name)  # older Numba lacks math.exp2
+
+
 @cache
 def op(name):
-    function = getattr(math, name)
+    function = function_of(name)
 
     def unary(x):
         return function(x)
@@ -62,7 +66,9 @@ def arguments(name, dtype, count):
     random, info = np.random.default_rng(0), np.finfo(dtype)
     least = info.minexp - info.nmant
     edges = [0.5, 1, 2**0.5, 2**0.5 - 1, 0.5**0.5, math.log(2) / 2, 2**20, 2**30, 2**49]
-    edges += [end * unit for end in (info.maxexp, info.maxexp + 1, -least) for unit in (1, 0.693147)]
+    edges += [
+        end * unit for end in (info.maxexp, info.maxexp + 1, -least) for unit in (1, 0.693147)
+    ]
     offsets = random.standard_normal(count) * 2.0 ** random.uniform(-info.nmant, -2, count)
     parts = [
         2.0 ** random.uniform(least, info.maxexp, count),
@@ -177,6 +183,47 @@ def test_powers_that_have_an_exact_answer(dtype):
     assert_same(mp.elementwise_pow(x.astype(dtype), y.astype(dtype)), (x**y).astype(dtype))
     roots = np.arange(4000, dtype=dtype)
     assert_same(mp.elementwise_pow(roots * roots, 0.5), roots)
+
+
+def test_a_logarithm_to_base_two_counts_bits(dtype):
+    @mp.elementwise
+    def top_bit(x):
+        return math.floor(math.log(x, 2))
+
+    assert_same(top_bit((2.0 ** np.arange(60)).astype(dtype)), np.arange(60, dtype=dtype))
+
+
+def test_math_and_numpy_give_the_same_function(dtype):
+    @mp.elementwise
+    def difference(x):
+        return (math.exp(x) - np.exp(x)) + (math.sin(x) - np.sin(x)) + (math.atan(x) - np.arctan(x))
+
+    assert not difference(np.linspace(-9, 9, 1000, dtype=dtype)).any()
+
+
+@pytest.mark.parametrize("names", np.reshape(sorted(NAMES - {*BINARY}), (-1, 7)).tolist())
+def test_loops_vectorise(names, dtype, monkeypatch, tmp_path):
+    """Even in a helper, under a condition. A scalar call would leave the loop taking lanes apart."""
+    a, b, c, d, e, f, g = map(function_of, names)
+
+    def helper(x, y):
+        return a(x) + b(x) + c(x) + d(x) + e(x) + f(x) + g(x) + math.atan2(x, y) + math.hypot(x, y)
+
+    @mp.elementwise
+    def conditional(x, y):
+        return helper(x, y) if x > y else x**y
+
+    def record(source):
+        modules.append(optimise(source))
+        return modules[-1]
+
+    modules, optimise = [], cpu.optimised_module
+    monkeypatch.setattr(cpu, "optimised_module", record)
+    monkeypatch.setenv("MINPHI_CACHE_DIR", str(tmp_path))
+    conditional(*np.ones((2, 1000), dtype))
+    (text,) = [text for one in modules if "llvm.fma" in (text := str(one.get_function(cpu.ENTRY)))]
+    assert re.search(r"store <\d+ x (float|double)>", text) and "@llvm.fma.v" in text
+    assert not re.search(r"= extractelement <\d+ x (float|double)>", text)
 
 
 def test_the_built_in_pow_is_the_same_function(dtype):

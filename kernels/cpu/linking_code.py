@@ -2,31 +2,14 @@
 
 import re
 
-from llvmlite import ir
-
 from minphi.core.dtypes import FLOAT32, FLOAT64, DType
-from minphi.kernels.compile.builder_code import F64, Expr, Function
 from minphi.kernels.compile.cpu import has_feature
-from minphi.kernels.compile.scalar_code import storage_type
-from minphi.kernels.cpu.map import math_code
+from minphi.kernels.cpu.math.library_code import NAMES, definition
 
-NAMES = frozenset(("exp", "log", "pow", "tanh"))
-_CALLEE = re.compile(r"@(?:llvm\.(\w+)\.f(32|64)|(\w+?)(f?))\(")
-
-
-def definition(name: str, dtype: DType) -> str:
-    kind = storage_type(dtype)
-    f = Function(
-        ir.Module(), f"minphi.{name}.f{8 * dtype.itemsize}", [kind] * (1 + (name == "pow")), kind
-    )
-    f.definition.attributes.add("alwaysinline")
-    reals = [math_code._Real(f.builder, one.cast("fpext", F64).value) for one in f.arguments]
-    f.leave(
-        Expr(f.builder, getattr(math_code, f"_{name}")(*reals, dtype == FLOAT64).value).cast(
-            "fptrunc", kind
-        )
-    )
-    return str(f.module)
+_NAME = "|".join(sorted(NAMES))
+_CALLEE = re.compile(rf"@(?:llvm\.({_NAME})\.f(32|64)|({_NAME})(f?))\(")
+# Every declaration of ours but the last: C's `expf` and LLVM's `exp.f32` end with the same name.
+_REPEATED = re.compile(r"^declare .*(@minphi\.[\w.]+\().*\n(?=(?:.*\n)*?declare .*\1)", re.M)
 
 
 def link_math(modules: tuple[str, ...]) -> tuple[str, ...]:
@@ -37,10 +20,8 @@ def link_math(modules: tuple[str, ...]) -> tuple[str, ...]:
 
     def renamed(call: re.Match[str]) -> str:
         name, is_single = call[1] or call[3], call[2] == "32" or call[4] == "f"
-        if name not in NAMES or (name, is_single) == ("tanh", False):
-            return call[0]
         used[name, FLOAT32 if is_single else FLOAT64] = ""
         return f"@minphi.{name}.f{32 if is_single else 64}("
 
-    texts = [_CALLEE.sub(renamed, text) for text in modules]
+    texts = [_REPEATED.sub("", _CALLEE.sub(renamed, text)) for text in modules]
     return *texts, *[definition(*key) for key in used]
