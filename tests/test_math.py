@@ -203,7 +203,7 @@ def test_math_and_numpy_give_the_same_function(dtype):
 
 @pytest.mark.parametrize("names", np.reshape(sorted(NAMES - {*BINARY}), (-1, 7)).tolist())
 def test_loops_vectorise(names, dtype, monkeypatch, tmp_path):
-    """Even in a helper, under a condition. A scalar call would leave the loop taking lanes apart."""
+    """Even in a helper, under a condition. A scalar call would have to take the lanes apart."""
     a, b, c, d, e, f, g = map(function_of, names)
 
     def helper(x, y):

@@ -40,5 +40,5 @@ def definition(name: str, dtype: DType) -> str:
     function.leave(write(*function.arguments))
     return "\n".join(
         huge_code.definitions(bits) if value.name.startswith(huge_code.PREFIX) else str(value)
-        for value in module.functions
+        for value in module.global_values
     )

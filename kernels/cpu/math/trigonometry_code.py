@@ -4,7 +4,7 @@ import math
 
 from minphi.kernels.compile.builder_code import Expr, where
 from minphi.kernels.cpu.math import coefficients_code as fits
-from minphi.kernels.cpu.math.huge_code import unless_huge
+from minphi.kernels.cpu.math.huge_code import Reduced, unless_huge
 from minphi.kernels.cpu.math.real_code import (
     PI,
     bits,
@@ -22,33 +22,44 @@ from minphi.kernels.cpu.math.real_code import (
 )
 
 
-def _sine(x: Expr, quarter_turns: int, sign: Expr) -> Expr:
-    """Of |x| and some quarter turns, from |x| = n pi / 2 + r. sin and cos of one x share most."""
-    r = fabs(x)
-    n, quadrant = nearest(r, 2 / math.pi)
-    for word in words(x, PI / 2, 3):
-        r = fma(n, -word, r)
-    cosine = fma(polynomial(r * r, fits.COS), r * r, 1)
-    result = where((quadrant & 1) == quarter_turns, odd_polynomial(r, fits.SIN), cosine)
-    return flipped(result, ((quadrant + quarter_turns) << (limits(x).bits - 2)) ^ sign)
+def _sine(x: Expr, quadrant: Expr, r: Expr, _: Expr) -> Expr:
+    is_odd, cosine = (quadrant & 1) == 1, fma(polynomial(r * r, fits.COS), r * r, 1)
+    result = where(is_odd, cosine, odd_polynomial(r, fits.SIN))
+    return flipped(result, (quadrant << (limits(x).bits - 2)) ^ bits(x))
+
+
+def _cosine(x: Expr, quadrant: Expr, r: Expr, low: Expr) -> Expr:
+    return _sine(x.like(0), quadrant + 1, r, low)
+
+
+def _tangent(x: Expr, quadrant: Expr, r: Expr, low: Expr) -> Expr:
+    near = r + fma(fma(polynomial(r * r, fits.TAN), r, low), r * r, low)
+    return flipped(where((quadrant & 1) == 0, near, -1 / near), bits(x))
+
+
+def _circular(name: str, x: Expr, write: Reduced) -> Expr:
+    """From |x| = n pi / 2 + r. LLVM shares most of the work between sin and cos of one angle."""
+    (n, quadrant), (first, second, third) = nearest(fabs(x), 2 / math.pi), words(x, PI / 2, 3)
+    r = fma(n, -first, fabs(x))
+    if name == "tan":  # it magnifies r's error, so r has a low word
+        step, step_low = exact_product(n, -second)
+        r, low = exact_sum(r, step)
+        low = fma(n, -third, low + step_low)
+    else:
+        r, low = fma(n, -third, fma(n, -second, r)), x.like(0)
+    return unless_huge(name, x, write(x, quadrant, r, low), write)
 
 
 def sin(x: Expr) -> Expr:
-    return unless_huge("sin", x, _sine(x, 0, bits(x)))
+    return _circular("sin", x, _sine)
 
 
 def cos(x: Expr) -> Expr:
-    return unless_huge("cos", x, _sine(x, 1, bits(x.like(0))))
+    return _circular("cos", x, _cosine)
 
 
 def tan(x: Expr) -> Expr:
-    """As in `_sine`, but r needs a low word."""
-    (n, quadrant), (first, second, third) = nearest(fabs(x), 2 / math.pi), words(x, PI / 2, 3)
-    step, step_low = exact_product(n, -second)
-    r, low = exact_sum(fma(n, -first, fabs(x)), step)
-    low, square = fma(n, -third, low + step_low), r * r
-    near = r + fma(fma(polynomial(square, fits.TAN), r, low), square, low)
-    return unless_huge("tan", x, flipped(where((quadrant & 1) == 0, near, -1 / near), bits(x)))
+    return _circular("tan", x, _tangent)
 
 
 def _turned(quarter_turns: Expr, angle: Expr) -> Expr:
