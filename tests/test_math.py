@@ -150,7 +150,10 @@ def test_against_a_wider_type(name, dtype):
 @each_function
 def test_special_values(name, dtype):
     values = itertools.product(special_values(dtype), repeat=1 + (name in BINARY))
-    assert_near_numpy(name, *np.array(list(values)).T.copy())
+    arrays = np.array(list(values)).T.copy()
+    assert_near_numpy(name, *arrays)
+    limits = arrays[:, (np.isinf(arrays) | (arrays == 0)).any(0)]
+    assert_same(op(name)(*limits), by_numpy(name, *limits).astype(dtype))
 
 
 @each_function

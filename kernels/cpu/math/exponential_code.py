@@ -1,6 +1,6 @@
-"""Exponentials, and the hyperbolic and error functions that are made of them.
+"""Exponentials, and the hyperbolic and error functions.
 
-Each splits e^x into 2^n e^r, where n is whole and |r| <= log(2) / 2.
+e^x is split into 2^n e^r, where n is whole and |r| <= log(2) / 2.
 """
 
 import math
@@ -122,10 +122,8 @@ def tanh(x: Expr) -> Expr:
 def erf(x: Expr) -> Expr:
     size = at_most(fabs(x), 6 if is_double(x) else 4)
     near = fma(polynomial(size * size, fits.ERF), size, size)
-    exponent = polynomial(size - 1, fits.ERF_TAIL)
-    n, biased = nearest(exponent, 1, _bias(x))
-    r = exponent - n
-    far = fma(fma(polynomial(r, fits.EXP2), r, 1), -_power_of_two(biased, x), 1)
+    root = polynomial(size - 1, fits.ERF_TAIL)  # erfc itself falls too fast for a short polynomial
+    far = fma(root * root, -(root * root), 1)
     return flipped(where(size < 1, near, far), bits(x))
 
 
