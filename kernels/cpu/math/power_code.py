@@ -40,13 +40,15 @@ def _log_words(x: Expr) -> tuple[Expr, Expr]:
     s_low = (fma(-s, divisor, f) - s * divisor_low) * inverse
     square, square_low = exact_product(s, s)
     cube, cube_low = exact_product(square, s)
+    cube_low = fma(square_low, s, cube_low)
     term, term_low = exact_product(cube, 2 / 3)
-    term_low += fma(cube, words(x, Fraction(2, 3))[1], fma(square_low, s, cube_low) * (2 / 3))
-    rest = (cube * square) * series(square, [2 / n for n in range(5, 27, 2)])
+    term_low += fma(cube, words(x, Fraction(2, 3))[1], cube_low * (2 / 3))
+    fifth = fma(cube, square, fma(cube_low, square, cube * square_low))
+    rest = series(square, [2 / n for n in range(5, 27, 2)])
     high, first_low = exact_sum(s * 2, term)
     high, second_low = exact_sum(k * ln2, high)
     low = fma(k, ln2_low, first_low + second_low) + (s_low * 2) * fma(square, square + 1, 1)
-    return exact_sum(high, (low + term_low) + rest)
+    return exact_sum(high, fma(fifth, rest, low + term_low))
 
 
 def _with_ends(x: Expr, logarithm: Expr) -> Expr:
