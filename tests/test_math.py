@@ -12,7 +12,7 @@ import pytest
 
 import minphi as mp
 from minphi.kernels.compile import cpu
-from minphi.kernels.cpu.math.library_code import NAMES
+from minphi.kernels.cpu.math.library_code import FUNCTIONS as NAMES
 from tests.support import ROOT, assert_same
 
 # The stated errors, in units in the last place, from the manual's table.
@@ -194,6 +194,26 @@ def test_a_logarithm_to_base_two_counts_bits(dtype):
         return math.floor(math.log(x, 2))
 
     assert_same(top_bit((2.0 ** np.arange(60)).astype(dtype)), np.arange(60, dtype=dtype))
+
+
+@pytest.mark.parametrize("power", [math.pow, np.power, lambda x, y: x**y])
+def test_a_constant_base_is_as_accurate_as_any(power, dtype):
+    @mp.elementwise
+    def of_eight(x):
+        return power(8.0, x)
+
+    x = np.linspace(-40, 40, 1001, dtype=dtype)
+    assert_same(of_eight(x), op("pow")(np.full_like(x, 8), x))
+
+
+def test_a_table_that_spells_a_call_is_left_alone(dtype):
+    text = np.frombuffer(b"@exp(@numba_gamma(", np.uint8)
+
+    @mp.elementwise
+    def letter(x):
+        return text[int(x)] * math.exp(0 * x)
+
+    assert_same(letter(np.arange(len(text), dtype=dtype)), text.astype(dtype))
 
 
 def test_math_and_numpy_give_the_same_function(dtype):

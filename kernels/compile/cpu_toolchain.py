@@ -2,7 +2,6 @@
 
 import math
 import pkgutil
-import re
 from collections.abc import Callable, Hashable
 from functools import partial
 
@@ -17,8 +16,7 @@ from numba.extending import intrinsic
 
 from minphi.kernels.compile import settings
 from minphi.kernels.compile.aliases import Builder, Context, IrType, Jitted, NumbaType, Typed, Value
-from minphi.kernels.compile.builder_code import I32, I64, Function
-from minphi.kernels.compile.captures import FormulaError
+from minphi.kernels.compile.builder_code import I32, I64, Function, call_function
 from minphi.kernels.compile.cpu import ENTRY, Source
 from minphi.kernels.compile.formula_code import formula_compiler
 from minphi.kernels.compile.scalar_code import primitive_decorator
@@ -42,22 +40,32 @@ def jitted(function: Callable[..., object], forceinline: bool = False) -> Jitted
 
 inlined = partial(jitted, forceinline=True)
 _tables = partial(embedding, CPUContext, global_compiler_lock, space=0)
+
+
+def _power(_: Context, x: NumbaType, y: NumbaType) -> Typed:
+    """The fence hides a constant base, for which LLVM would turn 8^y into 2^(3y) and round twice."""
+    kind = (
+        types.float32 if types.float32 in (x, y) and types.float64 not in (x, y) else types.float64
+    )
+
+    def emit(context: Context, b: Builder, signature: NumbaType, args: list[Value]) -> Value:
+        base = call_function(b, f"llvm.arithmetic.fence.f{kind.bitwidth}", args[0].type, args[0])
+        return call_function(b, f"llvm.pow.f{kind.bitwidth}", base.type, base, args[1])
+
+    return kind(kind, kind), emit
+
+
 # `math` rounds to an integer, which cannot be NaN or huge. The GPU's result is a float.
 _SWAPS: dict[object, Jitted] = {
     getattr(math, name): getattr(np, name) for name in ("floor", "ceil", "trunc", "fmod")
 }
+_SWAPS[math.pow] = intrinsic(_power)
 _compile_formula = formula_compiler(inlined, intrinsic, ir, rewrites, _tables, _SWAPS)
-_WRAPPED = re.compile(r"@numba_((?:gamma|ldexp|frexp|nextafter)f?)\(")
 
 
 def compile_formula(formula: Formula) -> tuple[str, ...]:
     entry, library = _compile_formula(formula)
-    text = library.get_llvm_str()
-    text = _WRAPPED.sub(lambda call: f"@{call[1].replace('gamma', 'tgamma')}(", text)  # C's own
-    # Loading code that needs a symbol from Numba's runtime would abort a process that lacks it.
-    if missing := re.search(r"^declare .*@((?:numba_|NRT_)\w+)\(", text, re.MULTILINE):
-        raise FormulaError(f"a kernel cannot allocate or use Python, but it calls {missing[1]}")
-    return entry, text
+    return entry, library.get_llvm_str()
 
 
 def build_jitted(kernel_of: tuple[str, Hashable]) -> Source:

@@ -97,15 +97,19 @@ def _whole_power(x: float, n: int) -> float:
             return product
         return 1.0 / product if abs(product) < math.inf else (1.0 / x) ** factors
     odd = n & 1 if abs(n) > 1 << 24 else 0  # as a float, it would lose the bit that gives the sign
-    return x ** float(n - odd) * (x if odd else 1.0)
+    return math.pow(x, n - odd) * (x if odd else 1.0)
 
 
 def _plain_power(x: float, y: float) -> Any:
     return x**y
 
 
+def _real_power(x: float, y: float) -> float:
+    return math.pow(x, y)
+
+
 def power(x: float, y: float) -> Any:
-    return pick(y, y, _whole_power, _plain_power)(x * 1.0, y)
+    return pick(y, y, _whole_power, _real_power)(x * 1.0, y)
 
 
 def natural_power(x: float, n: int) -> Any:

@@ -1,27 +1,44 @@
 """Gives a formula our own math functions, which vectorise, in place of the C library's."""
 
 import re
+from collections.abc import Iterator
 
 from minphi.core.dtypes import FLOAT32, FLOAT64, DType
+from minphi.kernels.compile.captures import FormulaError
 from minphi.kernels.compile.cpu import has_feature
 from minphi.kernels.cpu.math.library_code import NAMES, definition
 
-_NAME = "|".join(sorted(NAMES))
+_NAME = "|".join(map(re.escape, sorted(NAMES)))
 _CALLEE = re.compile(rf"@(?:llvm\.({_NAME})\.f(32|64)|({_NAME})(f?))\(")
-# Every declaration of ours but the last: C's `expf` and LLVM's `exp.f32` end with the same name.
-_REPEATED = re.compile(r"^declare .*(@minphi\.[\w.]+\().*\n(?=(?:.*\n)*?declare .*\1)", re.M)
+_WRAPPED = re.compile(r"@numba_((?:gamma|ldexp|frexp|nextafter)f?)\(")
+_DECLARATION = re.compile(r"declare .*?@([^(]+)\(")
 
 
 def link_math(modules: tuple[str, ...]) -> tuple[str, ...]:
     """The modules with their calls renamed, and then a module for each function that they call."""
-    if not has_feature("fma"):
-        return modules
-    used: dict[tuple[str, DType], str] = {}
+    used: dict[tuple[str, DType], None] = {}
 
-    def renamed(call: re.Match[str]) -> str:
+    def ours(call: re.Match[str]) -> str:
         name, is_single = call[1] or call[3], call[2] == "32" or call[4] == "f"
-        used[name, FLOAT32 if is_single else FLOAT64] = ""
+        used[name, FLOAT32 if is_single else FLOAT64] = None
         return f"@minphi.{name}.f{32 if is_single else 64}("
 
-    texts = [_REPEATED.sub("", _CALLEE.sub(renamed, text)) for text in modules]
+    def renamed(text: str) -> Iterator[str]:
+        declared = set()
+        for line in text.split("\n"):
+            if not line.startswith("@"):  # a captured table may hold any text
+                line = _WRAPPED.sub(lambda call: f"@{call[1].replace('gamma', 'tgamma')}(", line)
+                line = _CALLEE.sub(ours, line) if has_feature("fma") else line
+            if found := _DECLARATION.match(line):
+                # Code that needs a symbol of Numba's runtime would abort a process that lacks it.
+                if found[1].startswith(("numba_", "NRT_")):
+                    raise FormulaError(
+                        f"a kernel cannot allocate or use Python, but it calls {found[1]}"
+                    )
+                if found[1] in declared:  # C's `expf` and LLVM's `exp.f32` now have one name
+                    continue
+                declared.add(found[1])
+            yield line
+
+    texts = ["\n".join(renamed(text)) for text in modules]
     return *texts, *[definition(*key) for key in used]

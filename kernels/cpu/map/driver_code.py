@@ -179,9 +179,12 @@ def _by_column(f: Function, task: Task, kind: IrType) -> None:
                     total(k, i).add(plain[k * COLUMN_TILE + i])
                     plain[k * COLUMN_TILE + i] = 0
         with task.few(0, plan.sums) as k:
-            with task.few(length, held) as i:  # joined rows into the first, from the last one back
-                later = held - 1 - (i - length)
-                total(k, later - length).absorb(total(k, later))
+            joined = f.variable(plan.block)
+            with f.repeat(lambda: joined > 1):  # the later rows into the earlier, until one is left
+                moved, stay = (joined >> 1) * length, (joined + 1 >> 1) * length
+                with f.range(0, moved) as i:
+                    total(k, i).absorb(total(k, stay + i))
+                joined.set(joined + 1 >> 1)
             with f.range(0, length) as i:
                 plain[i] = total(k, i).settled()
             _deliver(f, task, k, plain, length, origin, split, index)

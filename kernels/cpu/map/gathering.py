@@ -15,7 +15,7 @@ from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import Dim, Space, count
 
 COLUMN_TILE = 1024  # sums that a column task keeps in L1 at once, and the largest block
-_BLOCK = 256
+_BLOCK = 512
 _MOST_OPERANDS = 63  # the bits of a word
 SHORT_ROW = 128
 _TRIGONOMETRY = "sin cos tan tan2 sinh cosh tanh"
@@ -80,7 +80,9 @@ def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
 
 def _down_columns(loop: Loop) -> Gathering:
     body, columns, down = loop.body, loop.kept[0], loop.swept[0]
-    rows = min(_BLOCK // columns.size, down.size // 2)
+    # Each element of a block has its own total to clear and add up, which a short sum does not repay.
+    block = _BLOCK if count(loop.swept) * columns.size >= 64 * _BLOCK else _BLOCK // 2
+    rows = min(block // columns.size, down.size // 2)
     if rows > 1 and not body.row_sums and _is_worth_joining(body, (columns,), down.strides):
         return _gathering(body, (columns, Dim(rows, down.strides)))._replace(block=rows)
     tile = Dim(min(columns.size, COLUMN_TILE), columns.strides)

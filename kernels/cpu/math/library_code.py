@@ -25,6 +25,8 @@ _WRITERS: dict[str, Callable[..., Expr]] = {
     )
     for name in names.split()
 }
+FUNCTIONS = frozenset(_WRITERS)
+_WRITERS["arithmetic.fence"] = lambda x: x  # it kept pow whole until now, but stops SIMD
 NAMES = frozenset(_WRITERS)
 
 

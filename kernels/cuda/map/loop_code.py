@@ -36,8 +36,10 @@ def _map(f: Kernel) -> None:
         packs = Packs(f, start.like(0), width)
         packs.load_fixed()
         packs.sweep(indices, [None, *(index < whole for index in indices[1:])], start)
-    threads = register(f, "nctaid.x", f.index) * THREADS
-    list(leftovers(f, start.like(0), block * THREADS + thread, threads))
+    is_ragged = f.variant.aligned_to is not None
+    blocks = register(f, "nctaid.x", f.index) if is_ragged else block.like(1)
+    with f.when(block < blocks):
+        list(leftovers(f, start.like(0), block * THREADS + thread, blocks * THREADS))
 
 
 def _short_rows(f: Kernel) -> None:

@@ -10,7 +10,7 @@ None of it depends on addresses, so the order of a sum does not either.
 
 from typing import NamedTuple
 
-from minphi.kernels.cuda.map.variants import WARP, GpuVariant
+from minphi.kernels.cuda.map.variants import WARP, GpuVariant, is_costly
 from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import ceil_div, ceil_power_of_two, count
 
@@ -18,7 +18,7 @@ THREADS = 256
 _SHARED_BYTES = (512, 256, 128, 64, 32)  # from a warp's packs down to a sector
 _BUSY_THREADS = 512  # for each multiprocessor: enough loads in flight to saturate memory
 _FEW_ROUNDS = 8
-_SMALL_BYTES = 16 << 20
+_SMALL_BYTES = 8 << 20
 _MAX_PARTIAL_BYTES = 1 << 19
 
 
@@ -52,19 +52,26 @@ def plan_tiling(
         min(enough, THREADS // max(min(ceil_power_of_two(n // run_bytes), most), variant.group))
         for n in _SHARED_BYTES
     ]
-    is_small = kept * swept * itemsize <= _SMALL_BYTES
-    for lanes in choices if is_small else choices[:2]:
+    nbytes = kept * swept * itemsize
+    # A second launch would add 2 µs, which a short kernel spares by reading narrower runs.
+    for lanes in choices[: 4 if nbytes <= _SMALL_BYTES else 2]:
         blocks = ceil_div(outputs, THREADS // lanes)
         if rounds <= lanes or (blocks >= 0.9 * multiprocessors and rounds <= _FEW_ROUNDS * lanes):
-            return Tiling(blocks, 1, lanes)  # a second launch would add 2 µs to a short kernel
-    if not may_split or (is_small and rounds <= 2 * lanes):
-        return Tiling(blocks, 1, lanes)
+            return Tiling(blocks, 1, lanes)
+    if not may_split or (nbytes <= _SMALL_BYTES and rounds <= 2 * choices[-1]):
+        return Tiling(ceil_div(outputs, THREADS // choices[-1]), 1, choices[-1])
 
     lanes = choices[0]
     blocks, rounds = ceil_div(outputs, THREADS // lanes), max(ceil_div(rounds, lanes), 1)
-    room = max(_MAX_PARTIAL_BYTES, kept * swept * itemsize // 64)
-    splits = min(
-        2 * _BUSY_THREADS * multiprocessors // (blocks * THREADS),
-        room // (kept * len(body.sums) * body.dtype.itemsize),
-    )
-    return Tiling(blocks, ceil_div(rounds, ceil_div(rounds, max(splits, 1))), lanes)
+    room = max(_MAX_PARTIAL_BYTES, nbytes // 64) // (kept * len(body.sums) * body.dtype.itemsize)
+    splits = max(min(_splits(blocks, variant, multiprocessors), room), 1)
+    return Tiling(blocks, ceil_div(rounds, ceil_div(rounds, splits)), lanes)
+
+
+def _splits(blocks: int, variant: GpuVariant, multiprocessors: int) -> int:
+    """A last wave of blocks that is nearly empty takes as long as a full one."""
+    if is_costly(variant.body):  # its registers decide how large a wave is, so it takes many
+        return 16 * multiprocessors // blocks
+    wave = _BUSY_THREADS // THREADS * multiprocessors
+    is_one_enough = variant.by_columns and wave // blocks * blocks >= 0.85 * wave
+    return (wave if is_one_enough else 2 * wave) // blocks

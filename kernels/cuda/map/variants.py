@@ -14,7 +14,6 @@ from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import Dim, Space, Word, ceil_div, ceil_power_of_two, count
 
 PACK_BYTES, WARP = 16, 32
-MAP_UNROLL, SUM_UNROLL, COSTLY_SUM_UNROLL, SHORT_ROW_UNROLL = 2, 4, 2, 3
 SHORT_ROW = 64
 _WIDEST_PACK = 8
 _RAGGED_ROW = 256  # from here, the edges of a row cost little
@@ -88,10 +87,10 @@ def widest_pack(loop: Loop) -> int:
     body, strides = loop.body, loop.inner.strides
     moving = [body.itemsizes[n] for n in range(body.outputs.stop) if strides[n]]
     # Packs of eight need too many registers where there is much else to do.
-    return min(PACK_BYTES // max(moving or [PACK_BYTES]), _WIDEST_PACK // (1 + _is_costly(body)))
+    return min(PACK_BYTES // max(moving or [PACK_BYTES]), _WIDEST_PACK // (1 + is_costly(body)))
 
 
-def _is_costly(body: Body) -> bool:
+def is_costly(body: Body) -> bool:
     return not _COSTLY_FUNCTIONS.isdisjoint(body.calls)
 
 
@@ -136,27 +135,40 @@ def _variant(loop: Loop, ranks: tuple[int, int], rows: _Rows, index_bits: int) -
     )
     moves = tuple(map(any, zip(*[dim.strides for dim in swept], strict=True)))
     return GpuVariant(
-        body, width, _unroll(body, width, rows.are_short), access, moves, ranks, by_columns,
+        body, width, _unroll(loop, width, access, rows.are_short), access, moves, ranks, by_columns,
         rows.are_short, index_bits, lead if is_ragged else None, rows.piece // width,
     )  # fmt: skip
 
 
-def _unroll(body: Body, width: int, has_short_rows: bool) -> int:
+def _unroll(loop: Loop, width: int, access: tuple[Access, ...], has_short_rows: bool) -> int:
     """A costly formula is bound by arithmetic, so it is faster with threads that each do less."""
+    body = loop.body
     if body.sums and not has_short_rows:
-        return COSTLY_SUM_UNROLL if _is_costly(body) else SUM_UNROLL
-    if _is_costly(body) or len(body.sums) > 1:  # short rows' terms must fit in shared memory
+        return 2 if is_costly(body) else 4
+    if is_costly(body) or len(body.sums) > 1:  # short rows' terms must fit in shared memory
         return 1
-    return SUM_UNROLL if width == 1 else SHORT_ROW_UNROLL if has_short_rows else MAP_UNROLL
+    if width == 1:
+        return 4
+    has_whole_vectors = width * body.itemsizes[loop.lead] == PACK_BYTES
+    if has_short_rows:
+        return 2 if has_whole_vectors else 3
+    # More threads beat more packs, unless there is much to locate or convert for each byte.
+    streams = [n for n in _big(loop) if access[n] in (VECTOR, SHIFTED)]
+    is_enough = SCATTERED not in access and (width < _WIDEST_PACK or len(streams) > 2)
+    return 1 if has_whole_vectors and is_enough else 2
+
+
+def _big(loop: Loop) -> list[int]:
+    """The inputs and outputs that are not broadcast."""
+    dims = loop.kept + loop.swept
+    return [n for n in range(loop.body.outputs.stop) if all(dim.strides[n] for dim in dims)]
 
 
 def _loses_vectors(loop: Loop, width: int, widest: int) -> bool:
     """Whether packs that ignore the rows' ends would be narrow, or scatter a big dense operand."""
-    strides, dims = loop.inner.strides, loop.kept + loop.swept
-    if strides[loop.lead] != 1:
+    if (strides := loop.inner.strides)[loop.lead] != 1:
         return False
-    big = [n for n in range(loop.body.outputs.stop) if all(dim.strides[n] for dim in dims)]
-    is_scattered = any(strides[n] == 1 and _access(loop, n, width) is SCATTERED for n in big)
+    is_scattered = any(strides[n] == 1 and _access(loop, n, width) is SCATTERED for n in _big(loop))
     return width == 1 or 2 * width < widest or is_scattered
 
 
