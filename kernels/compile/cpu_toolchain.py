@@ -43,7 +43,7 @@ _tables = partial(embedding, CPUContext, global_compiler_lock, space=0)
 
 
 def _power(_: Context, x: NumbaType, y: NumbaType) -> Typed:
-    """The fence hides a constant base, for which LLVM would turn 8^y into 2^(3y) and round twice."""
+    """The fence hides a constant base: LLVM would turn 8^y into 2^(3y), which rounds twice."""
     kind = (
         types.float32 if types.float32 in (x, y) and types.float64 not in (x, y) else types.float64
     )

@@ -80,7 +80,7 @@ def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
 
 def _down_columns(loop: Loop) -> Gathering:
     body, columns, down = loop.body, loop.kept[0], loop.swept[0]
-    # Each element of a block has its own total to clear and add up, which a short sum does not repay.
+    # Each element of a block has a total to clear and add up, which a short sum does not repay.
     block = _BLOCK if count(loop.swept) * columns.size >= 64 * _BLOCK else _BLOCK // 2
     rows = min(block // columns.size, down.size // 2)
     if rows > 1 and not body.row_sums and _is_worth_joining(body, (columns,), down.strides):
