@@ -75,10 +75,10 @@ def test_processes_fill_one_cold_cache_and_survive_its_damage(tmp_path):
         assert list(pool.map(run, [FIRST_CALLS] * 4)) == [ANSWERS] * 4
     assert run(FIRST_CALLS + "    import sys; assert 'numba' not in sys.modules") == ANSWERS
     entries = sorted(tmp_path.iterdir())
-    assert len(entries) == 3  # two kernels and the threads' loop, and no half-written file
+    assert {entry.suffix for entry in entries} == {".minphi"}  # and no half-written file
 
     stale = entries[0].read_bytes()  # whole, but another kernel's
-    for entry, content in zip(entries, (stale[:100], stale, os.urandom(500)), strict=True):
+    for entry, content in zip(entries, itertools.cycle((stale[:100], stale, os.urandom(500)))):
         entry.write_bytes(content)
     assert run() == ANSWERS
 

@@ -63,11 +63,13 @@ def test_accesses_are_16_bytes(y, dtype):
 
 
 @pytest.mark.parametrize("y", [(3, 5, 64), (5, 1), (3, 5, 1), (3, 1, 64)], ids=KINDS)
-@pytest.mark.parametrize("access", [variants.Access.SHIFTED, variants.Access.SCATTERED])
+@pytest.mark.parametrize("access", [variants.Access.UNALIGNED, variants.Access.SCATTERED])
 def test_unaligned_and_64_bit_variants_on_the_oldest_gpu(y, access):
     (loop,) = gradient_loops((3, 5, 64), y, "bfloat16")
     ptx = elementwise(loop, TURING, index_bits=64, access=(access,) * 5)
-    assert bool(re.search(r"p ld\.global\.v[24]\.b32", ptx)) == (access is variants.Access.SHIFTED)
+    assert bool(re.search(r"p ld\.global\.v[24]\.b32", ptx)) == (
+        access is variants.Access.UNALIGNED
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])

@@ -121,6 +121,7 @@ def _jitted_ptx(source: Source, capability: Capability) -> str:
 def assemble(ptx: str, capability: Capability) -> bytes:
     """The driver could do this, but NVVM from PyPI may write newer PTX than the driver reads."""
     options = ["-arch=sm_{}{}".format(*capability)]
+    options += ["-no-cache"] * (nvjitlink.version() >= (13, 0))  # the driver's would repeat ours
     linker = nvjitlink.create(len(options), options)
     try:
         text = ptx.encode() + b"\0"

@@ -66,7 +66,7 @@ def shared_array(f: Function, kind: IrType, length: int) -> Expr:
     return Expr(f.builder, memory).cast("bitcast", kind.as_pointer(_SHARED))
 
 
-def exchange(f: Function, value: Expr, bit: int) -> Expr:
+def exchange(f: Function, value: Expr, bit: Expr | int) -> Expr:
     """The value of the lane whose number differs in this bit. The whole warp must take part."""
     whole = value.cast("bitcast", ir.IntType(8 * size_of(value.type)))
     if whole.type == I64:

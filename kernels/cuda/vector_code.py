@@ -43,9 +43,6 @@ def load_shifted(f: Function, base: Expr, offset: Expr, width: int, span: Values
     """Nothing is read outside the offsets of `span`: a pack at either end is read singly."""
     pointer, kind = base.at(offset), base.type.pointee
     size, count = size_of(kind), width * size_of(kind) // 4
-    if count < 2:
-        singles = [pointer[i] for i in range(width)]
-        return lambda: singles
     shift = pointer.address().cast("trunc", I32) & (4 * count - 1)
     start = offset - (shift // size).cast("zext", offset.type)
     stop = start + where(shift == 0, start.like(width), 2 * width)

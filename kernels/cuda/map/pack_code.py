@@ -11,7 +11,7 @@ from minphi.kernels.compile.formulas import call_formula
 from minphi.kernels.compile.scalar_code import from_word, storage_type
 from minphi.kernels.cuda import vector_code
 from minphi.kernels.cuda.instructions_code import GLOBAL, GpuConverter, offset_of, positions
-from minphi.kernels.cuda.map.variants import SAME, SCATTERED, SHIFTED, VECTOR, GpuVariant, Sizes
+from minphi.kernels.cuda.map.variants import SAME, SCATTERED, UNALIGNED, VECTOR, GpuVariant, Sizes
 from minphi.kernels.cuda.vector_code import Loading, Values
 
 Dims = Sequence[Sequence[Expr]]
@@ -131,10 +131,12 @@ class Packs:
         base, offset = self._base(n), self._offset(n, swept)
         if access is VECTOR:
             return vector_code.load(base.at(offset), self.width)
-        if access is SHIFTED:
+        if access is UNALIGNED and n in self.f.spans:
             return vector_code.load_shifted(self.f, base, offset, self.width, self.f.spans[n])
-        others = range(1, self.width if access is SCATTERED else 1)
-        values = [base[offset], *(base[self._offset(n, swept, lane)] for lane in others)]
+        if access is SCATTERED:
+            values = [base[self._offset(n, swept, lane)] for lane in range(self.width)]
+        else:
+            values = [base.at(offset)[lane] for lane in range(1 if access is SAME else self.width)]
         return lambda: values
 
     def _converted(self, n: int, values: Values) -> Values:

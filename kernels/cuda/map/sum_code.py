@@ -1,6 +1,6 @@
 """The GPU engine's kernel for sums. See `tiling` for its blocks, splits and lanes."""
 
-from minphi.kernels.compile.builder_code import Expr, where
+from minphi.kernels.compile.builder_code import I32, Expr, smaller, where
 from minphi.kernels.compile.scalar_code import Total, storage_type
 from minphi.kernels.cuda import vector_code
 from minphi.kernels.cuda.instructions_code import (
@@ -110,10 +110,11 @@ class _Sums:
         every = [total for totals in self.totals.values() for total in totals]
         for total in every:
             total.set(total.settled())
-        for bit in (1 << level for level in range(WARP.bit_length() - 1)):
-            with f.when((gap <= bit) & (end > bit)):
-                for total in every:
-                    total.set(total.plain() + exchange(f, total.plain(), bit))
+        bit = f.variable(gap.cast("trunc", I32))
+        with f.repeat(lambda: bit < smaller(end, WARP).cast("trunc", I32), f.rolled()):
+            for total in every:
+                total.set(total.plain() + exchange(f, total.plain(), bit.get()))
+            bit += bit
         shared, step = (
             shared_array(f, self.kind, self.across * THREADS),
             where(gap > WARP, gap, WARP),

@@ -16,7 +16,8 @@ from minphi.kernels.plan.spaces import ceil_div, ceil_power_of_two, count
 
 THREADS = 256
 _SHARED_BYTES = (512, 256, 128, 64, 32)  # from a warp's packs down to a sector
-_BUSY_THREADS = 512  # for each multiprocessor: enough loads in flight to saturate memory
+_BUSY_PACKS = 2048  # for each multiprocessor: enough loads in flight to saturate memory
+_WAVE_BLOCKS = 2  # that a multiprocessor is sure to hold
 _FEW_ROUNDS = 8
 _SMALL_BYTES = 8 << 20
 _MAX_PARTIAL_BYTES = 1 << 19
@@ -43,7 +44,7 @@ def plan_tiling(
         return Tiling(ceil_div(rounds, THREADS), 1, THREADS)
 
     # Enough lanes to fill the GPU, but no more than have work.
-    enough = ceil_power_of_two(ceil_div(_BUSY_THREADS * multiprocessors, outputs))
+    enough = ceil_power_of_two(ceil_div(_BUSY_PACKS // variant.unroll * multiprocessors, outputs))
     enough = min(max(enough, 1 if variant.by_columns else WARP), ceil_power_of_two(rounds))
     # Neighbouring outputs go to one block where they share memory, the more the better.
     itemsize, most = body.itemsizes[loop.lead], min(ceil_power_of_two(outputs), WARP)
@@ -54,7 +55,8 @@ def plan_tiling(
     ]
     nbytes = kept * swept * itemsize
     # A second launch would add 2 µs, which a short kernel spares by reading narrower runs.
-    for lanes in choices[: 4 if nbytes <= _SMALL_BYTES else 2]:
+    unsplit = choices[: 4 if nbytes <= _SMALL_BYTES else 2]
+    for lanes in sorted(unsplit, key=lambda lanes: rounds > lanes):
         blocks = ceil_div(outputs, THREADS // lanes)
         if rounds <= lanes or (blocks >= 0.9 * multiprocessors and rounds <= _FEW_ROUNDS * lanes):
             return Tiling(blocks, 1, lanes)
@@ -72,6 +74,6 @@ def _splits(blocks: int, variant: GpuVariant, multiprocessors: int) -> int:
     """A last wave of blocks that is nearly empty takes as long as a full one."""
     if is_costly(variant.body):  # its registers decide how large a wave is, so it takes many
         return 16 * multiprocessors // blocks
-    wave = _BUSY_THREADS // THREADS * multiprocessors
+    wave = _WAVE_BLOCKS * multiprocessors
     is_one_enough = variant.by_columns and wave // blocks * blocks >= 0.85 * wave
     return (wave if is_one_enough else 2 * wave) // blocks

@@ -16,7 +16,7 @@ from minphi.kernels.plan.spaces import Dim, Space, Word, ceil_div, ceil_power_of
 PACK_BYTES, WARP = 16, 32
 SHORT_ROW = 64
 _WIDEST_PACK = 8
-_RAGGED_ROW = 256  # from here, the edges of a row cost little
+_RAGGED_BYTES = 512  # from here, the edges of a row cost little
 _COSTLY_FUNCTIONS = frozenset({"pow", "erf", "erfc", "gamma", "lgamma", "sin", "cos", "tan"})
 _NARROW_LIMIT = 1 << 30  # leaves 32-bit indices room to overshoot the end
 
@@ -25,12 +25,12 @@ class Access(StrEnum):
     """How a thread reaches one operand's share of a pack."""
 
     VECTOR = "one aligned access"
-    SHIFTED = "consecutive but unaligned: loaded as two vectors, and stored singly"
+    UNALIGNED = "consecutive, but unaligned"
     SAME = "one value serves the pack"
     SCATTERED = "each element is located by itself"
 
 
-VECTOR, SHIFTED, SAME, SCATTERED = Access
+VECTOR, UNALIGNED, SAME, SCATTERED = Access
 
 
 class GpuVariant(NamedTuple):
@@ -47,15 +47,16 @@ class GpuVariant(NamedTuple):
     index_bits: int
     aligned_to: int | None  # in ragged rows, the operand whose packs are aligned
     group: int  # the threads that add up a piece of a row, where there are row sums
+    streamed: tuple[int, ...]  # the inputs whose unaligned packs are worth two vectors and a shift
 
     @property
     def shifted(self) -> list[int]:
         """The inputs whose loads must be told where their memory ends."""
-        return [n for n in self.body.inputs if self.access[n] is SHIFTED]
+        return [n for n in self.streamed if self.access[n] is UNALIGNED]
 
     def unaligned(self, operands: tuple[int, ...]) -> "GpuVariant":
         """For addresses that rule out these operands' vectors. It adds in the same order."""
-        access = [SHIFTED if n in operands else one for n, one in enumerate(self.access)]
+        access = [UNALIGNED if n in operands else one for n, one in enumerate(self.access)]
         return self._replace(access=tuple(access))
 
 
@@ -107,7 +108,7 @@ def plan_variant(loop: Loop) -> GpuVariant:
         piece = min(piece_length(body, length), ceil_power_of_two(length))
         reach.append(2 * count(kept + swept))  # with padding, and all the pieces' sums
     index_bits = 32 if max(*reach, count(kept), count(swept)) < _NARROW_LIMIT else 64
-    is_long = not by_columns and length >= _RAGGED_ROW
+    is_long = not by_columns and length * body.itemsizes[lead] >= _RAGGED_BYTES
     pattern = Loop(body, (), lead, _pattern(kept), _pattern(swept), by_columns)
     rows = _Rows(short_rows, is_long, piece)
     return _variant(pattern, (len(loop.kept), len(swept)), rows, index_bits)
@@ -134,26 +135,32 @@ def _variant(loop: Loop, ranks: tuple[int, int], rows: _Rows, index_bits: int) -
         for n in range(len(body.operands))
     )
     moves = tuple(map(any, zip(*[dim.strides for dim in swept], strict=True)))
+    # Shifting takes arithmetic, which only pays where memory is the limit.
+    streamed = [n for n in _big(loop) if n in body.inputs and width * body.itemsizes[n] >= 8]
+    streamed *= width >= 4 and not is_costly(body)
     return GpuVariant(
         body, width, _unroll(loop, width, access, rows.are_short), access, moves, ranks, by_columns,
         rows.are_short, index_bits, lead if is_ragged else None, rows.piece // width,
+        tuple(streamed),
     )  # fmt: skip
 
 
 def _unroll(loop: Loop, width: int, access: tuple[Access, ...], has_short_rows: bool) -> int:
     """A costly formula is bound by arithmetic, so it is faster with threads that each do less."""
     body = loop.body
+    has_whole_vectors = width * body.itemsizes[loop.lead] == PACK_BYTES
     if body.sums and not has_short_rows:
-        return 2 if is_costly(body) else 4
+        # These two run as fast with half the code, and so compile sooner.
+        needs_few = width == (4 if loop.inner_is_kept else _WIDEST_PACK) and not body.row_sums
+        return 2 if is_costly(body) or (needs_few and has_whole_vectors) else 4
     if is_costly(body) or len(body.sums) > 1:  # short rows' terms must fit in shared memory
         return 1
     if width == 1:
         return 4
-    has_whole_vectors = width * body.itemsizes[loop.lead] == PACK_BYTES
     if has_short_rows:
         return 2 if has_whole_vectors else 3
     # More threads beat more packs, unless there is much to locate or convert for each byte.
-    streams = [n for n in _big(loop) if access[n] in (VECTOR, SHIFTED)]
+    streams = [n for n in _big(loop) if access[n] in (VECTOR, UNALIGNED)]
     is_enough = SCATTERED not in access and (width < _WIDEST_PACK or len(streams) > 2)
     return 1 if has_whole_vectors and is_enough else 2
 
@@ -197,11 +204,11 @@ def _access(loop: Loop, operand: int, width: int) -> Access:
     if width * loop.body.itemsizes[operand] > PACK_BYTES:
         return SCATTERED
     is_aligned = all(dim.strides[operand] % width == 0 for dim in along[rank:] + across)
-    return VECTOR if is_aligned else SHIFTED
+    return VECTOR if is_aligned else UNALIGNED
 
 
 def _ragged_access(loop: Loop, operand: int, width: int) -> Access:
     if (step := loop.inner.strides[operand]) != 1:
         return SCATTERED if step else SAME
     gaps = [dim.strides[operand] - dim.strides[loop.lead] for dim in loop.kept + loop.swept]
-    return SHIFTED if any(gap % width for gap in gaps) else VECTOR
+    return UNALIGNED if any(gap % width for gap in gaps) else VECTOR
