@@ -15,7 +15,7 @@ from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import Dim, Space, count
 
 COLUMN_TILE = 1024  # sums that a column task keeps in L1 at once, and the largest block
-_BLOCK = 512
+_BLOCK = 256  # a longer copy would stall the stream from memory; a reused one may be double
 _MOST_OPERANDS = 63  # the bits of a word
 SHORT_ROW = 128
 _TRIGONOMETRY = "sin cos tan tan2 sinh cosh tanh"
@@ -66,7 +66,7 @@ def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
     while depth < len(swept) and _is_worth_joining(body, swept[:depth], swept[depth].strides):
         depth += 1
     *whole, last = swept[:depth]
-    rows = min(_BLOCK // count(whole), last.size)
+    rows = min(_block(body, swept[:depth]) // count(whole), last.size)
     gathering = _gathering(body, (*whole, Dim(rows, last.strides)))
     if gathering is NO_GATHERING:
         return loop, gathering
@@ -81,7 +81,8 @@ def plan_gathering(loop: Loop) -> tuple[Loop, Gathering]:
 def _down_columns(loop: Loop) -> Gathering:
     body, columns, down = loop.body, loop.kept[0], loop.swept[0]
     # Each element of a block has a total to clear and add up, which a short sum does not repay.
-    block = _BLOCK if count(loop.swept) * columns.size >= 64 * _BLOCK else _BLOCK // 2
+    is_tall = count(loop.swept) * columns.size >= 128 * _BLOCK
+    block = _block(body, (columns, down)) if is_tall else _BLOCK
     rows = min(block // columns.size, down.size // 2)
     if rows > 1 and not body.row_sums and _is_worth_joining(body, (columns,), down.strides):
         return _gathering(body, (columns, Dim(rows, down.strides)))._replace(block=rows)
@@ -97,6 +98,11 @@ def _is_worth_joining(body: Body, row: Space, strides: Shape) -> bool:
         return False
     copies = _copies(body, block) - _copies(body, row)
     return copies <= 0 or length * copies <= _row_cost(body) * (1 + bool(body.sums))
+
+
+def _block(body: Body, dims: Space) -> int:
+    is_reused = all(_is_dense(dims, n) or not dims[-1].strides[n] for n in body.inputs)
+    return 2 * _BLOCK if is_reused else _BLOCK
 
 
 def _copies(body: Body, block: Space) -> int:
