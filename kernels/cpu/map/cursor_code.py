@@ -103,14 +103,16 @@ class Gatherer:
         with task.few(0, self._count) as k:
             self._sources[k] = self._lengths[k] = 0
 
-    def gather(self, cursor: Expr, dim: Expr, block: Expr, first: Expr, length: Expr) -> None:
-        """Moves the cursor to copies of a block's elements, which have the indices from `first`."""
+    def gather(
+        self, cursor: Expr, origin: Expr, dim: Expr, block: Expr, first: Expr, length: Expr
+    ) -> None:
+        """Points the cursor at copies of a block past `origin`, whose indices start at `first`."""
         task, f = self._task, self._task.f
         left = f.variable(task.plan.gathered)
         with task.few(0, self._count) as k:
             n = f.call("llvm.cttz.i64", I64, left, f.constant(1, I1))
             left.set(left & (left - 1))
-            source, size = cursor[n] + block * dim[n + STRIDES], task.itemsizes[n]
+            source, size = origin[n] + block * dim[n + STRIDES], task.itemsizes[n]
             copy = self._copies + k * _GATHERED_BYTES
             with f.when((source != self._sources[k]) | (length > self._lengths[k])):
                 self._sources[k], self._lengths[k] = source, length

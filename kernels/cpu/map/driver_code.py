@@ -94,7 +94,7 @@ def _by_row(f: Function, task: Task, kind: IrType) -> None:
     """The innermost dimension is swept: plain elementwise work, and sums along rows."""
     plan, inner, outer = task.plan, task.swept, task.next_dim(task.swept)
     width, outer_rank, one = inner[0], plan.swept_rank - 1, f.constant(1)
-    origin, cursor, gatherer = task.cursor(), task.cursor(), Gatherer(task)
+    (origin, located, cursor), gatherer = (task.cursor() for _ in range(3)), Gatherer(task)
     plain = f.array(kind, plan.sums * COLUMN_TILE)
     totals, errors = f.array(kind, MOST_SUMS), f.array(kind, MOST_SUMS)
     first, last, split, start, stop = task.share()
@@ -118,25 +118,30 @@ def _by_row(f: Function, task: Task, kind: IrType) -> None:
             totals[i] = errors[i] = 0
         row, column, left = map(f.variable, (first_row, first_column, stop - start))
         with f.repeat(lambda: left > 0):
-            task.locate(cursor, origin, outer, outer_rank, row)
-            length = f.variable(smaller(smaller(width - column, left), plan.stretch))
-            rows = f.variable(one)
+            task.locate(located, origin, outer, outer_rank, row)
+            end, rows = smaller(width, column + left), f.variable(one)
+            with f.when((plan.gathered == 0) & (end - column == width) & (width <= plan.stretch)):
+                rows.set(smaller(smaller(left // width, remaining(outer, row)), COLUMN_TILE))
+            left += (column - end) * rows
             for is_gathered in f.branches(plan.gathered != 0):
                 if is_gathered:
-                    block, within = column // plan.block, column % plan.block
-                    length.set(smaller(length, plan.block - within))
-                    gatherer.gather(cursor, inner, block, column - within, within + length)
-                    continue
-                with f.when((length == width) & (width < left)):
-                    rows.set(smaller(smaller(left // width, remaining(outer, row)), COLUMN_TILE))
-            task.run(cursor, inner.at(STRIDES), down, rows, column, column + length, plain)
-            with task.few(0, plan.sums) as k, task.few(0, rows.get()) as r:
-                Total(totals.at(k), errors.at(k)).add(plain[k * COLUMN_TILE + r])
-            left += -length * rows
-            column += length
-            with f.when(column == width):
-                row += rows
-                column.set(0)
+                    block = f.variable(column // plan.block)
+                    task.advance(cursor, located, inner, one - 1)
+                with f.repeat(lambda: column < end):
+                    if is_gathered:
+                        begin = block * plan.block
+                        until = smaller(end, begin + plan.block)
+                        gatherer.gather(cursor, located, inner, block, begin, until - begin)
+                        block += 1
+                    else:
+                        until = column + smaller(end - column, plan.stretch)
+                    at = cursor if is_gathered else located
+                    task.run(at, inner.at(STRIDES), down, rows, column, until, plain)
+                    with task.few(0, plan.sums) as k, task.few(0, rows.get()) as r:
+                        Total(totals.at(k), errors.at(k)).add(plain[k * COLUMN_TILE + r])
+                    column.set(until)
+            row += rows
+            column.set(0)
         with task.few(0, plan.sums) as k:
             totals[k] = Total(totals.at(k), errors.at(k)).settled()
             _deliver(f, task, k, totals.at(k), one, origin, split, index)
@@ -145,7 +150,7 @@ def _by_row(f: Function, task: Task, kind: IrType) -> None:
 def _by_column(f: Function, task: Task, kind: IrType) -> None:
     """The innermost dimension is kept: a tile of each sum advances a few rows at a time."""
     plan, inner, width, zero = task.plan, task.kept, task.kept[0], f.constant(0)
-    origin, cursor, gatherer = task.cursor(), task.cursor(), Gatherer(task)
+    (origin, located, cursor), gatherer = (task.cursor() for _ in range(3)), Gatherer(task)
     plain, totals, errors = (f.array(kind, plan.sums * COLUMN_TILE) for _ in range(3))
     first, last, split, start, stop = task.share()
     tiles = (width + (COLUMN_TILE - 1)) // COLUMN_TILE
@@ -163,13 +168,16 @@ def _by_column(f: Function, task: Task, kind: IrType) -> None:
             origin[n] += tile * plan.piece_stride * task.itemsizes[n]
         with task.few(0, plan.sums) as k, f.range(k * COLUMN_TILE, k * COLUMN_TILE + held) as i:
             plain[i] = totals[i] = errors[i] = 0
-        row, terms = f.variable(start), f.variable(zero)
+        row, terms, line, line_end = map(f.variable, (start, zero, start, start))
         with f.repeat(lambda: row < stop):
-            task.locate(cursor, origin, task.swept, plan.swept_rank, row)
-            most = where(is_one_run, plan.block, PLAIN_TERMS - terms)
-            rows = smaller(smaller(most, stop - row), remaining(task.swept, row))
+            with f.when(row == line_end):  # of the innermost swept dimension
+                task.locate(located, origin, task.swept, plan.swept_rank, row)
+                line.set(row)
+                line_end.set(smaller(stop, row + remaining(task.swept, row)))
+            task.advance(cursor, located, task.swept, row - line)
+            rows = smaller(where(is_one_run, plan.block, PLAIN_TERMS - terms), line_end - row)
             runs, run = where(is_one_run, 1, rows), where(is_one_run, length * rows, length)
-            gatherer.gather(cursor, inner, zero, zero, run)
+            gatherer.gather(cursor, cursor, inner, zero, zero, run)
             task.run(cursor, inner.at(STRIDES), task.swept.at(STRIDES), runs, zero, run, plain)
             row += rows
             terms += runs
