@@ -14,8 +14,8 @@ _WRAPPED = re.compile(r"@numba_((?:gamma|ldexp|frexp|nextafter)f?)\(")
 _DECLARATION = re.compile(r"declare .*?@([^(]+)\(")
 
 
-def link_math(modules: tuple[str, ...]) -> tuple[str, ...]:
-    """The modules with their calls renamed, and then a module for each function that they call."""
+def link_math(modules: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """The modules with their calls renamed, and a module for each function that they call."""
     used: dict[tuple[str, DType], None] = {}
 
     def ours(call: re.Match[str]) -> str:
@@ -41,4 +41,4 @@ def link_math(modules: tuple[str, ...]) -> tuple[str, ...]:
             yield line
 
     texts = ["\n".join(renamed(text)) for text in modules]
-    return *texts, *[definition(*key) for key in used]
+    return texts, [definition(*key) for key in used]

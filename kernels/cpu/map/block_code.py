@@ -26,9 +26,12 @@ def build(variant: CpuVariant) -> Source:
     """
     body, formula = variant.body, variant.body.formula
     compiler = "minphi.kernels.compile.cpu_toolchain:compile_formula"
-    modules = link_math(formula_modules(compiler, formula, target()))
+    modules, definitions = link_math(formula_modules(compiler, formula, target()))
+    is_long = bool(definitions)
     kind = storage_type(body.dtype)
     f = Function(ir.Module(), ENTRY, [_WORDS, _WORDS, _WORDS, I64, I64, I64, kind.as_pointer()])
+    if is_long:  # on Intel's CPUs, LLVM would use half of each vector register
+        set.add(f.definition.attributes, '"prefer-vector-width"="512"')  # llvmlite has no such one
     rows, start, stop, sums = f.arguments[3:]
     addresses, across, down = (
         [one[n] for n in range(len(body.operands))] for one in f.arguments[:3]
@@ -62,7 +65,7 @@ def build(variant: CpuVariant) -> Source:
         is_fixed = [body.operands[n].by_value or variant.strides[n] is NONE for n in body.inputs]
         fixed = {n: read(n, row) for n in body.inputs if is_fixed[n]}
         totals = {n: f.variable(f.constant(0, kind)) for n in along_rows}
-        with f.range(start, stop, hints=_hints(f, accesses, is_long=len(modules) > 2)) as i:
+        with f.range(start, stop, hints=_hints(f, accesses, is_long)) as i:
             values = [fixed[n] if is_fixed[n] else read(n, row, i) for n in body.inputs]
             results = call_formula(f, formula, values)
             for n in range(len(body.inputs), len(body.operands)):
@@ -80,7 +83,7 @@ def build(variant: CpuVariant) -> Source:
             else:
                 write(n, row_total, row)
     f.leave()
-    return Source((str(f.module), *modules))
+    return Source((str(f.module), *modules, *definitions))
 
 
 def _add_in_any_order(total: Expr, term: Expr) -> Expr:

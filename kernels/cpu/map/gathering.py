@@ -24,7 +24,7 @@ LONG_FUNCTIONS = frozenset(
     _LONG.split() + [arc + name for arc in ("", "a", "arc") for name in _TRIGONOMETRY.split()]
 )
 # Starting a row, and its end that fills no vector, take as long as copying this many elements.
-_ROW_COST, _HALF_ROW_COST, _LONG_ROW_COST = 12, 40, 400
+_ROW_COST, _HALF_ROW_COST, _LONG_ROW_COST = 12, 32, 400
 _INDICES = np.arange(COLUMN_TILE, dtype=np.int64)
 
 
