@@ -87,7 +87,11 @@ def _functions(ops: Sequence[OpSpec]) -> str:
 
 
 def _table(ops: Sequence[OpSpec], prefix: str) -> str:
-    rows = [(o.name, r.backend, r.layout, r.dtypes, r.impl) for o in ops for r in o.registrations]
+    rows = [
+        (op.name, r.backend, r.layout, r.dtypes, r.impl, *filter(None, [r.name]))
+        for op in ops
+        for r in op.registrations
+    ]
     definitions, kernels = _listed(map(_definition, ops)), _listed(map(repr, rows))
     return f"{prefix}OPS = {definitions}\n\n{prefix}KERNELS = {kernels}\n"
 

@@ -18,10 +18,12 @@ def emit_reference(ops: Sequence[OpSpec]) -> str:
 def _section(op: OpSpec) -> str:
     parameters = [a.name + (f"={a.default!r}" if a.has_default else "") for a in op.arguments]
     parameters += ["*"] * bool(op.keywords) + [f"{keyword}=None" for keyword in op.keywords]
-    backends: dict[tuple[str, ...], list[str]] = {}
+    backends: dict[tuple[str, ...], dict[str, None]] = {}
     for row in op.registrations:
-        backends.setdefault(row.dtypes, []).append(row.backend)
+        backends.setdefault(row.dtypes, {})[row.backend] = None
     facts = [f"{' and '.join(names)}: {', '.join(dtypes)}" for dtypes, names in backends.items()]
+    if named := [f"`{row.name}` ({row.backend})" for row in op.registrations if row.name]:
+        facts.append(f"Kernels: {', '.join(named)}")
     if op.inplace:
         facts.append(f"In place: `{op.name}_`, which writes into {op.inplace}")
     if op.backward:

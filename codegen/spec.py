@@ -30,6 +30,7 @@ class Registration:
     dtypes: tuple[str, ...]
     impl: str
     line: int
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,7 @@ def _inplace_target(value: Value, tensors: list[str], outputs: tuple[str, ...]) 
 
 def _parse_registration(node: Node) -> list[Registration]:
     required = ("backend", "dtypes", "impl")
-    item = _mapping(node, "register", (*required, "layout"), required)
+    item = _mapping(node, "register", (*required, "layout", "name"), required)
     impl = _parsed(str.strip, node := item["impl"])
     if not re.fullmatch(_IMPORT_PATH, impl):
         raise BadNode(node, f"impl {impl!r:.80} is no import path; write package.module:name")
@@ -195,7 +196,8 @@ def _parse_registration(node: Node) -> list[Registration]:
     )
     if not (backends and dtypes):
         raise BadNode(item, "register lists no backend or no dtypes; name at least one of each")
-    return [Registration(name.upper(), layout, tuple(dtypes), impl, item.line) for name in backends]
+    name = _parsed(identifier, item["name"]) if "name" in item else ""
+    return [Registration(b.upper(), layout, tuple(dtypes), impl, item.line, name) for b in backends]
 
 
 def _mapping(fields: Node, where: str, allowed: Names, required: Names = ()) -> Fields:

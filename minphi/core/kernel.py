@@ -17,8 +17,8 @@ from minphi.core.dtypes import DType
 from minphi.core.keys import KernelKey
 from minphi.core.meta import TensorMeta
 
-# As codegen emits it: op, backend, layout, dtypes, import path.
-KernelRow: TypeAlias = tuple[str, str, str, Iterable[str], str]
+# As codegen emits it: op, backend, layout, dtypes, import path, and its name if it has one.
+KernelRow: TypeAlias = tuple[str, str, str, Iterable[str], str, *tuple[str, ...]]
 
 
 @dataclass(slots=True)
@@ -76,6 +76,7 @@ class Kernel:
     capturable: bool = False  # of a plain kernel; a planned one always is
     # It outlived a reload or came from another process, so a new kernel replaces it unasked.
     replaceable: bool = False
+    name: str = ""  # of one that stands beside its key's others
 
     def load(self) -> PlannedKernel | Callable[..., object]:
         """The kernel's code, imported on first use."""
@@ -114,8 +115,8 @@ def source_line(function: Any) -> str:
 
 def kernels_of(rows: Iterable[KernelRow]) -> list[Kernel]:
     return [
-        Kernel(name, KernelKey(backend, layout, dtype), path)
-        for name, backend, layout, dtypes, path in rows
+        Kernel(op, KernelKey(backend, layout, dtype), path, name="".join(name))
+        for op, backend, layout, dtypes, path, *name in rows
         for dtype in dtypes
     ]
 

@@ -102,6 +102,7 @@ class Op:
     def invalidate(self) -> None:
         """A thread that is planning meanwhile stores its stale result in the abandoned cache."""
         self.traits: Traits | None = None
+        self.deciding: frozenset[str] | None = None  # the arguments whose values choose a plan
         self.selections = Cache[Hashable, Selection](_MOST_SELECTIONS)
         self.calls = Cache[Hashable, Run](MOST_BOUND_CALLS)
 

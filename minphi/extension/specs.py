@@ -84,7 +84,7 @@ def _check_names(spec: "OpSpec", op: Op) -> None:
             backend = known_backend(row.backend, "register")
             layout = as_layout(row.layout, "register")
             dtypes = [as_dtype(dtype, "register").name for dtype in row.dtypes]
-            rows.append((op.name, backend, layout.value, dtypes, row.impl))
+            rows.append((op.name, backend, layout.value, dtypes, row.impl, row.name))
             _check_distinct(kernels_of(rows))
     except (ValueError, TypeError) as error:
         raise spec.error(where, str(error)) from None
@@ -93,7 +93,7 @@ def _check_names(spec: "OpSpec", op: Op) -> None:
 def _check_distinct(kernels: Sequence[Kernel]) -> None:
     holders: dict[object, Kernel] = {}
     for kernel in kernels:
-        if (holder := holders.setdefault(kernel.key.slot, kernel)) is not kernel:
+        if (holder := holders.setdefault((kernel.key.slot, kernel.name), kernel)) is not kernel:
             raise ValueError(
-                f"{holder.source} and {kernel.source} both serve {kernel.key}; keep one"
+                f"{holder.source} and {kernel.source} both serve {kernel.key}; keep one, or name them"
             )
