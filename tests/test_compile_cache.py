@@ -119,3 +119,19 @@ def test_kernels_compile_with_the_jit_disabled(directory):
         print(x, f(1.0), mp.sum(big), mp.kthvalue(big, 3)[0], numba.config.DISABLE_JIT)
     """
     assert run_python(code, NUMBA_DISABLE_JIT="1") == "[3.] 1.0 44999850000.0 2.0 1"
+
+
+def test_a_formula_is_compiled_again_under_new_settings(directory):
+    code = """
+        import os, numpy as np, minphi as mp
+        TABLE = np.arange(4.0)
+        @mp.elementwise
+        def look_up(x): return TABLE[int(x)]
+        look_up(np.ones(2))
+        if %s:
+            look_up(1.0)
+            os.environ["NUMBA_BOUNDSCHECK"] = "1"
+            print(look_up(np.array([1.0, 0, 4, 0])[::2]))
+    """
+    run_python(code % False)
+    assert run_python(code % True) == "[ 1. nan]"

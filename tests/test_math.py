@@ -196,7 +196,7 @@ def test_a_logarithm_to_base_two_counts_bits(dtype):
     assert_same(top_bit((2.0 ** np.arange(60)).astype(dtype)), np.arange(60, dtype=dtype))
 
 
-@pytest.mark.parametrize("power", [math.pow, np.power, lambda x, y: x**y])
+@pytest.mark.parametrize("power", [math.pow, np.power, np.float_power, lambda x, y: x**y])
 def test_a_constant_base_is_as_accurate_as_any(power, dtype):
     @mp.elementwise
     def of_eight(x):
@@ -204,6 +204,15 @@ def test_a_constant_base_is_as_accurate_as_any(power, dtype):
 
     x = np.linspace(-40, 40, 1001, dtype=dtype)
     assert_same(of_eight(x), op("pow")(np.full_like(x, 8), x))
+
+
+def test_cube_roots(dtype):
+    @mp.elementwise
+    def root(x):
+        return np.cbrt(x)
+
+    got = root(np.array([-np.inf, 64, 1000, -0.0, 2.0**-120], dtype))
+    assert got.tolist() == [-np.inf, 4, 10, 0, 2.0**-40] and np.signbit(got[3])
 
 
 def test_a_table_that_spells_a_call_is_left_alone(dtype):

@@ -55,11 +55,17 @@ def _power(_: Context, x: NumbaType, y: NumbaType) -> Typed:
     return kind(kind, kind), emit
 
 
+def _cube_root(_: Context, x: NumbaType) -> Typed:
+    """Numba's is an inexact pow, which is right only if LLVM goes on to turn it into this call."""
+    kind, name = (x, "cbrtf") if x == types.float32 else (types.float64, "cbrt")
+    return kind(kind), lambda c, b, _, args: call_function(b, name, args[0].type, args[0])
+
+
 # `math` rounds to an integer, which cannot be NaN or huge. The GPU's result is a float.
 _SWAPS: dict[object, Jitted] = {
     getattr(math, name): getattr(np, name) for name in ("floor", "ceil", "trunc", "fmod")
 }
-_SWAPS[math.pow] = intrinsic(_power)
+_SWAPS |= {math.pow: intrinsic(_power), np.cbrt: intrinsic(_cube_root)}
 _compile_formula = formula_compiler(inlined, intrinsic, ir, rewrites, _tables, _SWAPS)
 
 

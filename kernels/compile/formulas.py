@@ -32,9 +32,13 @@ def call_formula(f: Function, formula: Formula, arguments: Sequence[Expr]) -> li
     return [results.field(i) for i in range(len(formula.results))]
 
 
-@lru_cache(maxsize=256)
 def formula_modules(compiler: str, formula: Formula, target: Hashable) -> tuple[str, ...]:
     """`compiler` is the import path of a backend's function from a formula to modules of IR."""
+    return _modules(compiler, formula, (target, repr(settings.numba_settings())))
+
+
+@lru_cache(maxsize=32)
+def _modules(compiler: str, formula: Formula, target: Hashable) -> tuple[str, ...]:
     if formula.function is identity:
         return ()
 

@@ -164,5 +164,5 @@ FUNCTIONS: dict[object, Jitted] = {
     **{np.abs: abs, np.square: lambda x: x * x, float: to_float, divmod: _divmod},
     **{round: _round, np.rint: _round, np.round: _numpy_round, np.around: _numpy_round},
     **{np.mod: OPERATORS[operator.mod], np.floor_divide: OPERATORS[operator.floordiv]},
-    **{pow: power, np.power: power, **OPERATORS},
+    **{pow: power, np.power: power, np.float_power: _real_power, **OPERATORS},
 }
