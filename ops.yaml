@@ -49,11 +49,16 @@
   infer_meta : {func : KthvalueInferMeta}
   kernel : {func : kthvalue, data_type : x}
   register :
-    - backend : CPU
+    - name : quickselect
+      backend : CPU
       layout : STRIDED
       dtypes : &numbers [float16, bfloat16, float32, float64, int32, int64]
-      impl : "minphi.kernels.cpu.kthvalue:kthvalue"
-    - {backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:kthvalue"}
+      impl : "minphi.kernels.cpu.kthvalue:quickselect"
+    - {name : bracket, backend : CPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cpu.kthvalue:bracket"}
+    - {name : radix, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:radix"}
+    - {name : extreme, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:extreme"}
+    - {name : shared_radix, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:shared_radix"}
+    - {name : bisect, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:bisect"}
   backward : kthvalue_grad
 
 - backward_op : kthvalue_grad

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from minphi.core.conditions import TensorInfo
 from minphi.core.dtypes import INT64
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.core.meta import TensorMeta, number_meta
@@ -9,9 +10,22 @@ from minphi.kernels.formulas import cast
 from minphi.kernels.plan.rows import Rows, plan_rows
 
 
+def row_length(x: TensorInfo, axis: int) -> int:
+    return x.shape[axis] if x.ndim else 1
+
+
+def row_count(x: TensorInfo, axis: int) -> int:
+    return x.size // (row_length(x, axis) or 1)
+
+
 class KthvalueKernel(PlannedKernel):
-    def __init__(self, bind_rows: Callable[[Rows, Signature], Launch]) -> None:
-        self._bind_rows = bind_rows
+    def __init__(
+        self,
+        bind_rows: Callable[[Rows, Signature], Launch],
+        when: Callable[..., bool] | None = None,
+        default_when: Callable[..., bool] | None = None,
+    ) -> None:
+        self._bind_rows, self.when, self.default_when = bind_rows, when, default_when
 
     def plan(self, signature: Signature) -> Launch:
         rows = plan_rows(signature.attributes["axis"], signature.inputs["x"], *signature.outputs)

@@ -11,8 +11,10 @@ from minphi.core.factory import KernelFactory
 from minphi.core.kernel import kernels_of
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.listing import list_kernels
+from minphi.core.tuned import load_tuning, save_tuning
 from minphi.dispatch.fallback import fallback
 from minphi.dispatch.libraries import ANY_PRODUCER, LIBRARY_PATHS
+from minphi.dispatch.numerics import check_numerics
 from minphi.eager.by_name import call
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Tensor, to_tensor
@@ -24,6 +26,8 @@ from minphi.inspection.explain import explain
 from minphi.inspection.profile import profile
 from minphi.interop.torch import register_operator
 from minphi.static.build import build
+from minphi.tuning.prefer import prefer
+from minphi.tuning.tune import tune
 
 __version__ = "0.1.0"
 
@@ -41,20 +45,25 @@ __all__ = [
     "TensorSpec",
     "build",
     "call",
+    "check_numerics",
     "elementwise",
     "explain",
     "fallback",
     "grad",
     "list_kernels",
     "load_ops",
+    "load_tuning",
+    "prefer",
     "profile",
     "register_backend",
     "register_infer_meta",
     "register_kernel",
     "release_memory",
+    "save_tuning",
     "synchronize",
     "testing",
     "to_tensor",
+    "tune",
     "unregister_kernel",
     "value_and_grad",
     "vjp",

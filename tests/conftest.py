@@ -11,6 +11,7 @@ import pytest
 import minphi as mp
 from minphi.backends.pool import Pool
 from minphi.cli.main import main
+from minphi.core import tuned
 from minphi.core.devices import as_device, get_backend
 from minphi.dispatch import fallback
 from minphi.infermeta import RULES
@@ -38,6 +39,7 @@ def pytest_configure(config):
         directory = os.environ["MINPHI_CACHE_DIR"] = tempfile.mkdtemp(prefix="minphi-test-")
         config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
     os.environ.pop("MINPHI_FALLBACK", None)
+    os.environ.pop("MINPHI_TUNING", None)
     if config.getoption("--exact-allocations"):
         os.environ["MINPHI_POOL_MB"] = "0"
         Pool.size_class = lambda self, nbytes: max(nbytes, 1)
@@ -84,7 +86,8 @@ def mock():
 
 
 @pytest.fixture(autouse=True)
-def registry_is_restored():
+def registry_is_restored(monkeypatch):
+    monkeypatch.setattr(tuned, "_table", {})
     rules = dict(RULES)
     with suppress(InterruptedError), mp.KernelFactory.undone_on_error():
         yield

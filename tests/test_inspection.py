@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import minphi as mp
-from minphi.dispatch.instruments import profiler
+from minphi.dispatch.observers import profiler
 from tests.support import channels_last, random, run_python
 
 F32 = np.ones(4, np.float32)

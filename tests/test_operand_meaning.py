@@ -82,7 +82,7 @@ def test_a_kernel_that_returns_not_implemented(load):
     ops, out = load(AXPY), np.zeros(())
     mp.register_kernel("axpy", dtypes="float64")(lambda ctx, x, y, alpha, out: NotImplemented)
     for call in (ops.axpy, lambda x, y: ops.axpy(x, y, out=out), mp.build(ops.axpy, 1.0, 1.0)):
-        with pytest.raises(NotImplementedError, match=r"axpy: .*returned NotImplemented"):
+        with pytest.raises(NotImplementedError, match=r"axpy: no kernel.*handed the call over"):
             call(1.0, 1.0)
     assert out == 0
 

@@ -7,9 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import minphi as mp
+from minphi.core.backend import DeviceModel
 from minphi.core.dtypes import DTYPES, INT64
 from minphi.core.kernel import Signature
 from minphi.core.meta import dense_meta
+from minphi.dispatch import prepare
 from minphi.kernels import formulas
 from minphi.kernels.compile.captures import frozen, functions_called
 from minphi.kernels.cpu.map.gathering import runs_without_simd
@@ -44,6 +47,12 @@ def rows_of(shape, axis=-1, dtype="float32"):
     rest = tuple(np.delete(shape, axis).tolist())
     metas = [(shape, DTYPES[dtype]), (rest, DTYPES[dtype]), (rest, INT64)]
     return plan_rows(axis, *(dense_meta(*meta, "gpu") for meta in metas))
+
+
+def gpu_method(shape, k, monkeypatch, axis=-1, dtype="float32"):
+    monkeypatch.setattr(prepare, "device_model", lambda _: DeviceModel("a card", MULTIPROCESSORS))
+    explained = mp.explain("kthvalue", mp.TensorSpec(shape, dtype, "gpu"), k, axis)
+    return Method[explained.kernel.name.upper()]
 
 
 def test_dimensions_merge_and_one_loop_writes_both_gradients():
@@ -153,8 +162,8 @@ def test_division_by_multiplication(bits, data):
         ((200, 1 << 31), 1, Method.SHARED_RADIX),
     ],
 )
-def test_the_gpu_method(shape, k, method):
-    assert plan_selection(rows_of(shape), k, MULTIPROCESSORS).method is method
+def test_the_gpu_method(shape, k, method, monkeypatch):
+    assert gpu_method(shape, k, monkeypatch) is method
 
 
 @given(
@@ -163,8 +172,11 @@ def test_the_gpu_method(shape, k, method):
 def test_selection_scratch_is_at_most_the_input_and_a_megabyte(a, b, axis, dtype, threads):
     rows, itemsize = rows_of((a, b), axis, dtype), DTYPES[dtype].itemsize
     allowed = math.prod((a, b)) * itemsize + (1 << 20)
-    assert plan_selection(rows, 1, MULTIPROCESSORS).scratch_bytes <= allowed
-    schedule = cpu_kthvalue.plan_schedule(rows, 1, threads)
+    with pytest.MonkeyPatch.context() as patch:
+        method = gpu_method((a, b), 1, patch, axis, dtype)
+    assert plan_selection(method, rows, MULTIPROCESSORS).scratch_bytes <= allowed
+    shares_rows = rows.length >= cpu_kthvalue.SHARED_ROW_LENGTH and rows.total < 2 * threads
+    schedule = cpu_kthvalue.plan_schedule(rows, 1, threads, shares_rows)
     assert schedule.scratch_elements * itemsize <= allowed
     assert schedule.tasks >= 1
     assert schedule.shares_rows or (schedule.tile > 0) == (rows.step != 1)

@@ -12,10 +12,11 @@ from tests.support import ROOT
 
 IR = ["Assign", "Const", "Var", "Global", "FreeVar", "Expr.call", "Block.append", "Scope.make_temp"]
 REWRITES = ["Rewrite", "register_rewrite"]
-CONTEXT = ["add_linking_libs", "call_internal_no_propagate", "cast", "make_array", "subtarget"]
+CONTEXT = ["call_internal_no_propagate", "cast", "create_module", "make_array", "subtarget"]
 CONTEXT += ["make_constant_array", "populate_array"]
-CGUTILS = """alloca_once alloca_once_value bool_t false_bit for_range for_range_slice
-    global_constant is_not_null make_bytearray pack_array true_bit unpack_tuple voidptr_t"""
+CGUTILS = """alloca_once alloca_once_value bool_t for_range_slice global_constant make_bytearray
+    pack_array true_bit unpack_tuple voidptr_t"""
+NVVM = "NVVM.data_layout add_ir_version compile_ir set_cuda_kernel set_launch_bounds"
 NAMES = {
     "numba.core.base": [f"BaseContext.{name}" for name in (*CONTEXT, "get_dummy_value")],
     "numba.core.ccallback": ["CFunc.native_name"],
@@ -32,7 +33,8 @@ NAMES = {
     "numba.cuda.core.ir": IR,
     "numba.cuda.core.rewrites": REWRITES,
     "numba.cuda.dispatcher": ["get_current_device", "CUDADispatcher.compile_device"],
-    "numba.cuda.np.numpy_support": ["from_dtype"],
+    "numba.cuda.cudadrv.nvrtc": ["get_arch_option"],
+    "numba.cuda.cudadrv.nvvm": NVVM.split(),
     "numba.cuda.target": [f"CUDATargetContext.{name}" for name in CONTEXT],
 }
 # Attributes of instances, which are looked for in the class's source.
@@ -42,7 +44,12 @@ ATTRIBUTES = {
     "numba.core.dispatcher:_DispatcherBase": ["overloads"],
     "numba.core.ir:Expr": ["static_rhs", "immutable_fn"],
     "numba.core.ir:FunctionIR": ["_definitions", "func_id"],
-    "numba.cuda.codegen:CUDACodeLibrary": ["_entry_name", "_nvvm_options", "get_asm_str"],
+    "numba.cuda.codegen:CUDACodeLibrary": [
+        "_entry_name",
+        "_nvvm_options",
+        "get_asm_str",
+        "llvm_strs",
+    ],
     "numba.cuda.dispatcher:CUDADispatcher": ["overloads"],
     "numba.cuda.core.ir:Expr": ["static_rhs", "immutable_fn"],
     "numba.cuda.core.ir:FunctionIR": ["_definitions", "func_id"],
@@ -99,6 +106,8 @@ def test_torch_keeps_what_we_use():
     assert private.tensor_key(tensor) and private.version(tensor) == 0
     assert private.base_of(tensor[1:]) is tensor
     assert private.quick_empty("cpu")((2,), (1,), torch.int8).shape == (2,)
+    torch._C._stash_obj_in_tls("a test's", 7)
+    assert torch._C._is_key_in_tls("a test's") and torch._C._get_obj_in_tls("a test's") == 7
     names = ["_backward_cls", "to_save", "materialize_grads"]
     assert [
         n for n in names if not hasattr(node, n) and not hasattr(torch.autograd.Function, n)

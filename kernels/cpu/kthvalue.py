@@ -1,22 +1,24 @@
 """kthvalue and its gradient on the CPU: binds a schedule to its words and scratch memory."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from minphi.backends.cpu import address_of
 from minphi.core.kernel import Launch, Signature
+from minphi.core.settings import thread_count
 from minphi.kernels.compile.cpu import load_jitted
 from minphi.kernels.cpu.entry import built_in
 from minphi.kernels.cpu.select import schedule
-from minphi.kernels.cpu.threads import runner, thread_count
+from minphi.kernels.cpu.threads import runner
 from minphi.kernels.cpu.words import call_packer, pack_constants
-from minphi.kernels.kthvalue import KthvalueGradKernel, KthvalueKernel
+from minphi.kernels.kthvalue import KthvalueGradKernel, KthvalueKernel, row_count, row_length
 from minphi.kernels.plan.rows import Rows
 
 
-def _bind_selection(rows: Rows, signature: Signature) -> Launch:
-    chosen = schedule.plan_schedule(rows, signature.attributes["k"], thread_count())
+def _bind_selection(shares_rows: bool, rows: Rows, signature: Signature) -> Launch:
+    chosen = schedule.plan_schedule(rows, signature.attributes["k"], thread_count(), shares_rows)
     module = "shared_row_code" if chosen.shares_rows else "rows_code"
     what = f"kthvalue for the CPU ({signature.dtype})"
     kernel = load_jitted(f"minphi.kernels.cpu.select.{module}:build", signature.dtype, what)
@@ -58,4 +60,16 @@ def _bind_scatter(rows: Rows, signature: Signature) -> Launch:
     return Launch(built_in(kernel, "QQQ", (0, 1, 2), constants))
 
 
-kthvalue, kthvalue_grad = KthvalueKernel(_bind_selection), KthvalueGradKernel(_bind_scatter)
+quickselect = kthvalue = KthvalueKernel(
+    partial(_bind_selection, False)
+)  # a released spec may name the latter
+bracket = KthvalueKernel(
+    partial(_bind_selection, True),
+    when=lambda x, axis: row_length(x, axis) >= 1024,
+    # Threads share a row only if there are too few rows to go round.
+    default_when=lambda x, axis, device: (
+        row_length(x, axis) >= schedule.SHARED_ROW_LENGTH
+        and row_count(x, axis) < 2 * device.multiprocessors
+    ),
+)
+kthvalue_grad = KthvalueGradKernel(_bind_scatter)

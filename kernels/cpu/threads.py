@@ -12,18 +12,12 @@ import threading
 from collections.abc import Callable
 from functools import lru_cache
 
-from minphi.core.settings import integer_setting
+from minphi.core.settings import thread_count
 from minphi.kernels.compile.cpu import NativeKernel, load_kernel
 
 # Words of the state that the threads share. Contended ones have a cache line each.
 KERNEL, ARGUMENT, UNCLAIMED, UNFINISHED, _STATE_WORDS = 0, 1, 8, 16, 24
 WORKER = 0  # given to the native loop in place of a task count
-
-
-@lru_cache(maxsize=1)
-def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return integer_setting("MINPHI_NUM_THREADS", cores or 1, minimum=1)
 
 
 class _Team:

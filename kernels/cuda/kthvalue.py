@@ -1,15 +1,25 @@
-"""kthvalue and its gradient on the GPU: binds the planner's choice to its launch arguments.
+"""kthvalue and its gradient on the GPU: each method's conditions, and its launch arguments.
 
 Selecting a kernel imports this module, also where CUDA is not installed, so CUDA is imported late.
 """
 
 import struct
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from minphi.core.kernel import Launch, Signature
 from minphi.kernels.compile.cuda import load_cubin
-from minphi.kernels.cuda.select.schedule import SCATTER_THREADS, SelectVariant, plan_selection
-from minphi.kernels.kthvalue import KthvalueGradKernel, KthvalueKernel
+from minphi.kernels.cuda.select.schedule import (
+    LONGEST_BISECTED,
+    LONGEST_IN_A_BLOCK,
+    SCATTER_THREADS,
+    SHARED_ROW_TILES,
+    TILE,
+    Method,
+    SelectVariant,
+    plan_selection,
+)
+from minphi.kernels.kthvalue import KthvalueGradKernel, KthvalueKernel, row_count, row_length
 from minphi.kernels.plan.rows import Rows
 from minphi.kernels.plan.spaces import ceil_div, divisor_words
 
@@ -22,11 +32,11 @@ def _constants(rows: Rows, *first: int) -> bytes:
     return struct.pack(f"<{len(sizes)}q{len(geometry)}Q", *sizes, *geometry)
 
 
-def _bind_selection(rows: Rows, signature: Signature) -> Launch:
+def _bind_selection(method: Method, rows: Rows, signature: Signature) -> Launch:
     from minphi.backends.cuda.launch import launcher
 
     backend, k = cast("CudaBackend", signature.backend), signature.attributes["k"]
-    choice, rank = plan_selection(rows, k, backend.multiprocessors), len(rows.space)
+    choice, rank = plan_selection(method, rows, backend.multiprocessors), len(rows.space)
     variant = SelectVariant(signature.dtype, rank, choice.items, choice.threads, rows.step == 1)
     what = f"kthvalue for the GPU ({signature.dtype})"
     cubin = load_cubin(choice.method.value, variant, backend.capability, what)
@@ -56,4 +66,30 @@ def _bind_scatter(rows: Rows, signature: Signature) -> Launch:
     return Launch(lambda *addresses: scatter(addresses))
 
 
-kthvalue, kthvalue_grad = KthvalueKernel(_bind_selection), KthvalueGradKernel(_bind_scatter)
+_MOST_SHARED_ROWS = 1 << 16  # each has one of the stream's counters
+
+radix = kthvalue = KthvalueKernel(  # a released spec may name the latter
+    partial(_bind_selection, Method.RADIX),
+    when=lambda x, axis: row_length(x, axis) <= LONGEST_IN_A_BLOCK,
+)
+extreme = KthvalueKernel(
+    partial(_bind_selection, Method.EXTREME),
+    when=lambda x, k, axis: k in (1, n := row_length(x, axis)) and n <= LONGEST_IN_A_BLOCK,
+)
+shared_radix = KthvalueKernel(
+    partial(_bind_selection, Method.SHARED_RADIX),
+    when=lambda x, axis: row_length(x, axis) > TILE and row_count(x, axis) <= _MOST_SHARED_ROWS,
+    default_when=lambda x, axis, device: (
+        row_length(x, axis) > (SHARED_ROW_TILES - 1) * TILE
+        and 2 * row_count(x, axis) <= device.multiprocessors
+    ),
+)
+bisect = KthvalueKernel(
+    partial(_bind_selection, Method.BISECT),
+    when=lambda x, axis: row_length(x, axis) <= LONGEST_BISECTED,
+    # It is a long chain of dependent steps, which only many rows can hide.
+    default_when=lambda x, axis, device: (
+        row_length(x, axis) <= 32 or row_count(x, axis) > 2 * device.multiprocessors
+    ),
+)
+kthvalue_grad = KthvalueGradKernel(_bind_scatter)

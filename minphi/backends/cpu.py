@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minphi.backends.pool import Pool
-from minphi.core.backend import Backend, Memory
+from minphi.core.backend import Backend, DeviceModel, Memory
 from minphi.core.meta import TensorMeta, dense_strides
+from minphi.core.settings import thread_count
 
 # From here up, malloc returns fresh pages, and faulting them in costs more than the kernel.
 _POOLED_BYTES = 128 << 10
@@ -100,6 +101,9 @@ class CpuBackend(Backend):
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
         return platform.processor() or platform.machine()
+
+    def device_model(self) -> DeviceModel:
+        return DeviceModel(self.describe(), thread_count())
 
     def _acquire(self, size: int) -> int:
         for _attempt in range(2):

@@ -32,7 +32,7 @@ _NEW_LENGTHS, _NEW_NUMBERS = count(16), count(0.5, 2**-10)
 # One for the process: only a spec from the same path may define its op again.
 _spec_directory = lru_cache(maxsize=1)(lambda: tempfile.TemporaryDirectory())
 _AXPY = """
-- op : bench_axpy
+- op : NAME
   args : (Tensor x, Tensor y, float alpha)
   output : Tensor(out)
   infer_meta : {func : ElementwiseInferMeta, param : [x, y]}
@@ -118,10 +118,22 @@ def _new_numbers(device: str, torch: Torch | None, axpy: bool = False) -> Iterat
         yield Column(constant, function, zip(repeat(x), repeat(y), repeat(0.5)))
 
 
-def _load_axpy(device: str) -> Callable[..., PeerArray]:
-    (path := Path(_spec_directory().name, "bench_ops.yaml")).write_text(_AXPY)
-    axpy: Callable[..., PeerArray] = load_ops(path).bench_axpy
-    register = register_kernel("bench_axpy", device.partition(":")[0], dtypes="float32")
+def _conditional(device: str, torch: Torch | None) -> Iterator[Column]:
+    """One kernel, registered plainly for one op and with a `when` for another."""
+    plain = _load_axpy(device)
+    conditional = _load_axpy(device, "bench_axpy_when", lambda x, y: x.shape == y.shape)
+    for kind, upload in _array_kinds(device, torch):
+        arguments = repeat((upload(_ONE), upload(3 * _ONE), 0.5))
+        yield Column(kind, conditional, arguments, f"{kind}, plain")
+        yield Column(f"{kind}, plain", plain, arguments)
+
+
+def _load_axpy(
+    device: str, name: str = "bench_axpy", when: Callable[..., bool] | None = None
+) -> Callable[..., PeerArray]:
+    (path := Path(_spec_directory().name, f"{name}.yaml")).write_text(_AXPY.replace("NAME", name))
+    axpy: Callable[..., PeerArray] = getattr(load_ops(path), name)
+    register = register_kernel(name, device.partition(":")[0], dtypes="float32", when=when)
     if device == HOST:
         register(lambda ctx, x, y, alpha, out: np.add(alpha * x, y, out=out))
         return axpy
@@ -181,6 +193,7 @@ CALLS = (
     CallWorkload("call-new-broadcast", partial(_lerps, partial(_new_shapes, row=True)), calls=4),
     CallWorkload("call-new-number", _new_numbers),
     CallWorkload("call-new-attribute", partial(_new_numbers, axpy=True), lambda x, y, a: a * x + y),
+    CallWorkload("call-conditional", _conditional, lambda x, y, a: a * x + y),
     CallWorkload("call-autograd", _recorded, np.multiply),
     CallWorkload("call-autograd-chain", partial(_recorded, backward=True), _gradients, 5, _CHAIN),
 )

@@ -91,6 +91,8 @@ def _host_goals(report: BenchReport) -> Iterator[Goal]:
             for kind in (kind for kind in limits if kind in us and "torch.lerp" in us):
                 ratio = us[kind] / us["torch.lerp"]
                 yield Goal(f"{name} on {kind} arrays, over torch.lerp", ratio, limits[kind], True)
+        elif name == "call-conditional":
+            yield from (Goal(f"{name}: {k}, over plain", r, 1.05, True) for k, r in ratios.items())
         else:
             peer = "a bare Function" if "autograd" in name else "a constant call"
             yield from (Goal(f"{name}: {k}, over {peer}", r, 1.25, True) for k, r in ratios.items())

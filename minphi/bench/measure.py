@@ -19,8 +19,8 @@ from minphi.bench.timing import Timing, Trial, medians, watch_memory
 from minphi.bench.workloads import PATTERNS, Checker, HostArray, Workload, WrongResultError
 from minphi.core.devices import get_backend, release_memory
 from minphi.core.meta import HOST
+from minphi.core.settings import thread_count
 from minphi.dispatch.fallback import fallback
-from minphi.kernels.cpu.threads import thread_count
 
 _ROTATED_BYTES = 256 << 20  # several times any last-level cache that one device can reach
 _MOST_SETS = 14

@@ -19,9 +19,9 @@ from minphi.core.devices import get_backend
 from minphi.core.dtypes import FLOAT32
 from minphi.core.factory import KernelFactory
 from minphi.core.meta import HOST, Shape, TensorMeta
+from minphi.core.settings import thread_count
 from minphi.eager.tensor import Tensor, to_tensor
 from minphi.extension.formulas import elementwise
-from minphi.kernels.cpu.threads import thread_count
 from minphi.static.replay import buffer_in
 from minphi.testing.reference import sum_to
 

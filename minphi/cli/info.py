@@ -9,10 +9,10 @@ from minphi.cli.output import print_table
 from minphi.core.devices import backend_names, get_backend, refused_plugins, unusable_reason
 from minphi.core.factory import KernelFactory
 from minphi.core.listing import list_kernels
+from minphi.core.settings import thread_count
 from minphi.dispatch.fallback import current_policy
 from minphi.kernels.compile.cache import cache_directory
 from minphi.kernels.compile.eviction import size_limit
-from minphi.kernels.cpu.threads import thread_count
 
 
 def run(options: Namespace) -> int:

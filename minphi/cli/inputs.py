@@ -5,12 +5,15 @@ import importlib
 import importlib.util
 import re
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
 from minphi.core.op import Op
+from minphi.eager.by_name import op_named
 from minphi.eager.spec import TensorSpec
 from minphi.extension.specs import load_ops
+from minphi.testing.cases import SHAPE, made_up_attributes
 
 _CONSTANTS = "true", "false", "none"
 _TENSOR = re.compile(
@@ -58,4 +61,14 @@ def call_arguments(
             named[name] = parse(text, name in op.inputs)
         else:
             positional.append(parse(word, len(positional) < len(op.inputs)))
+    return positional, named
+
+
+def example_arguments(options: Namespace) -> tuple[list[object], dict[str, object]]:
+    """Those that the command gives. Without positional ones, the rest are made up."""
+    op = op_named(options.op)[0]
+    positional, named = call_arguments(op, options.arguments, options.device, options.dtype)
+    if not positional:
+        tensor = TensorSpec(SHAPE, options.dtype, options.device)
+        named = made_up_attributes(op) | dict.fromkeys(op.inputs, tensor) | named
     return positional, named

@@ -26,11 +26,11 @@ def run(options: Namespace) -> int:
             console().print()
         console().print(", ".join(f"{mark}: {status}" for status, mark in _MARKS.items()))
     else:
-        groups: dict[tuple[str, str, str, str], list[str]] = {}
+        groups: dict[tuple[str, ...], list[str]] = {}
         for r in records:
-            groups.setdefault((r.op, r.backend, r.layout, r.source), []).append(r.dtype)
-        rows = [(*group[:3], " ".join(dtypes), group[3]) for group, dtypes in groups.items()]
-        print_table(("op", "backend", "layout", "dtypes", "source"), rows)
+            groups.setdefault((r.op, r.backend, r.layout, r.source, r.name), []).append(r.dtype)
+        rows = [(*group[:3], " ".join(dtypes), *group[3:]) for group, dtypes in groups.items()]
+        print_table(("op", "backend", "layout", "dtypes", "source", "name"), rows)
     return 0
 
 

@@ -36,14 +36,17 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     explain = command("explain", "show which kernel a call would run, and why")
-    explain.add_argument("op")
-    explain.add_argument("--device", default="cpu", help="of the tensors that name none")
-    explain.add_argument("--dtype", default="float32", help="of the tensors that name none")
+    tune = command("tune", "time the kernels that can serve a call, and choose the fastest")
+    tune.add_argument("-o", "--output", metavar="FILE", help="add the choice to this tuning file")
+    for described in (explain, tune):
+        described.add_argument("op")
+        described.add_argument("--device", default="cpu", help="of the tensors that name none")
+        described.add_argument("--dtype", default="float32", help="of the tensors that name none")
     check = command("check", "test the kernels of one op, or of every op")
     check.add_argument("op", nargs="?")
     check.add_argument("--backend", help="only this backend's kernels, and its copies")
     forms = "a tensor like [2,3] or float16[8,3,4,4]@gpu:NHWC, a value, or name=value"
-    for calling in (explain, check):
+    for calling in (explain, tune, check):
         calling.add_argument("arguments", nargs="*", metavar="ARG", help=forms)
 
     codegen = command("codegen", "turn a spec into a module of typed functions")
@@ -53,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
     info = command("info", "show versions, devices and settings")
     sources = "first load a .yaml spec, a .py file or a module; may be repeated"
-    for loading in (kernels, explain, check, codegen, info):
+    for loading in (kernels, explain, tune, check, codegen, info):
         loading.add_argument("--load", action="append", metavar="SOURCE", help=sources)
 
     cache = command("cache", "show or clear the compile cache")

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,13 @@ Buffer: TypeAlias = Any
 
 class UnfitDeviceError(DeviceError):
     """One device cannot be used, though the next of its backend may be."""
+
+
+class DeviceModel(NamedTuple):
+    """A device, as a kernel's conditions see it. Tuning holds for devices of one name."""
+
+    name: str
+    multiprocessors: int  # on the CPU, threads
 
 
 class Memory:
@@ -106,3 +113,6 @@ class Backend(ABC):
 
     def describe(self) -> str:
         return type(self).__name__
+
+    def device_model(self) -> DeviceModel:
+        return DeviceModel(self.describe(), 1)

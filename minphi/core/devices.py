@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 
-from minphi.core.backend import Backend, UnfitDeviceError
+from minphi.core.backend import Backend, DeviceModel, UnfitDeviceError
 from minphi.core.dtypes import name_of
 from minphi.core.errors import DeviceError, suggest
 from minphi.core.factory import KernelFactory
@@ -125,6 +125,19 @@ def get_backend(device: str) -> Backend:
             else:
                 _opened[device] = entry.open() if isinstance(entry, LazyBackend) else entry
         return _opened[device]
+
+
+def device_model(device: str) -> DeviceModel:
+    """A call can be explained for a device that cannot be opened, which then has no name."""
+    try:
+        return _model_of(get_backend(device))
+    except DeviceError:
+        return DeviceModel("", 1)
+
+
+@lru_cache(maxsize=64)
+def _model_of(backend: Backend) -> DeviceModel:
+    return backend.device_model()
 
 
 def first_usable_gpu() -> str:

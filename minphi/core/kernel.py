@@ -13,9 +13,11 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from minphi.core.backend import Backend
+from minphi.core.conditions import Condition
 from minphi.core.dtypes import DType
 from minphi.core.keys import KernelKey
 from minphi.core.meta import TensorMeta
+from minphi.core.text import printable
 
 # As codegen emits it: op, backend, layout, dtypes, import path, and its name if it has one.
 KernelRow: TypeAlias = tuple[str, str, str, Iterable[str], str, *tuple[str, ...]]
@@ -47,6 +49,9 @@ class PlannedKernel(ABC):
     # True if it converts dtypes as it loads and stores, takes numbers by value, and lets an
     # output be the very tensor that an input is.
     elementwise = False
+    # The conditions of one that its spec names. See `register_kernel`.
+    when: Callable[..., object] | None = None
+    default_when: Callable[..., object] | None = None
 
     @abstractmethod
     def plan(self, signature: Signature) -> Launch: ...
@@ -65,6 +70,7 @@ class KernelRecord:
     layout: str
     dtype: str
     source: str
+    name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +83,35 @@ class Kernel:
     # It outlived a reload or came from another process, so a new kernel replaces it unasked.
     replaceable: bool = False
     name: str = ""  # of one that stands beside its key's others
+    when: Condition | None = None
+    default_when: Condition | None = None
+
+    @property
+    def holds_key(self) -> bool:
+        """Whether a plain kernel needs `override` to take its key."""
+        return not self.name or self.function is None
+
+    @cached_property
+    def label(self) -> str:
+        """The name by which it is listed, preferred and tuned."""
+        if self.name:
+            return self.name
+        if self.function is None:
+            is_ours = self.source.startswith("minphi.kernels.")
+            return "built-in" if is_ours else self.source.partition(":")[2]
+        return "formula" if isinstance(self.function, PlannedKernel) else name_of(self.function)
+
+    @property
+    def title(self) -> str:
+        return f"{self.key} {printable(self.name)}".rstrip()
+
+    @cached_property
+    def conditions(self) -> tuple[Condition | None, Condition | None]:
+        """`when` and `default_when`. One that a spec names is imported to find them."""
+        if self.function or not self.name or not isinstance(code := self.load(), PlannedKernel):
+            return self.when, self.default_when
+        when, default_when = (f and Condition(f) for f in (code.when, code.default_when))
+        return when, default_when
 
     def load(self) -> PlannedKernel | Callable[..., object]:
         """The kernel's code, imported on first use."""
@@ -105,12 +140,19 @@ class Kernel:
     @property
     def record(self) -> KernelRecord:
         key = self.key
-        return KernelRecord(self.op, key.backend, key.layout.value, key.dtype, self.source)
+        return KernelRecord(
+            self.op, key.backend, key.layout.value, key.dtype, self.source, self.label
+        )
 
 
 def source_line(function: Any) -> str:
     code = getattr(inspect.unwrap(getattr(function, "py_func", function)), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno} ({code.co_name})" if code else repr(function)
+
+
+def name_of(function: object) -> str:
+    inner = getattr(function, "func", function)  # behind a partial
+    return str(getattr(inner, "__name__", type(inner).__name__))
 
 
 def kernels_of(rows: Iterable[KernelRow]) -> list[Kernel]:
@@ -121,18 +163,40 @@ def kernels_of(rows: Iterable[KernelRow]) -> list[Kernel]:
     ]
 
 
-def newest(kernels: Iterable[Kernel]) -> dict[tuple[str, str, str], Kernel]:
-    return {kernel.key.slot: kernel for kernel in kernels}
+def live(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """All but those that are overridden, in the order in which their keys were first taken."""
+    slots: dict[object, list[Kernel]] = {}
+    for kernel in kernels:
+        kept = [k for k in slots.get(kernel.key.slot, ()) if kernel.name or not k.holds_key]
+        slots[kernel.key.slot] = [*kept, kernel]
+    return [kernel for alike in slots.values() for kernel in alike]
+
+
+def by_key(kernels: Sequence[Kernel]) -> dict[KernelKey, Kernel]:
+    """For each key: its plain kernel, or else its oldest named one."""
+    slots: dict[object, Kernel] = {}
+    for kernel in kernels:
+        if not kernel.name or kernel.key.slot not in slots:
+            slots[kernel.key.slot] = kernel
+    return {kernel.key: kernel for kernel in slots.values()}
 
 
 def stacked(older: Iterable[Kernel], added: Sequence[Kernel], override: bool) -> tuple[Kernel, ...]:
-    slots = newest(added)
-    older = tuple(k for k in older if not (k.replaceable and k.key.slot in slots))
-    taken = newest(older)
-    for kernel in added:
-        if (holder := taken.get(kernel.key.slot)) and not override:
+    """A named kernel takes the place of the user's earlier one of its name."""
+    claims = {(kernel.key.slot, kernel.name) for kernel in added}
+    older = [
+        k
+        for k in older
+        if (k.key.slot, k.name) not in claims or (k.holds_key and not k.replaceable)
+    ]
+    taking = {kernel.key.slot: kernel for kernel in added if kernel.holds_key and not override}
+    for holder in reversed(older):
+        if holder.holds_key and (kernel := taking.get(holder.key.slot)):
             raise ValueError(
                 f"{kernel.op}: cannot register {kernel.source} for {kernel.key}, because "
-                f"{holder.source} holds {holder.key}; pass override=True to replace it"
+                f"{holder.source} holds {holder.key}; pass override=True to replace it, or give "
+                "it a name to stand beside it"
             )
-    return *older, *added
+    # A key's first plain kernel goes beneath the conditional ones, or they would never run.
+    above = [kernel for kernel in older if kernel.key.slot in taking]
+    return *[kernel for kernel in older if kernel not in above], *added, *above

@@ -3,7 +3,7 @@
 from minphi.core.devices import backend_names, import_plugin, known_backend
 from minphi.core.dtypes import as_dtype
 from minphi.core.factory import KernelFactory
-from minphi.core.kernel import KernelRecord
+from minphi.core.kernel import KernelRecord, live
 from minphi.core.keys import as_layout
 
 
@@ -24,5 +24,5 @@ def list_kernels(
     for name in [filters["backend"]] if backend is not None else backend_names():
         import_plugin(name)
     names = KernelFactory if op is None else [KernelFactory.op(op).name]
-    kernels = [kernel for name in names for kernel in KernelFactory[name].values()]
+    kernels = [kernel for name in names for kernel in live(KernelFactory.op(name).kernels)]
     return [k.record for k in kernels if filters.items() <= vars(k.record).items()]

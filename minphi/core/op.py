@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 from minphi.core.attributes import Attribute, Attributes
 from minphi.core.cache import Cache
-from minphi.core.kernel import Kernel, PlannedKernel, newest
+from minphi.core.kernel import Kernel, PlannedKernel, by_key
 from minphi.core.keys import KernelKey
 from minphi.core.selection import Selection
 
@@ -122,7 +122,7 @@ class Op:
 
     @property
     def kernel_table(self) -> dict[KernelKey, Kernel]:
-        return {kernel.key: kernel for kernel in newest(self.kernels).values()}
+        return by_key(self.kernels)
 
     @property
     def formula(self) -> PlannedKernel | None:

@@ -10,10 +10,13 @@ from minphi.core.devices import get_backend
 from minphi.core.kernel import Launch, PlannedKernel, Signature
 from minphi.core.meta import TensorMeta
 from minphi.core.op import Array, Run
+from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.host_arrays import BUFFERS
 from minphi.dispatch.libraries import ArrayLibrary, evaluate
+from minphi.dispatch.numerics import check_results
+from minphi.dispatch.observers import activity_of, profiler
 from minphi.dispatch.plain import bind_plain
-from minphi.dispatch.prepare import Plan
+from minphi.dispatch.prepare import Plan, plan_following
 from minphi.dispatch.transforms import converter, copier
 
 Libraries = Sequence[ArrayLibrary]
@@ -32,7 +35,7 @@ class BoundCall:
         elif isinstance(code, PlannedKernel):
             self._launch = code.plan(_signature(plan))
         else:
-            self._launch = bind_plain(code, plan)
+            self._launch = bind_plain(code, plan, _bind_following)
 
     def on(self, libraries: Libraries, home: ArrayLibrary, targets: Mapping[int, int]) -> Run:
         """A function of operands from `libraries`, whose results `home` allocates.
@@ -105,7 +108,24 @@ def _signature(plan: Plan) -> Signature:
 
 def bare(plan: Plan) -> Plan:
     """The plan of the kernel alone, without the conversions around it."""
-    return replace(plan, inputs=plan.kernel_inputs, outputs=plan.kernel_outputs, is_buffered=False)
+    inputs, outputs = plan.kernel_inputs, plan.kernel_outputs
+    return replace(plan, inputs=inputs, outputs=outputs, is_buffered=False, is_checked=False)
+
+
+def _bind_following(plan: Plan) -> Run:
+    """What `ctx.next()` runs, on the buffers of the kernel that hands the call over."""
+    following = plan_following(plan)
+    run, selection = BoundCall(following).on_buffers(), following.selection
+    falls_back = selection.is_fallback and not plan.selection.is_fallback
+    copied = sum(step.nbytes for step in following.conversions())
+    activity = activity_of(following, following.op.name, copied)._replace(fallback=falls_back)
+
+    def hand_over(buffers: Sequence[Buffer], attributes: Attributes) -> None:
+        if falls_back:
+            permit_fallback(selection, get_backend(plan.device))
+        (profiler.observer(run, activity) if profiler.observer else run)(buffers, attributes)
+
+    return hand_over
 
 
 def _with_conversions(plan: Plan) -> Run:
@@ -114,7 +134,7 @@ def _with_conversions(plan: Plan) -> Run:
     before = [(i, converter(old, new)) for i, (old, new) in inputs if old and new and old != new]
     after = []
     for i, (old, new) in enumerate(zip(plan.kernel_outputs, plan.outputs, strict=True), count):
-        if old and new and (old != new or plan.is_buffered):
+        if old and new and (old != new or plan.is_buffered or plan.is_checked):
             after.append((i, BUFFERS.allocator(old), copier(old, new)))
 
     def run(buffers: Sequence[Buffer], attributes: Attributes) -> None:
@@ -124,6 +144,8 @@ def _with_conversions(plan: Plan) -> Run:
         for i, allocate, _ in after:
             handed[i] = allocate()
         kernel(handed, attributes)
+        if plan.is_checked:
+            check_results(plan, handed)
         for i, _, copy in after:
             copy(handed[i], buffers[i])
 

@@ -8,28 +8,30 @@ import numpy as np
 from minphi.core.attributes import Attributes
 from minphi.core.devices import backend_name
 from minphi.core.meta import BY_VALUE, HOST
+from minphi.core.modes import current_mode
 from minphi.core.op import Array, Arrays, Op, Run
 from minphi.dispatch.arguments import DEFAULT, Call, Options
 from minphi.dispatch.bind import BoundCall
 from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.inplace import bind_writing, check_targets
-from minphi.dispatch.instruments import instrumented, profiler
+from minphi.dispatch.instruments import instrumented
 from minphi.dispatch.labels import check_labels
 from minphi.dispatch.libraries import KEYS, ArrayLibrary, deciding_library, library_of, metas_of
-from minphi.dispatch.prepare import prepare
+from minphi.dispatch.observers import profiler
+from minphi.dispatch.prepare import deciding_arguments, prepare
 from minphi.dispatch.streams import StreamScope, on_stream_of
-from minphi.infermeta import is_elementwise, traits
+from minphi.infermeta import is_elementwise
 
 
 def dispatch(op: Op, operands: Arrays, attributes: Attributes, options: Options | None) -> Array:
     """The attributes must have been checked, or k=2.0 would find the call bound for k=2."""
     fixed = _attribute_key(op, attributes) if op.has_float_attributes else attributes
-    key: list[object] = [fixed, options, profiler.observer]
+    key: list[object] = [fixed, options, profiler.observer, current_mode()]
     try:
         for operand in operands:
             key.append(KEYS[type(operand)](operand))
     except KeyError:
-        key[3:] = [library_of(operand).key(operand) for operand in operands]
+        key[4:] = [library_of(operand).key(operand) for operand in operands]
     calls = op.calls
     try:
         run = calls.get(signature := tuple(key))
@@ -38,7 +40,7 @@ def dispatch(op: Op, operands: Arrays, attributes: Attributes, options: Options 
     try:
         if run is None:
             run = _bind(Call(op, operands, attributes, options or DEFAULT))
-            if None not in key[3:]:
+            if None not in key[4:]:
                 calls.add(signature, run)
         return run(operands, attributes)
     except MemoryError as error:
@@ -49,8 +51,8 @@ def dispatch(op: Op, operands: Arrays, attributes: Attributes, options: Options 
 
 
 def _attribute_key(op: Op, values: Attributes) -> Hashable:
-    """A float counts only if a shape rule reads it, and then by its text, so 0.0 is not -0.0."""
-    read, key = traits(op).read, list(values)
+    """A float counts only if a rule or a `when` reads it, and by its text, so 0.0 is not -0.0."""
+    read, key = deciding_arguments(op), list(values)
     for i, attribute in enumerate(op.attributes):
         if attribute.is_float:
             key[i] = repr(key[i]) if attribute.name in read else None
@@ -87,6 +89,7 @@ def bind_arrays(call: Call, home: ArrayLibrary) -> Run:
             return bind_importing(call, home)
 
     plan = prepare(call.op, metas, call.attributes, call.options)
+    plan.is_checked = bool((mode := current_mode()) and mode.checks_numerics)
     if call.targets:
         run = bind_writing(call, plan, metas, home)
     else:

@@ -3,48 +3,22 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from minphi.core.attributes import Attributes
 from minphi.core.devices import get_backend
 from minphi.core.dtypes import FLOATS
-from minphi.core.keys import KernelKey
 from minphi.core.meta import NUMBERS
 from minphi.core.op import Array, Function, Run
 from minphi.dispatch.arguments import Call
 from minphi.dispatch.fallback import permit_fallback
 from minphi.dispatch.inplace import writes_directly
 from minphi.dispatch.libraries import library_of
+from minphi.dispatch.observers import activity_of, profiler
 from minphi.dispatch.prepare import Metas, Plan
 
 Check = Callable[[Sequence[Array]], None]
-T = TypeVar("T")
-
-
-class Activity(NamedTuple):
-    """What an observer is told of a call."""
-
-    op: str
-    key: KernelKey | None  # of the kernel; None for a program's conversion
-    device: str  # of the results
-    fallback: bool
-    bytes_copied: int
-
-
-class Observer(Protocol):
-    def __call__(self, run: Callable[..., T], activity: Activity) -> Callable[..., T]: ...
-
-
-class Profiler:
-    """The observer is part of a call's key, so unobserved calls stay bound and pay nothing."""
-
-    def __init__(self) -> None:
-        self.observer: Observer | None = None
-
-
-profiler = Profiler()
 
 
 def instrumented(run: Run, call: Call, plan: Plan, metas: Metas) -> Run:
@@ -61,8 +35,7 @@ def instrumented(run: Run, call: Call, plan: Plan, metas: Metas) -> Run:
     copied = sum(step.nbytes for step in plan.conversions())
     if not writes_directly(plan, call.targets, metas):
         copied += sum(meta.nbytes for t in call.targets if (meta := plan.outputs[t.output]))
-    name, is_fallback = plan.op.name + "_" * call.options.inplace, plan.selection.is_fallback
-    return observer(run, Activity(name, plan.kernel.key, plan.device, is_fallback, copied))
+    return observer(run, activity_of(plan, plan.op.name + "_" * call.options.inplace, copied))
 
 
 def range_checker(plan: Plan) -> Check:

@@ -15,12 +15,22 @@ from minphi.core.meta import TensorMeta, dense_meta
 from minphi.core.op import Array, Op, Run
 from minphi.dispatch.prepare import Plan
 
+_Operands = tuple[Sequence[Buffer], Attributes]
+
 
 class KernelContext:
     """The first argument of a plain kernel."""
 
-    def __init__(self, op: str, backend: Backend) -> None:
-        self._op, self._backend = op, backend
+    __slots__ = ("_backend", "_call", "_hand_over", "_op")
+
+    def __init__(self, op: str, backend: Backend, hand_over: Run, call: _Operands | None) -> None:
+        self._op, self._backend, self._hand_over, self._call = op, backend, hand_over, call
+
+    def next(self) -> None:
+        """Runs the kernel that would have been selected without this one, into the same outputs."""
+        if self._call is None:
+            raise RuntimeError(f"{self._op}: its kernel has returned; call ctx.next() inside it")
+        self._hand_over(*self._call)
 
     @property
     def stream(self) -> Any:
@@ -56,13 +66,15 @@ def check_plain_kernel(op: Op, function: object) -> None:
         raise TypeError(f"{op.name}: {source_line(function)} takes {signature}; {remedy}")
 
 
-def bind_plain(code: Callable[..., object], plan: Plan) -> Run:
+def bind_plain(
+    code: Callable[..., object], plan: Plan, bind_following: Callable[[Plan], Run]
+) -> Run:
     """A function of a buffer for each of the kernel's inputs and outputs, and the attributes."""
     op, kernel, backend = plan.op, plan.kernel, get_backend(plan.kernel_device)
     if kernel.function is None:  # one from a spec has only now been imported
         check_plain_kernel(op, code)
     is_jitted = hasattr(code, "py_func")  # Numba could not take the context
-    context = None if is_jitted else KernelContext(op.name, backend)
+    following: Run | None = None
     inputs = zip(op.inputs, plan.kernel_inputs, strict=True)
     metas = [None if name in plan.unread else m for name, m in inputs] + [*plan.kernel_outputs]
     count, expose = len(op.inputs), backend.expose
@@ -74,22 +86,27 @@ def bind_plain(code: Callable[..., object], plan: Plan) -> Run:
         """A gradient keeps no data for a `no_need_buffer` input, but the kernel wants a tensor."""
         return backend.allocator(meta)()
 
+    def hand_over(buffers: Sequence[Buffer], attributes: Attributes) -> None:
+        nonlocal following
+        following = following or bind_following(plan)
+        following(buffers, attributes)
+
     def run(buffers: Sequence[Buffer], attributes: Attributes) -> None:
         pairs = zip(buffers, metas, strict=True)
         values = [m and expose(blank(m) if buffer is None else buffer, m) for buffer, m in pairs]
         values += attributes
+        context = KernelContext(op.name, backend, hand_over, (buffers, attributes))
         try:
             with backend.activated():
-                returned = code(context, *[values[i] for i in passed])
+                returned = code(None if is_jitted else context, *[values[i] for i in passed])
         except Exception as error:
             error.add_note(f"{op.name}: raised by the kernel {kernel.source} for {kernel.key}")
             raise
+        finally:
+            context._call = None
         if returned is NotImplemented:
-            raise NotImplementedError(
-                f"{op.name}: {kernel.source} returned NotImplemented, and so wrote no result; "
-                "make it handle every call of its key, or register it for fewer"
-            )
-        if returned is not None and _was_not_stored(returned, values[count]):
+            hand_over(buffers, attributes)
+        elif returned is not None and _was_not_stored(returned, values[count]):
             raise TypeError(
                 f"{op.name}: {kernel.source} returned its result; "
                 f"store it instead, as in {op.outputs[0]}[...] = result"

@@ -1,18 +1,21 @@
 """Every decision about a call, made from metadata: no device is opened and nothing runs."""
 
 import sys
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from minphi.core import tuned
 from minphi.core.attributes import Attributes
-from minphi.core.devices import backend_name, import_plugin
+from minphi.core.conditions import is_symbolic
+from minphi.core.devices import backend_name, device_model, import_plugin
 from minphi.core.dtypes import DType, compute_dtype
 from minphi.core.kernel import Kernel
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.meta import BY_VALUE, HOST, TensorMeta, dense_meta, number_meta, strides_like
+from minphi.core.modes import current_mode
 from minphi.core.op import Op
-from minphi.core.selection import Selection, select
+from minphi.core.selection import Request, Selection, select
 from minphi.dispatch.arguments import DEFAULT, Options
 from minphi.dispatch.promotion import promote
 from minphi.infermeta import Outputs, infer_outputs, traits
@@ -45,6 +48,7 @@ class Conversion(NamedTuple):
 class Plan:
     """Where a kernel's meta differs from the call's, a cast, copy or transfer lies between."""
 
+    call: "CheckedCall"
     op: Op
     attributes: Attributes
     selection: Selection
@@ -58,12 +62,13 @@ class Plan:
     kernel_outputs: Metas
     outputs: Metas
     is_buffered: bool = False  # the kernel writes temporaries, even if they are like the outputs
+    is_checked: bool = False  # for NaNs and infinities, which needs them too
 
     @property
     def is_direct(self) -> bool:
         """Whether the kernel takes the call's own memory, with nothing between."""
         is_alike = self.inputs == self.kernel_inputs and self.outputs == self.kernel_outputs
-        return is_alike and not self.is_buffered
+        return is_alike and not (self.is_buffered or self.is_checked)
 
     def conversions(self) -> Iterator[Conversion]:
         """What is done to the inputs before the kernel, then to the outputs after it."""
@@ -106,8 +111,9 @@ def check_call(op: Op, inputs: Metas, attributes: Attributes) -> CheckedCall:
     if not any([meta.device for meta in promoted.values()]):  # numbers yield to the first tensor
         promoted |= list(tensors.items())[:1]
     dtype, device = promote(op.name, promoted), _device(op.name, tensors)
-    results = infer_outputs(op, dtype, dict(zip(op.arguments, inputs + attributes, strict=True)))
-    selection = _selection(op, device, dtype, tensors.values())
+    arguments = dict(zip(op.arguments, inputs + attributes, strict=True))
+    results = infer_outputs(op, dtype, arguments)
+    selection = _selection(op, device, dtype, tensors.values(), arguments)
     return CheckedCall(op, inputs, attributes, tensors, promoted, dtype, device, results, selection)
 
 
@@ -158,23 +164,67 @@ def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
 
     handed = [m and as_handed(name, m) for name, m in zip(op.inputs, call.inputs, strict=True)]
     return Plan(
-        op, call.attributes, selection, kernel, dtype, device, kernel_device, unread,
+        call, op, call.attributes, selection, kernel, dtype, device, kernel_device, unread,
         call.inputs, tuple(handed), tuple(written), tuple(outputs),
     )  # fmt: skip
 
 
-def _selection(op: Op, device: str, dtype: DType, metas: Collection[TensorMeta]) -> Selection:
+def plan_following(plan: Plan) -> Plan:
+    """The next kernel's plan, on the inputs and outputs that this one was handed."""
+    call = replace(plan.call, inputs=plan.kernel_inputs, selection=plan.selection.following())
+    wanted = tuple(meta is not None for meta in plan.kernel_outputs)
+    following = plan_call(call, Options(wanted))
+    if following.kernel.is_elementwise and following.kernel_device == plan.kernel_device:
+        following.kernel_outputs = plan.kernel_outputs
+    # A number has been made a tensor by now, but is still not to be rounded to half.
+    forms = zip(plan.call.inputs, plan.kernel_inputs, following.kernel_inputs, strict=True)
+    following.kernel_inputs = tuple(
+        new._replace(dtype=old.dtype) if given and given.is_number and old and new else new
+        for given, old, new in forms
+    )
+    following.call, following.outputs = plan.call, plan.kernel_outputs
+    return following
+
+
+def deciding_arguments(op: Op) -> frozenset[str]:
+    """Those whose values the shape rule or a user's condition reads."""
+    if (deciding := op.deciding) is None:
+        kernels = op.kernels
+        conditions = [c for kernel in kernels for c in (kernel.when, kernel.default_when) if c]
+        deciding = traits(op).read.union(*[c.reads(op.arguments) for c in conditions])
+        op.deciding = deciding if kernels is op.kernels else None  # another thread may register
+    return deciding
+
+
+def _selection(
+    op: Op,
+    device: str,
+    dtype: DType,
+    metas: Collection[TensorMeta],
+    arguments: Mapping[str, object],
+) -> Selection:
     """A call has its largest input's layout; NCHW wins a tie, then NHWC."""
     layouts = [meta.layout for meta in metas]
     layout = layouts[0]
     if layouts.count(layout) < len(layouts):
         layout = min(metas, key=lambda meta: (-meta.size, _TIES[meta.layout])).layout
     has_rank_four = 4 in [len(meta.shape) for meta in metas]
-    if found := op.selections.get(question := (device, layout, dtype, has_rank_four)):
+    selections, mode, entries = op.selections, current_mode(), tuned.entries_for(op.name)
+    question = device, layout, dtype, has_rank_four
+    if not (mode or entries) and (found := selections.get(question)):
         return found
     key = KernelKey(backend_name(device), layout, dtype)
     import_plugin(key.backend)
-    return op.selections.add(question, select(op.name, op.kernel_table, key, has_rank_four))
+    preferred, winner = dict(mode.preferred).get(op.name, "") if mode else "", ""
+    if entries and not is_symbolic(arguments):
+        signature = tuned.signature_text(op, arguments, deciding_arguments(op))
+        winner = tuned.tuned_kernel(op, device, signature)
+    request = Request(
+        op.name, op.kernels, key, has_rank_four, device, device_model, arguments, preferred, winner
+    )
+    # A selection that no argument had a say in serves other shapes too.
+    is_general = not (mode or entries or any(kernel.name for kernel in request.kernels))
+    return selections.add(question, select(request)) if is_general else select(request)
 
 
 def _ordered(meta: TensorMeta, order: str, inputs: Collection[TensorMeta]) -> TensorMeta:

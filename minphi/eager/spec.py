@@ -4,10 +4,13 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from minphi.core.backend import Memory
 from minphi.core.devices import as_device
 from minphi.core.dtypes import DType, as_dtype
 from minphi.core.keys import Layout, as_layout
 from minphi.core.meta import HOST, Shape, TensorMeta, dense_meta
+from minphi.dispatch.arguments import Call
+from minphi.eager.tensor import Tensor
 
 
 @dataclass(frozen=True, init=False)
@@ -45,3 +48,11 @@ class TensorSpec:
     @property
     def _meta(self) -> TensorMeta:
         return dense_meta(self.shape, self.dtype, self.device, self.layout)
+
+
+def with_stand_ins(call: Call) -> Call:
+    """With a tensor that has no memory for each TensorSpec, so that the call can be described."""
+    operands = [
+        Tensor(o._meta, Memory(0)) if isinstance(o, TensorSpec) else o for o in call.operands
+    ]
+    return call._replace(operands=tuple(operands))

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from minphi.core.attributes import Attribute
 from minphi.core.cache import Cache
+from minphi.core.conditions import Condition
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel
 from minphi.core.keys import KernelKey
@@ -20,7 +21,7 @@ from minphi.core.op import BUILT_IN, Op, Origin, link
 from minphi.infermeta import RULES
 from minphi.kernels.elementwise import UserFormulaKernel
 
-_FORMAT = 1
+_FORMAT = 2  # which adds named kernels. An op that has none is written as 1
 Entry: TypeAlias = dict[str, Any]  # one op, as it is pickled
 # The ops that some bytes gave, each with the kernels that it then had.
 _unpacked = Cache[bytes, dict[Op, tuple[Kernel, ...]]](256)
@@ -51,7 +52,7 @@ def pack(op: Op) -> bytes:
         return b""
     _packing.names |= {member.name for member in family}
     try:
-        Pickler(file := io.BytesIO(), protocol=5).dump(list(map(_entry, family)))
+        Pickler(file := io.BytesIO(), protocol=5).dump(entries := list(map(_entry, family)))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise pickle.PicklingError(
             f"{name}: one of its kernels or rules cannot be pickled ({error}); "
@@ -59,7 +60,8 @@ def pack(op: Op) -> bytes:
         ) from error
     finally:
         _packing.names = outer
-    return bytes([_FORMAT]) + file.getvalue()
+    has_names = any(len(kernel) > 4 for entry in entries for kernel in entry["kernels"])
+    return bytes([_FORMAT if has_names else 1]) + file.getvalue()
 
 
 def unpack(name: str, packed: bytes) -> Op:
@@ -126,7 +128,13 @@ def _entry(op: Op) -> Entry:
         if origin != BUILT_IN or code:
             parts = parts_of(code) if isinstance(code, UserFormulaKernel) else code
             names = key.backend, key.layout.value, key.dtype
-            kernels.append((names, kernel.source, parts, kernel.capturable))
+            named = (
+                kernel.name,
+                *[one and one.function for one in (kernel.when, kernel.default_when)],
+            )
+            kernels.append(
+                (names, kernel.source, parts, kernel.capturable, *named * bool(kernel.name))
+            )
     return {
         "op": {"name": op.name} if origin == BUILT_IN else asdict(op),
         "origin": tuple(origin),
@@ -142,8 +150,12 @@ def _op(entry: Entry) -> Op:
     else:  # a built-in one
         op = replace(KernelFactory.op(fields["name"]))
     op.origin, formulas = Origin(*entry["origin"]), dict[str, UserFormulaKernel]()
-    for key, source, code, capturable in entry["kernels"]:
+    for key, source, code, capturable, *named in entry["kernels"]:
         if isinstance(code, tuple):
             code = formulas.setdefault(source, UserFormulaKernel(op.name, *code))
-        op.kernels += (Kernel(op.name, KernelKey(*key), source, code, capturable, True),)
+        name, *functions = named or [""]
+        conditions = [function and Condition(function) for function in functions]
+        op.kernels += (
+            Kernel(op.name, KernelKey(*key), source, code, capturable, True, name, *conditions),
+        )
     return op

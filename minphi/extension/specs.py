@@ -95,5 +95,5 @@ def _check_distinct(kernels: Sequence[Kernel]) -> None:
     for kernel in kernels:
         if (holder := holders.setdefault((kernel.key.slot, kernel.name), kernel)) is not kernel:
             raise ValueError(
-                f"{holder.source} and {kernel.source} both serve {kernel.key}; keep one, or name them"
+                f"{holder.source} and {kernel.source} both serve {kernel.key}; keep one"
             )

@@ -4,13 +4,13 @@ from minphi.core.devices import backend_names, import_plugin, known_backend
 from minphi.core.dtypes import DTYPES, as_dtype
 from minphi.core.factory import KernelFactory
 from minphi.core.keys import KernelKey, Layout
-from minphi.core.selection import select
+from minphi.core.selection import Request, select
 
 
 def coverage(
     op: str | None = None, backend: object = None, dtype: object = None
 ) -> dict[str, dict[str, dict[str, str]]]:
-    """Backend -> op -> dtype -> "native", "fallback" or "missing"."""
+    """Backend -> op -> dtype -> "native", "fallback" or "missing", whatever the shapes."""
     backends = backend_names() if backend is None else [known_backend(backend, "coverage")]
     broken = {name for name in backends if not import_plugin(name)}
     ops = list(KernelFactory) if op is None else [KernelFactory.op(op).name]
@@ -23,5 +23,5 @@ def coverage(
 
 def _status(op: str, backend: str, dtype: str) -> str:
     key = KernelKey(backend, Layout.NCHW, dtype)
-    selection = select(op, KernelFactory[op], key, has_rank_four=True)
+    selection = select(Request(op, KernelFactory.op(op).kernels, key, has_rank_four=True))
     return "fallback" if selection.is_fallback else "native" if selection.kernel else "missing"

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minphi.core.backend import Memory
-from minphi.core.kernel import Kernel, KernelRecord
+from minphi.core.kernel import Kernel, KernelRecord, live
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.meta import TensorMeta
 from minphi.core.op import Array
+from minphi.core.selection import Selection
 from minphi.core.text import table
 from minphi.dispatch.arguments import Call, checked_call
 from minphi.dispatch.fallback import current_policy
@@ -15,8 +15,7 @@ from minphi.dispatch.inplace import check_fit, check_targets, writes_directly
 from minphi.dispatch.libraries import metas_of
 from minphi.dispatch.prepare import CheckedCall, Metas, Plan, check_call, plan_call
 from minphi.eager.by_name import bind_arguments, op_named
-from minphi.eager.spec import TensorSpec
-from minphi.eager.tensor import Tensor
+from minphi.eager.spec import with_stand_ins
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,7 @@ class Explanation:
 def explain(name: str, /, *args: Array, **attrs: Array) -> Explanation:
     """Takes the arguments of `call`, where a TensorSpec may stand for an array. Runs nothing."""
     given = checked_call(*bind_arguments(*op_named(name), args, attrs))
-    operands = [
-        Tensor(o._meta, Memory(0)) if isinstance(o, TensorSpec) else o for o in given.operands
-    ]
-    check_targets(given := given._replace(operands=tuple(operands)))
+    check_targets(given := with_stand_ins(given))
     op, metas = given.op, metas_of(given)
     call = check_call(op, metas, given.attributes)
     selection = call.selection
@@ -50,6 +46,8 @@ def explain(name: str, /, *args: Array, **attrs: Array) -> Explanation:
         "arguments": list(zip(op.arguments, values, strict=True)),
         "candidates": list(_candidates(call, is_refused)) or [("none",)],
     }
+    if note := _unused_tuning(selection):
+        sections["tuning"] = [(note,)]
     if plan:
         sections["steps"] = list(_steps(plan, given, metas))
         written = {target.output: metas[target.position] for target in given.targets}
@@ -70,7 +68,7 @@ def _verdict(call: CheckedCall, plan: Plan | None) -> str:
         refusal = ", and fallback is off" * call.selection.is_fallback
         remedy = f"add one for {key.backend} and {key.dtype} with minphi.register_kernel"
         return f"no kernel{refusal}; {remedy}"
-    return f"{'falls back to' if call.selection.is_fallback else 'runs'} {plan.kernel.key}"
+    return f"{'falls back to' if call.selection.is_fallback else 'runs'} {plan.kernel.title}"
 
 
 def _tensor(meta: TensorMeta | None) -> str:
@@ -80,13 +78,14 @@ def _tensor(meta: TensorMeta | None) -> str:
 def _candidates(call: CheckedCall, is_refused: bool) -> Iterator[tuple[str, str, str]]:
     """A row for each kernel of the call's dtype. Those for other dtypes share rows."""
     dtype = call.selection.key.dtype
-    current, others = call.op.kernel_table.values(), dict[tuple[str, str, str], list[str]]()
+    current, others = live(call.op.kernels), dict[tuple[str, str, str], list[str]]()
     rows = []
     for kernel in call.op.kernels:
         key = kernel.key
         if key.dtype == dtype:
-            why = _why(kernel, call, is_refused) if kernel in current else "lost: overridden"
-            rows.append((str(key), why, kernel.source))
+            is_current = kernel in current or kernel is call.selection.kernel
+            why = _why(kernel, call, is_refused) if is_current else "lost: overridden"
+            rows.append((kernel.title, why, kernel.source))
         elif kernel in current:
             others.setdefault((key.backend, key.layout, kernel.source), []).append(key.dtype)
     yield from sorted(rows, key=lambda row: row[1])
@@ -99,12 +98,25 @@ def _why(kernel: Kernel, call: CheckedCall, is_refused: bool) -> str:
     if kernel is chosen:
         if is_refused:
             return 'lost: fallback is off (the policy is "error")'
+        if why := _why_among_several(kernel, call.selection):
+            return f"chosen: {why}"
         if call.selection.is_fallback:
             return f"chosen: {wanted.backend} has no kernel for {wanted.dtype}"
         if key.layout == wanted.layout:
             return "chosen: the exact layout"
         is_generic = key.layout in (Layout.ALL_LAYOUT, Layout.STRIDED)
         return "chosen: the generic kernel" if is_generic else "chosen: the only layout left"
+    if kernel in call.selection.refused:
+        return "lost: its `when` is false"
+    if chosen and kernel in call.selection.eligible:
+        if chosen.label == call.selection.request.preferred:
+            return f"lost: {chosen.label} is preferred"
+        if chosen.label == call.selection.request.tuned:
+            return f"lost: {chosen.label} won the tuning"
+        if kernel in call.selection.reluctant:
+            return "lost: its `default_when` is false"
+        if key.slot == chosen.key.slot:
+            return f"lost: {chosen.label} is newer"
     if key.backend not in (wanted.backend, "CPU"):
         return f"lost: the call is for {wanted.backend}"
     if chosen and chosen.key.backend == wanted.backend != key.backend:
@@ -112,6 +124,29 @@ def _why(kernel: Kernel, call: CheckedCall, is_refused: bool) -> str:
     if chosen is None or chosen.key.backend != key.backend:
         return "lost: it needs a rank-4 input"
     return f"lost: {chosen.key.layout} comes first for a {wanted.layout} call"
+
+
+def _why_among_several(chosen: Kernel, selection: Selection) -> str:
+    if chosen.label == selection.request.preferred:
+        return "it is preferred"
+    if chosen.label == selection.request.tuned:
+        return "it won the tuning"
+    if chosen in selection.reluctant:
+        return "its `default_when` is false, but so is every other's"
+    if chosen.name and len(selection.eligible) == 1:
+        return "no other can run"
+    if any(chosen.conditions):
+        return "the newest whose conditions hold"
+    return "the newest that can run" * bool(chosen.name)
+
+
+def _unused_tuning(selection: Selection) -> str:
+    name = selection.request.tuned
+    if not name or any(kernel.label == name for kernel in selection.eligible):
+        return ""
+    if any(kernel.label == name for kernel in selection.refused):
+        return f"{name} won, but its `when` is false, so that is ignored"
+    return f"{name} won, but is no longer registered, so that is ignored"
 
 
 def _steps(plan: Plan, call: Call, metas: Metas) -> Iterator[tuple[str, str]]:

@@ -20,7 +20,7 @@ from minphi.core.keys import KernelKey
 from minphi.core.locks import module_lock
 from minphi.core.text import table
 from minphi.dispatch.fallback import users_frame
-from minphi.dispatch.instruments import Activity, profiler
+from minphi.dispatch.observers import Activity, profiler
 
 T = TypeVar("T")
 _MOST_PENDING = 4096  # calls whose GPU events are alive
@@ -40,6 +40,8 @@ class Event(NamedTuple):
     thread: int
     start: float  # seconds after the profile was made
     seconds: float
+    kernel: str = ""  # its name, if it was given one or was handed the call
+    handed_from: str = ""  # the kernel that handed this call over, whose own time includes it
 
 
 class Profile:
@@ -70,21 +72,26 @@ class Profile:
         return list(self._events)
 
     def table(self) -> str:
-        """The totals for each op and kernel key, then each place that fell back."""
+        """The totals for each op and key; each place that fell back; each named kernel."""
         events = self.events
-        rows = [
-            (e.op, e.key or "", calls, took, fallbacks, copied)
-            for e, calls, took, fallbacks, copied in _totals(events, "op", "key")
-        ]
-        header = ("op", "key", "calls", "time", "fallbacks", "bytes copied")
-        text = table([header, *rows], range(2, 6))
-        fell_back = [event for event in events if event.fallback]
+        whole_calls = _totals([event for event in events if not event.handed_from], "op", "key")
+        totals = [(e.op, e.key or "", *figures) for e, *figures in whole_calls]
+        fell_back = _totals([event for event in events if event.fallback], "op", "device", "caller")
         places = [
-            (e.op, e.device, calls, took, copied, e.caller)
-            for e, calls, took, _, copied in _totals(fell_back, "op", "device", "caller")
+            (e.op, e.device, n, took, copied, e.caller) for e, n, took, _, copied in fell_back
         ]
-        header = ("fallback", "from", "calls", "time", "bytes copied", "called at")
-        return f"{text}\n\n{table([header, *places], range(2, 5))}" if places else text
+        named = _totals([event for event in events if event.kernel], "op", "kernel", "handed_from")
+        kernels = [(e.op, e.kernel, n, took, e.handed_from) for e, n, took, *_ in named]
+        header = ("op", "key", "calls", "time", "fallbacks", "bytes copied")
+        parts = [table([header, *totals], range(2, 6))]
+        if places:
+            header = ("fallback", "from", "calls", "time", "bytes copied", "called at")
+            parts.append(table([header, *places], range(2, 5)))
+        if kernels:
+            parts.append(
+                table([("op", "kernel", "calls", "time", "handed over by"), *kernels], (2, 3))
+            )
+        return "\n\n".join(parts)
 
     __str__ = table
 
@@ -102,6 +109,7 @@ class Profile:
                 "dur": event.seconds * 1e6,
                 "args": {
                     "key": str(event.key),
+                    "kernel": event.kernel,
                     "fallback": event.fallback,
                     "bytes_copied": event.bytes_copied,
                     "caller": event.caller,
@@ -152,7 +160,7 @@ def _timed(run: Callable[..., T], activity: Activity) -> Callable[..., T]:
             one._meet(backend)
         frame = users_frame()[0]
         caller = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        event = Event(*activity, caller, threading.get_native_id(), 0.0, 0.0)
+        event = Event(*activity[:5], caller, threading.get_native_id(), 0.0, 0.0, *activity[5:])
         start = backend.mark()
         result = run(*arguments)
         stop = backend.mark()

@@ -1,6 +1,6 @@
 """A program's steps, bound to kernels and memory."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -11,11 +11,12 @@ from minphi.core.backend import Buffer, Memory
 from minphi.core.devices import get_backend
 from minphi.core.kernel import Launch
 from minphi.core.meta import HOST, TensorMeta
+from minphi.core.modes import Mode, current_mode
 from minphi.core.regions import MOST_SCANNED, Region, RegionIndex, region_at
 from minphi.dispatch.bind import BoundCall, bare
 from minphi.dispatch.host_arrays import BUFFERS
-from minphi.dispatch.instruments import Activity, Observer, profiler
 from minphi.dispatch.libraries import ArrayLibrary, evaluate
+from minphi.dispatch.observers import Activity, activity_of, profiler
 from minphi.dispatch.transforms import copier
 from minphi.static.memory import Slab
 from minphi.static.passes import segments
@@ -89,6 +90,7 @@ class Replay:
 
         moving = {*moving, *(v for step in steps for v in step.writes if v.meta.is_number)}
         self._steps = {step: self._action(step, moving) for step in steps}
+        self._checked: dict[Step, Action] = {}
         self._actions: list[Action] = []
         for device, run in segments(steps):
             graph = device and self._graph(device, run, moving)
@@ -100,7 +102,7 @@ class Replay:
         try:
             slots[self._arguments], self._addresses[self._arguments] = buffers, addresses
             self._allocate(slots, self._addresses)
-            for action in self._observed(profiler.observer) if profiler.observer else self._actions:
+            for action in self._watched() if profiler.observer or current_mode() else self._actions:
                 action()
             return slots[self._outputs]
         finally:
@@ -114,22 +116,31 @@ class Replay:
     def _library(self, value: Value | None) -> ArrayLibrary:
         return self._libraries.get(value, BUFFERS)
 
-    def _observed(self, observer: Observer) -> Iterator[Action]:
-        """Step by step, with no graph, so that each can be timed."""
-        for step, action in self._steps.items():
+    def _watched(self) -> Iterator[Action]:
+        """Step by step, with no graph, if each is to be timed or checked."""
+        observer, is_checked = profiler.observer, (current_mode() or Mode()).checks_numerics
+        if not (observer or is_checked):
+            yield from self._actions
+            return
+        if is_checked and not self._checked:
+            self._checked = {step: self._action(step, self._places, True) for step in self._steps}
+        for step, action in (self._checked if is_checked else self._steps).items():
             if plan := step.plan:
-                activity = Activity(step.op, plan.kernel.key, plan.device, step.fallback, 0)
+                activity = activity_of(plan, step.op, 0)
             else:
                 activity = Activity(step.op, None, step.device, False, step.writes[0].meta.nbytes)
-            yield observer(action, activity)
+            yield observer(action, activity) if observer else action
 
-    def _action(self, step: Step, moving: Collection[Value]) -> Action:
+    def _action(
+        self, step: Step, moving: Container[Value | None], is_checked: bool = False
+    ) -> Action:
         slots, addresses, operands = self._slots, self._addresses, step.inputs + step.outputs
         fetch = itemgetter(*[self._places[value] for value in operands])
         if step.plan is None:
             return self._conversion(*step.operands)
         outputs = tuple([value.meta if value else None for value in step.outputs])
-        call = BoundCall(bare(replace(step.plan, kernel_outputs=outputs)))
+        plan = bare(replace(step.plan, kernel_outputs=outputs))
+        call = BoundCall(replace(plan, is_checked=is_checked))
         if not any(value in moving for value in step.operands):
             return call.fixed(fetch(slots))
         if isinstance(call._launch, Launch):

@@ -1,6 +1,7 @@
 """Tests every usable kernel of an op."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import cast
@@ -9,7 +10,7 @@ import numpy as np
 
 from minphi.core.devices import backend_names, import_plugin, known_backend, unusable_reason
 from minphi.core.dtypes import DTYPES, FLOATS
-from minphi.core.kernel import Kernel, KernelRecord
+from minphi.core.kernel import Kernel, KernelRecord, live
 from minphi.core.keys import Layout
 from minphi.core.op import Op
 from minphi.dispatch.libraries import plain_operand
@@ -19,7 +20,7 @@ from minphi.extension.portable import OpFunction
 from minphi.infermeta import is_elementwise
 from minphi.testing import cases
 from minphi.testing.gradients import backward_values, check_by_differences, forward_values
-from minphi.testing.harness import Fault, HostArray, Values, Wanted, call_of, run_kernel
+from minphi.testing.harness import Fault, HostArray, Values, Wanted, call_of, can_run, run_kernel
 from minphi.testing.reference import (
     Reference,
     ReferenceFailed,
@@ -65,6 +66,10 @@ def check_op(
         checker.check(op, example, given)
     if checker.faults:
         raise AssertionError("\n".join(checker.faults.values()))
+    reached = {kernel.function for kernel in checker.tried}
+    for op_name, label in {(k.op, k.label) for k in checker.unreached if k.function not in reached}:
+        problem = f"{op_name}: {label} was not checked, since its `when` holds for no case"
+        warnings.warn(f"{problem}; pass an example for which it does", stacklevel=2)
     return [k.record for k in checker.tried if checker.backend in (None, k.key.backend)]
 
 
@@ -103,13 +108,14 @@ def _usable_kernels(op: Op, backend: str | None = None) -> list[Kernel]:
         import_plugin(name)
     served = {key.backend for key in op.kernel_table}.intersection(names)
     usable = {name for name in served if not unusable_reason(name)}
-    return [kernel for key, kernel in op.kernel_table.items() if key.backend in usable]
+    return [kernel for kernel in live(op.kernels) if kernel.key.backend in usable]
 
 
 class _Checker:
     def __init__(self, backend: str | None) -> None:
         self.backend = backend
         self.tried: dict[Kernel, None] = {}
+        self.unreached: list[Kernel] = []  # their `when` held for no case
         self.faults: dict[Kernel, str] = {}  # the first of each
 
     def check(self, op: Op, example: Values | None, given: Reference | None) -> None:
@@ -150,6 +156,8 @@ class _Checker:
         references = [reference_kernel(op, k) for k in _usable_kernels(op, self.backend)]
         for kernel in dict.fromkeys(references):
             for label, values in _fitting(op, kernel, derived).items():
+                if not can_run(op, kernel, values):
+                    continue
                 with self._watching(op, kernel, label, values):
                     check_by_differences(forward, op, kernel, shapes[label], truth)
                 if kernel in self.faults:
@@ -160,7 +168,10 @@ class _Checker:
         for kernel in _usable_kernels(op, self.backend):
             reference, dtype = given or kernel_reference(op, kernel), DTYPES[kernel.key.dtype]
             scales: dict[str, float] = {}
-            for label, values, wanted in _trials(op, kernel, shapes):
+            trials = [one for one in _trials(op, kernel, shapes) if can_run(op, kernel, one[1])]
+            if kernel.when and not trials:
+                self.unreached.append(kernel)
+            for label, values, wanted in trials:
                 with self._watching(op, kernel, label, values):
                     got, want = run_kernel(op, kernel, values, wanted), reference.compute(values)
                     for name in (name for name in got if name in want):
@@ -183,14 +194,15 @@ class _Checker:
             problem = fault if isinstance(fault, Fault) else f"cannot be checked: {fault}"
             self.faults.setdefault(
                 kernel,
-                f"{kernel.op} {kernel.key} at {kernel.source}\n"
+                f"{kernel.op} {kernel.title} at {kernel.source}\n"
                 f"  on {label} ({shapes})\n  {problem}",
             )
 
 
 def _precision(kernel: Kernel) -> tuple[bool, bool, int]:
     dtype = DTYPES[kernel.key.dtype]
-    return kernel.key.layout != Layout.NHWC, dtype in FLOATS, dtype.itemsize
+    is_general = kernel.key.layout != Layout.NHWC and not kernel.conditions[0]
+    return is_general, dtype in FLOATS, dtype.itemsize
 
 
 def _scale(op: Op, values: Values, want: HostArray) -> float:

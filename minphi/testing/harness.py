@@ -6,16 +6,17 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from minphi.core.backend import Buffer
+from minphi.core.backend import Buffer, Memory
 from minphi.core.devices import get_backend
 from minphi.core.dtypes import DTYPES, FLOATS
 from minphi.core.kernel import Kernel
 from minphi.core.meta import HOST, TensorMeta
 from minphi.core.op import Op
+from minphi.core.selection import select
 from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.bind import BoundCall, bare
 from minphi.dispatch.libraries import metas_of
-from minphi.dispatch.prepare import CheckedCall, check_call, plan_call
+from minphi.dispatch.prepare import CheckedCall, Plan, check_call, plan_call
 
 HostArray: TypeAlias = NDArray[Any]
 Values: TypeAlias = dict[str, Any]  # argument name -> NumPy array, number, None or attribute
@@ -45,18 +46,31 @@ def call_of(op: Op, values: Values, device: str = HOST) -> CheckedCall:
 def run_kernel(op: Op, kernel: Kernel, values: Values, wanted: Wanted = None) -> Arrays:
     """The kernel gets its inputs with no copy between, so that a write to one of them shows."""
     call = call_of(op, values, kernel.key.backend.lower())
-    selection = replace(call.selection, kernel=kernel)
+    selection = call.selection.forced(kernel)
     call = replace(call, dtype=DTYPES[kernel.key.dtype], selection=selection)
     try:
         plan = bare(plan_call(call, Options(wanted)))
     except ImportError as error:
         raise Fault(f"cannot be imported: {error}") from error
-    runs = []
+    return run_plan(plan, values)
+
+
+def can_run(op: Op, kernel: Kernel, values: Values) -> bool:
+    """Whether its `when` holds."""
+    if not kernel.conditions[0]:
+        return True
+    call = call_of(op, values, kernel.key.backend.lower())
+    return bool(select(call.selection.request._replace(kernels=(kernel,), key=kernel.key)).kernel)
+
+
+def run_plan(plan: Plan, values: Values) -> Arrays:
+    """Twice, in memory of its own. It raises a Fault for any misuse of that memory."""
+    op, runs = plan.op, []
     for poison in _POISONS:
         pairs = zip(op.inputs, plan.inputs, strict=True)
-        inputs = {n: _Watched(m, poison, values[n]) for n, m in pairs if m and not m.is_number}
-        pairs = zip(op.outputs, plan.kernel_outputs, strict=True)
-        outputs = {name: _Watched(meta, poison) for name, meta in pairs if meta}
+        inputs = {n: Watched(m, poison, values[n]) for n, m in pairs if m and not m.is_number}
+        pairs = zip(op.outputs, plan.outputs, strict=True)
+        outputs = {name: Watched(meta, poison) for name, meta in pairs if meta}
         arguments = values | {name: tensor.buffer for name, tensor in (inputs | outputs).items()}
         buffers = [arguments.get(name) for name in op.inputs + op.outputs]
         try:
@@ -90,7 +104,7 @@ def _is_all(array: HostArray, byte: int) -> NDArray[np.bool_]:
     return np.asarray(array.view(f"u{array.itemsize}") == int.from_bytes([byte] * array.itemsize))
 
 
-class _Watched:
+class Watched:
     """A tensor in memory of its own, with poison in its gaps and past its end."""
 
     def __init__(self, meta: TensorMeta, poison: int, value: HostArray | None = None) -> None:
@@ -103,14 +117,16 @@ class _Watched:
             self._host = self.initial.copy()
             self.buffer: Buffer = self._view(self._host)
         else:
-            self.buffer = self._backend.allocate(self.initial.size)
+            self.buffer = self._memory = self._backend.allocate(self.initial.size)
             self._backend.copy_to_device(self._backend.address(self.buffer), self.initial)
+            if self._low:  # some stride is negative
+                self.buffer = Memory(self._memory.pointer - self._low, self._memory)
 
     def read(self) -> NDArray[np.uint8]:
         if self._meta.device == HOST:
             return self._host
         content = np.empty_like(self.initial)
-        self._backend.copy_to_host(content, self._backend.address(self.buffer))
+        self._backend.copy_to_host(content, self._backend.address(self._memory))
         return content
 
     def result(self, name: str) -> HostArray:

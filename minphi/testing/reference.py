@@ -51,13 +51,14 @@ def function_reference(op: Op, function: Callable[[Values], object]) -> Referenc
 def reference_kernel(op: Op, checked: Kernel) -> Kernel:
     """The CPU float64 kernel, the built-in one if it was overridden. Else the nearest to that."""
 
-    def distance(kernel: Kernel) -> tuple[bool, bool, bool]:
+    def distance(kernel: Kernel) -> tuple[bool, ...]:
         # float64 cannot hold every int64, so a built-in integer kernel comes first.
         is_exact = kernel is not checked and kernel.key.dtype == "int64" and is_ours(kernel)
-        return not is_exact, kernel.key.dtype != "float64", not is_ours(kernel)
+        return not is_exact, kernel.key.dtype != "float64", not is_ours(kernel), bool(kernel.name)
 
     on_host = [k for k in op.kernels if k.key.backend == "CPU" and k.key.layout != Layout.NHWC]
-    candidates = [k for k in on_host if k.key.dtype in ("float64", checked.key.dtype)]
+    alike = [k for k in on_host if k.key.dtype in ("float64", checked.key.dtype)]
+    candidates = [k for k in alike if not k.conditions[0]]
     return min(reversed(candidates), key=distance, default=checked)
 
 

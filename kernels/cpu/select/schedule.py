@@ -1,4 +1,4 @@
-"""Chooses how the CPU selects, and declares the words that its kernels read."""
+"""Cuts a selection on the CPU into tasks, and declares the words that its kernels read."""
 
 from functools import partial
 from typing import NamedTuple
@@ -43,14 +43,14 @@ def row_words(rows: Rows) -> tuple[int, int, int, int]:
     return rows.length, rows.step * rows.itemsizes[0], rows.total, len(rows.space)
 
 
-def plan_schedule(rows: Rows, k: int, threads: int) -> RowSchedule:
+def plan_schedule(rows: Rows, k: int, threads: int, shares_rows: bool) -> RowSchedule:
     record = partial(RowSchedule, *row_words(rows), k - 1)
     itemsize = rows.itemsizes[0]
     lanes = _VECTOR_BYTES // itemsize
     # A spare vector takes the overshoot of whole-vector stores. An odd number of cache lines
     # keeps a tile's rows out of each other's cache sets.
     region = (ceil_div(rows.length, lanes) + 1 | 1) * lanes
-    if rows.length >= SHARED_ROW_LENGTH and rows.total < 2 * threads:
+    if shares_rows:
         return record(True, ceil_div(rows.length, PIECE), 0, region)
     regions = (rows.total * rows.length + _SPARE_BYTES // itemsize) // region
     tasks = max(min(rows.total * rows.length // _TASK_ELEMENTS, 4 * threads, rows.total), 1)

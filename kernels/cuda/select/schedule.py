@@ -1,4 +1,4 @@
-"""Chooses how the GPU selects. Pure arithmetic: it needs no GPU.
+"""Lays each of the GPU's selection methods out over threads. Pure arithmetic: it needs no GPU.
 
 Short rows are bisected in the registers of a few lanes. Longer ones go to radix select, with a
 block to a row, or with several blocks and one launch a step. Radix select stops once few candidates
@@ -23,7 +23,9 @@ THREADS_PER_CANDIDATE = 4  # a block ranks the candidates directly once they are
 # 64-bit words of a shared row's record: its state, its histogram, then its candidates.
 STATE_WORDS = 16
 RECORD_WORDS = STATE_WORDS + (1 << DIGIT_BITS) + 2 * RADIX_THREADS // THREADS_PER_CANDIDATE
+TILE = RADIX_THREADS * RADIX_ITEMS
 SHARED_ROW_TILES = 4  # below this, the extra launches cost more than sharing saves
+LONGEST_IN_A_BLOCK = 1 << 30  # a block counts in 32 bits
 
 
 class Method(Enum):
@@ -54,19 +56,17 @@ class SelectSchedule(NamedTuple):
         return 8 * RECORD_WORDS * self.grid[0] if self.method is Method.SHARED_RADIX else 0
 
 
-def plan_selection(rows: Rows, k: int, multiprocessors: int) -> SelectSchedule:
+def plan_selection(method: Method, rows: Rows, multiprocessors: int) -> SelectSchedule:
     length, total = rows.length, rows.total
-    # Bisection is a long chain of dependent steps, which only many rows can hide.
-    if length <= (LONGEST_BISECTED if total > 2 * multiprocessors else 32):
+    if method is Method.BISECT:
         items = 4 if length <= 4 else 16 if length <= 512 else 32
         lanes = ceil_power_of_two(ceil_div(length, items))
         grid = ceil_div(total * lanes, BISECT_THREADS), 1
         return SelectSchedule(Method.BISECT, items, grid, BISECT_THREADS, lanes)
 
-    tiles = ceil_div(length, RADIX_THREADS * RADIX_ITEMS)
-    # A block counts in 32 bits, so it may see at most 2^30 elements.
-    splits = max(min(tiles, multiprocessors // total), ceil_div(length, 1 << 30))
-    if tiles >= SHARED_ROW_TILES and splits > 1:
+    if method is Method.SHARED_RADIX:
+        tiles = ceil_div(length, TILE)
+        splits = max(min(tiles, multiprocessors // total), ceil_div(length, LONGEST_IN_A_BLOCK), 2)
         candidates = RADIX_THREADS // THREADS_PER_CANDIDATE
         index_bits = (ceil_div(length, candidates) - 1).bit_length()
         steps = ceil_div(8 * rows.itemsizes[0], DIGIT_BITS) + ceil_div(index_bits, DIGIT_BITS)
@@ -78,5 +78,4 @@ def plan_selection(rows: Rows, k: int, multiprocessors: int) -> SelectSchedule:
     # The fewest threads that hold the row, since every step waits for all of them.
     fewest = 128 if total > multiprocessors else 256
     threads = min(max(ceil_power_of_two(ceil_div(length, RADIX_ITEMS)), fewest), RADIX_THREADS)
-    method = Method.EXTREME if k in (1, length) else Method.RADIX
     return SelectSchedule(method, RADIX_ITEMS, (total, 1), threads, threads)

@@ -15,7 +15,7 @@ from minphi.backends.cuda.driver import Context, checked, cu
 from minphi.backends.cuda.sharing import ExternalStream, SharedMemory
 from minphi.backends.cuda.stream import CudaEvent, Stream
 from minphi.backends.pool import Pool
-from minphi.core.backend import Backend, Memory, UnfitDeviceError
+from minphi.core.backend import Backend, DeviceModel, Memory, UnfitDeviceError
 from minphi.core.errors import DeviceError
 from minphi.core.meta import TensorMeta, device_index
 
@@ -178,8 +178,12 @@ class CudaBackend(Backend):
                 self.context.call(cu.cuMemFreeAsync, pointer, 0)
         self.synchronize()  # the driver hands freed blocks back to the system at this point
 
-    def describe(self) -> str:
+    def device_model(self) -> DeviceModel:
         name = checked(cu.cuDeviceGetName, 128, self.context.device).split(b"\0")[0].decode()
+        return DeviceModel(name, self.multiprocessors)
+
+    def describe(self) -> str:
+        name = self.device_model().name
         gibibytes = checked(cu.cuDeviceTotalMem, self.context.device) / 2**30
         major, minor = divmod(checked(cu.cuDriverGetVersion) // 10, 100)
         architecture = "sm_{}{}".format(*self.capability)

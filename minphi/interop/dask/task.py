@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from minphi.core.attributes import Attributes
 from minphi.core.dtypes import FLOAT32, HALVES
+from minphi.core.modes import Mode, current_mode, using
 from minphi.core.op import Array, Arrays, Op, op_at
 from minphi.dispatch.arguments import Options
 from minphi.dispatch.call import dispatch
@@ -31,6 +32,7 @@ class BlockCall:
     widens: bool  # half types are computed as float32, because partial sums will be added
     missing_axes: tuple[tuple[int, ...], ...]  # of each result, given back as axes of size 1
     policy: str = field(default_factory=current_policy)
+    mode: Mode | None = field(default_factory=current_mode)
     home: tuple[str, int] = field(default_factory=_this_process)
     packed: bytes = b""
     # The op may be redefined, so two calls never share their results.
@@ -38,7 +40,7 @@ class BlockCall:
 
     def __call__(self, *blocks: Array) -> Arrays:
         op = self._own_op() or unpack(self.name, self.packed)
-        with fallback(self.policy):
+        with fallback(self.policy), using(self.mode):
             halves = HALVES if self.widens else ()
             operands = [call("cast", b, FLOAT32) if b.dtype in halves else b for b in blocks]
             for position, constant in self.constants.items():

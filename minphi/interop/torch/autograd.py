@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from minphi.core.attributes import Attributes
+from minphi.core.modes import in_use, using
 from minphi.core.op import Array, Arrays, Run
 from minphi.dispatch.arguments import Call
 from minphi.dispatch.call import dispatch
@@ -72,6 +73,9 @@ class MinphiOp(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *given: Array) -> Arrays:
+        if in_use and (mode := private.callers_mode()):
+            with using(mode):
+                return MinphiOp.backward(ctx, *given)
         node, attributes = ctx.how
         for present in given:
             if present is not None:

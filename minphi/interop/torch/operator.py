@@ -5,6 +5,7 @@ One operator serves them all, so an op that is defined or redefined later needs 
 
 import hashlib
 import json
+from contextlib import nullcontext
 from functools import lru_cache, partial
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 from minphi.core.cache import Cache
 from minphi.core.factory import KernelFactory
+from minphi.core.modes import in_use, using
 from minphi.core.op import RESULT_TYPES, Array, Arrays, Function, Op, restore_result
 from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.call import dispatch
@@ -51,7 +53,8 @@ def call_operator(call: Call) -> Array:
 
 
 def _kernel(tensors: list[Array], sizes: list[Array], form: str) -> list[Array]:
-    with torch.no_grad():
+    mode = private.callers_mode() if in_use else None
+    with torch.no_grad(), using(mode) if mode else nullcontext():
         results = _present(dispatch(*_call_of(tensors, sizes, form, is_inner=True)))
     if (traced := _traced_dtypes(form)) and traced != [result.dtype for result in results]:
         raise _stale(_parsed(form)[0])
@@ -154,7 +157,10 @@ def _plan(call: Call) -> Plan:
     inputs = metas_of(call._replace(operands=operands))
     try:
         return prepare(call.op, inputs, call.attributes, call.options)
-    except TypeError:  # perhaps a user's rule that needs integers, which fixes the shapes
+    except (
+        TypeError,
+        ValueError,
+    ):  # a user's rule or `when` may need integers, and so fixed shapes
         inputs = tuple(meta and meta._replace(shape=tuple(map(int, meta.shape))) for meta in inputs)
         return prepare(call.op, inputs, call.attributes, call.options)
 

@@ -1,12 +1,15 @@
 """Every use of PyTorch's private API. Each is much quicker than the public one, if there is one."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
+from minphi.core import modes
 from minphi.core.op import Array
 from minphi.interop.torch import check_version
 
@@ -43,6 +46,26 @@ def tensor_key(tensor: Array) -> tuple[object, ...] | None:
 
 def _has_no_memory(tensor: Array) -> bool:
     return not (tensor.data_ptr() and tensor.untyped_storage().data_ptr())
+
+
+def _note_mode(mode: modes.Mode | None) -> None:
+    _C._stash_obj_in_tls("minphi", (threading.get_ident(), mode))
+
+
+def callers_mode() -> modes.Mode | None:
+    """On a thread of autograd's own, the mode in which `backward` was called, if it is not set.
+
+    Such a thread is given torch's thread-local objects, but not Python's context.
+    """
+    if modes.current_mode() or not _C._is_key_in_tls("minphi"):
+        return None
+    thread, mode = _C._get_obj_in_tls("minphi")
+    return None if thread == threading.get_ident() else cast(modes.Mode | None, mode)
+
+
+modes.listeners.append(_note_mode)
+if modes.current_mode():
+    _note_mode(modes.current_mode())
 
 
 def name_result_type(kind: Array) -> None:

@@ -1,0 +1,1 @@
+"""Choosing among a key's kernels: by name, or by timing them."""
