@@ -57,6 +57,10 @@ def _real(value: object) -> float:
     return float(value)
 
 
+def _reals(value: Any) -> tuple[float, ...]:
+    return tuple(map(_real, value))
+
+
 def _scalar(value: object) -> float:
     return int(value) if isinstance(value, numbers.Integral) else _real(value)
 
@@ -82,5 +86,6 @@ _CONVERTERS: dict[str, tuple[Callable[[object], object], str]] = {
     "bool": (as_bool, "True or False"),
     "str": (_text, "a string"),
     "int[]": (_integers, "a sequence of integers"),
+    "float[]": (_reals, "a sequence of real numbers"),
     "IntArray": (_integers, "an integer or a sequence of integers"),
 }

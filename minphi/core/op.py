@@ -32,9 +32,15 @@ class Origin(NamedTuple):
     file: str
     line: int = 0
     module: str | None = None
+    prefix: str = ""  # a spec that is loaded under two prefixes counts as two files
+
+    @property
+    def source(self) -> tuple[str, str]:
+        return self.file, self.prefix
 
     def matches(self, other: "Origin") -> bool:
-        return self.file == other.file or (self.module is not None and self.module == other.module)
+        is_same_module = self.module is not None and self.module == other.module
+        return self.source == other.source or is_same_module
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.line else self.file
@@ -72,6 +78,10 @@ class Op:
     optional: tuple[str, ...] = ()
     no_need_buffer: tuple[str, ...] = ()
     result_fields: tuple[str, ...] = ()  # of the named tuple; by default, `outputs`
+    intermediate: tuple[str, ...] = ()  # outputs that only the backward ops see
+    backend_from: tuple[str, ...] = ()  # if any, the tensors on whose device it must run
+    cast_inputs: tuple[str, ...] = ()  # cast to the kernel's dtype, which they do not decide
+    shape_inputs: tuple[str, ...] = ()  # not in the entry: they give a gradient its shape
 
     def __post_init__(self) -> None:
         self.arguments = self.inputs + tuple(attribute.name for attribute in self.attributes)
@@ -83,6 +93,9 @@ class Op:
         self.operand_names = (*self.inputs, *outs)
         self.labels = tuple(f"{self.name}: {name}" for name in self.operand_names)  # for errors
         self.result_type = RESULT_TYPES[self.result_fields or self.outputs] if is_several else None
+        self.visible = [i for i, name in enumerate(self.outputs) if name not in self.intermediate]
+        shown = tuple((self.result_fields or self.outputs)[i] for i in self.visible)
+        self.visible_type = RESULT_TYPES[shown] if len(shown) > 1 else None
         self.origin = BUILT_IN
         # Oldest first, overridden ones included. Replaced whole, so readers need no lock.
         self.kernels: tuple[Kernel, ...] = ()
@@ -133,7 +146,7 @@ class Op:
     def identity(self) -> tuple[object, ...]:
         """Equal for two definitions of what is the same op: its signature, and its formula."""
         types, formula = [attribute.type for attribute in self.attributes], self.formula
-        signature = self.inputs, self.kernel_arguments, types, self.outputs
+        signature = self.inputs, self.kernel_arguments, types, self.outputs, *self.intermediate
         return *signature, formula and formula.fingerprint()
 
     def entry(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ _ATTRIBUTES: dict[str, object] = {
     **dict.fromkeys(("int", "int64_t"), 2),
     **dict.fromkeys(("float", "double", "Scalar"), 0.75),
     **dict.fromkeys(("int[]", "IntArray"), (0,)),
-    **{"bool": False, "DataType": FLOAT32},
+    **{"bool": False, "DataType": FLOAT32, "float[]": (0.75,)},
 }
 _LARGEST_INTEGER = 9  # products of two still fit int8
 
