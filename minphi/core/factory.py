@@ -55,11 +55,11 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
         by_name = {op.name: op for op in ops}
         for kernel in kernels:
             by_name[kernel.op].kernels += (kernel,)
-        files = {op.origin.file for op in ops if whole_files}
+        files = {op.origin.source for op in ops if whole_files}
         with self._lock:
             for op in ops:
                 self.check_name(op)
-            gone = {op for op in self.ops() if op.name in by_name or op.origin.file in files}
+            gone = {op for op in self.ops() if op.name in by_name or op.origin.source in files}
             while gradients := {op for op in self.ops() if op.forward_op in gone} - gone:
                 gone |= gradients
             standing = list(map(self._merged, ops))

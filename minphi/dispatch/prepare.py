@@ -134,7 +134,8 @@ def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
         is_host_scalar = not meta.shape and meta.device == HOST != kernel_device
         if elementwise and (is_host_scalar or meta.is_number):
             return number_meta(meta.dtype)
-        wanted = dtype if name in call.promoted and not elementwise else meta.dtype
+        is_cast = name in call.promoted or name in op.cast_inputs
+        wanted = dtype if is_cast and not elementwise else meta.dtype
         if not planned and meta.is_number:
             wanted = compute_dtype(wanted)  # a number is not rounded to half
         is_placed = meta.device == kernel_device and meta.dtype == wanted
