@@ -6,8 +6,10 @@ from typing import TypeVar
 
 from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory
+from minphi.core.meta import TensorMeta
 from minphi.core.op import Op, origin_of
-from minphi.infermeta import RULES
+from minphi.infermeta import RULES, elementwise, is_built_in, rule_named
+from minphi.infermeta.table import DEFAULT_RULES, OUTPUT_COUNTS, Rule
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -39,12 +41,12 @@ def check_rule(op: Op) -> None:
     name, params = op.infer_meta, op.infer_meta_params
     if ":" in name:
         return
-    if name not in RULES:
+    if not (rule := rule_named(name)):
         raise ValueError(
             f"unknown infer_meta rule {name!r}; add it with minphi.register_infer_meta, "
-            f"or {suggest(name, RULES)}"
+            f"or {suggest(name, DEFAULT_RULES | RULES)}"
         )
-    signature = inspect.signature(RULES[name])
+    signature = inspect.signature(rule)
     try:
         signature.bind(None, *params)
     except TypeError:
@@ -52,23 +54,47 @@ def check_rule(op: Op) -> None:
         raise ValueError(
             f"{name} takes ({wanted}), not {list(params)}; set `param` to fit"
         ) from None
-    if RULES[name].__module__ == "minphi.infermeta":
-        _check_built_in_rule(op)
+    if is_built_in(rule):
+        _check_built_in_rule(op, rule)
 
 
-def _check_built_in_rule(op: Op) -> None:
+def _check_built_in_rule(op: Op, rule: Rule) -> None:
     name, params, count = op.infer_meta, op.infer_meta_params, len(op.outputs)
-    if name.startswith("General"):
-        pairs = zip(params, op.outputs, strict=False)
-        is_swapped = any(f"{p}_grad" in op.outputs and f"{p}_grad" != out for p, out in pairs)
+    if rule is elementwise.gradients:
+        # One tensor may shape several results, so a slip is one that has its own tensor elsewhere.
+        pairs = zip(params, (output.removesuffix("_grad") for output in op.outputs), strict=False)
+        is_swapped = any(
+            p != own and own in params and f"{p}_grad" in op.outputs for p, own in pairs
+        )
         if len(params) != count or is_swapped or not set(params) <= set(op.inputs):
             raise ValueError(
                 f"{name} has {list(params)}; set `param` to one tensor for each output, in order"
             )
         return
-    if params[0] not in set(op.inputs) - set(op.optional):
+    may_be_absent = () if op.forward and rule is elementwise.unchanged else op.optional
+    required = set(op.inputs) - set(may_be_absent)
+    if params[0] not in required:
         raise ValueError(f"{name} has {params[0]} first; start `param` with a required tensor")
-    repeats = ("Elementwise", "Lerp", "Broadcast", "Unchanged")
-    gives_any = name.startswith(repeats) and not op.forward
-    if not gives_any and count != (2 if name == "KthvalueInferMeta" else 1):
+    if name not in RULES:
+        _check_kinds(op, rule, required)
+    repeats = (
+        elementwise.elementwise,
+        elementwise.broadcast,
+        elementwise.unchanged,
+        elementwise.loss,
+    )
+    if not (rule in repeats and not op.forward) and count != OUTPUT_COUNTS.get(rule, 1):
         raise ValueError(f"{name} does not fit the {count} outputs; choose another rule")
+
+
+def _check_kinds(op: Op, rule: Rule, required: set[str]) -> None:
+    """That `param` has tensors just where the rule's annotations do."""
+    parameters = list(inspect.signature(rule).parameters.values())[1:]
+    for given, own in zip(op.infer_meta_params, parameters, strict=False):
+        if own.kind is own.VAR_POSITIONAL:
+            return
+        takes_tensor = own.annotation in (TensorMeta, TensorMeta | None)
+        is_absent = own.annotation is TensorMeta and given not in required
+        if is_absent or takes_tensor != (given in op.inputs):
+            kind = "a required tensor" if takes_tensor else "an attribute"
+            raise ValueError(f"{op.infer_meta} has {given} as its {own.name}; put {kind} there")
