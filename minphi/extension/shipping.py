@@ -18,7 +18,7 @@ from minphi.core.kernel import Kernel
 from minphi.core.keys import KernelKey
 from minphi.core.locks import module_lock
 from minphi.core.op import BUILT_IN, Op, Origin, link
-from minphi.infermeta import RULES
+from minphi.infermeta import RULES, is_built_in
 from minphi.kernels.elementwise import UserFormulaKernel
 
 _FORMAT = 2  # which adds named kernels. An op that has none is written as 1
@@ -138,7 +138,7 @@ def _entry(op: Op) -> Entry:
     return {
         "op": {"name": op.name} if origin == BUILT_IN else asdict(op),
         "origin": tuple(origin),
-        "rules": {op.infer_meta: rule} if rule and rule.__module__ != "minphi.infermeta" else {},
+        "rules": {op.infer_meta: rule} if rule and not is_built_in(rule) else {},
         "kernels": kernels,
     }
 
