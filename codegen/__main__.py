@@ -5,14 +5,13 @@ from pathlib import Path
 
 from .document import read_text
 from .emit import emit_api, emit_table
+from .entries import read_spec
 from .errors import SpecError
-from .links import link
 from .reference import emit_reference
-from .spec import parse_entries
 
 
 def generate(root: Path) -> dict[Path, str]:
-    ops = link(parse_entries(read_text(root / "ops.yaml"), "ops.yaml"))
+    ops = read_spec([("ops.yaml", read_text(root / "ops.yaml"))])
     return {
         root / "minphi/api.py": emit_api(ops),
         root / "minphi/op_table.py": emit_table(ops),

@@ -6,6 +6,7 @@ It is built from the parser's events, so no tag is ever constructed and no alias
 import codecs
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -62,6 +63,7 @@ def read_text(path: Path) -> str:
         raise SpecError(f"{path}:{line}: not UTF-8 text; save it as UTF-8") from None
 
 
+@lru_cache(maxsize=4)  # a large spec is often loaded a few names at a time
 def parse_document(text: str, filename: str) -> Node | None:
     try:
         return _Reader(yaml.parse(text, _LOADER)).document()

@@ -26,7 +26,8 @@ _KEYWORDS = {
 _FIELDS = (
     *("name", "inputs", "outputs", "infer_meta", "infer_meta_params", "dtype_from"),
     *("kernel_params", "forward", "forward_names", "backward", "inplace", "optional"),
-    *("no_need_buffer", "result_fields"),
+    *("no_need_buffer", "result_fields", "intermediate", "backend_from", "cast_inputs"),
+    "shape_inputs",
 )
 
 _API_HEADER = f'''"""The ops, as typed functions."""
@@ -54,13 +55,12 @@ from minphi.extension.format_2 import Attribute as _Attribute
 from minphi.extension.format_2 import OpDef as _OpDef
 from minphi.extension.format_2 import apply as _call
 from minphi.extension.format_2 import define as _define
-
-_MINPHI_FORMAT = 2
 '''
 
 
 def emit_api(ops: Sequence[OpSpec]) -> str:
-    return f"{_NOTICE}{_API_HEADER}\n{_functions(ops)}\n\n{_listed(map(variable_of, ops))} = _OPS\n"
+    header = _NOTICE + _API_HEADER + _hiding(ops, "minphi.eager.by_name")
+    return f"{header}\n{_functions(ops)}\n\n{_listed(map(variable_of, ops))} = _OPS\n"
 
 
 def emit_table(ops: Sequence[OpSpec]) -> str:
@@ -71,13 +71,21 @@ def emit_module(ops: Sequence[OpSpec], registers: bool = True) -> str:
     """A user's spec as one module. Unless it `registers`, its caller sets each op's variable."""
     variables = _listed(map(variable_of, ops))
     registration = f"\n{variables} = _define(_OPS, _KERNELS, __name__, __file__)\n"
-    return f"{_MODULE_HEADER}\n{_functions(ops)}\n\n{_table(ops, '_')}{registration * registers}"
+    header = f"{_MODULE_HEADER}{_hiding(ops, 'minphi.extension.format_2')}\n_MINPHI_FORMAT = 2\n"
+    return f"{header}\n{_functions(ops)}\n\n{_table(ops, '_')}{registration * registers}"
+
+
+def _hiding(ops: Sequence[OpSpec], module: str) -> str:
+    """Imported only where it is used, so that other specs' modules pass `--check` as they are."""
+    is_used = any(op.intermediate for op in ops)
+    return f"from {module} import apply_visible as _call_visible\n" * is_used
 
 
 def variable_of(op: OpSpec) -> str:
     """Named after the signature too, so that a module's reload leaves older functions their op."""
     signature = op.inputs, op.kernel_params, [(a.type, a.name) for a in op.attributes], op.outputs
-    return f"_{op.name}_{hashlib.sha256(repr(signature).encode()).hexdigest()[:6]}"
+    text = repr((*signature, *op.intermediate))
+    return f"_{op.name}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"
 
 
 def _functions(ops: Sequence[OpSpec]) -> str:
@@ -111,39 +119,40 @@ def _attribute(argument: Argument) -> str:
 
 
 def _function(op: OpSpec) -> str:
-    parameters, taken, doc = _parameters(op), op.keywords, op.doc or f"The {op.name} op."
-    parameters += ["*"] * bool(taken) + [f"{k}: {_KEYWORDS[k]} | None = None" for k in taken]
-    if len(op.outputs) > 1:
-        doc += f"\n\nReturns the named tuple ({', '.join(op.result_fields or op.outputs)})."
+    taken, doc = op.keywords, op.doc or f"The {op.name} op."
+    if len(op.visible_fields) > 1:
+        doc += f"\n\nReturns the named tuple ({', '.join(op.visible_fields)})."
     if "wanted" in taken:
         doc += " `wanted` holds one bool an output; an unwanted output is not computed and is None."
     extra = [keyword if keyword in taken else "None" for keyword in ("out", "order", "wanted")]
-    return _render(op, op.name, parameters, doc, extra)
+    return _render(op, op.name, _parameters(op, taken), doc, extra)
 
 
 def _inplace_function(op: OpSpec) -> str:
     doc = f"Like `{op.name}`, but writes the result into {op.inplace} and returns {op.inplace}."
-    return _render(op, f"{op.name}_", _parameters(op), doc, ["None", "None", "None", "True"])
+    return _render(op, f"{op.name}_", _parameters(op, []), doc, ["None", "None", "None", "True"])
 
 
 def _render(op: OpSpec, name: str, parameters: list[str], doc: str, extra: list[str]) -> str:
     arguments = variable_of(op), _tuple(op.inputs), _tuple([a.name for a in op.attributes]), *extra
     return (
         f"def {name}({', '.join(parameters)}) -> Array:\n{_docstring(doc)}\n"
-        f"    return _call({', '.join(arguments)})\n"
+        f"    return {'_call_visible' if op.intermediate else '_call'}({', '.join(arguments)})\n"
     )
 
 
-def _parameters(op: OpSpec) -> list[str]:
+def _parameters(op: OpSpec, keywords: list[str]) -> list[str]:
     """An optional tensor may be left out when all that follows it may."""
     parameters, may_omit = [], True
-    for argument in reversed(op.arguments):
+    for argument in reversed([a for a in op.arguments if a.name not in op.shape_inputs]):
         may_omit &= argument.has_default or argument.name in op.optional
         text = f"{argument.name}: {ARGUMENT_TYPES[argument.type]}"
         if argument.name in op.optional or (argument.has_default and argument.default is None):
             text += " | None"
         parameters.append(f"{text} = {argument.default!r}" if may_omit else text)
-    return parameters[::-1]
+    by_keyword = dict.fromkeys(op.shape_inputs, "Operand") | {k: _KEYWORDS[k] for k in keywords}
+    last = [f"{name}: {kind} | None = None" for name, kind in by_keyword.items()]
+    return parameters[::-1] + ["*"] * bool(last) + last
 
 
 def _listed(items: Iterable[str], brackets: str = "()") -> str:

@@ -10,4 +10,5 @@ class SpecError(ValueError):
 
 def suggest(name: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(name[:100], known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(known) or 'none'}"
+    listed = ", ".join([*known][:30]) + ", ..." * (len(known) > 30)
+    return f"did you mean {close[0]!r}?" if close else f"use one of {listed or 'none'}"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from .errors import suggest
 from .signature import Argument
-from .spec import Forward, OpSpec
+from .spec import LIKE_INPUTS, Forward, OpSpec
 
 # Types between which phi's restatements move freely.
 _KINDS = {"int64_t": "int", "double": "float", "IntArray": "int[]"}
@@ -26,7 +26,10 @@ def link(entries: Iterable[OpSpec]) -> tuple[OpSpec, ...]:
             ops[op.name] = _linked_gradient(op, op.forward, ops)
     for op in entries:
         _check_backward(op, ops)
-    return tuple(ops.values())
+    # Last, because a further backward entry restates the arguments as they were written.
+    return tuple(
+        _with_shape_inputs(op) if op.infer_meta == LIKE_INPUTS else op for op in ops.values()
+    )
 
 
 def _check_backward(op: OpSpec, ops: dict[str, OpSpec]) -> None:
@@ -81,6 +84,24 @@ def _linked_gradient(op: OpSpec, stated: Forward, ops: dict[str, OpSpec]) -> OpS
         raise op.error("output", f"{name!r} is the gradient of no input of {forward.name}; {hint}")
     names = tuple(zip(restated, own, strict=True)) if restated != own else ()
     return replace(op, forward_names=names, forward_rule=forward.infer_meta)
+
+
+def _with_shape_inputs(op: OpSpec) -> OpSpec:
+    """Adds each input whose gradient the op gives but which it does not take, for its shape."""
+    stems = (output.removesuffix("_grad") for output in op.outputs)
+    added = tuple(stem for stem in stems if stem not in op.inputs)
+    tensors = op.arguments[: len(op.inputs)] + tuple(Argument("Tensor", name) for name in added)
+    # A float stays out of `param`, or each of its values would be planned anew.
+    exact = [a.name for a in op.attributes if a.type not in ("float", "double", "Scalar")]
+    return replace(
+        op,
+        arguments=tensors + op.attributes,
+        infer_meta_params=(*op.inputs, *added, *exact),
+        kernel_params=op.kernel_params or tuple(a.name for a in op.arguments),
+        optional=op.optional + added,
+        no_need_buffer=op.no_need_buffer + added,
+        shape_inputs=added,
+    )
 
 
 def _types(arguments: Sequence[Argument]) -> list[str]:

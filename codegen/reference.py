@@ -29,7 +29,7 @@ def _section(op: OpSpec) -> str:
     if op.backward:
         facts.append("Gradient: " + ", ".join(f"[{name}](#{name})" for name in op.backward))
     heading = "###" if op.forward else "##"
-    results = ", ".join(op.result_fields or op.outputs)
+    results = ", ".join(op.visible_fields)
     signature = f"`{op.name}({', '.join(parameters)}) -> {results}`"
     doc = op.doc.replace("*", r"\*")
     return f"\n{heading} {op.name}\n\n{signature}\n\n{doc}\n\n" + "".join(f"- {f}\n" for f in facts)

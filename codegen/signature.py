@@ -18,9 +18,16 @@ ARGUMENT_TYPES = {
     "bool": "bool",
     "str": "str",
     "int[]": "Sequence[int]",
+    "float[]": "Sequence[float]",
     "Scalar": "float",
     "IntArray": "int | Sequence[int]",
     "DataType": "DTypeLike",
+}
+_INSTEAD = {
+    "Tensor[]": "pass each tensor as its own argument",
+    "Place": "remove it, since an op runs where its tensors are",
+    "Scalar[]": "use float[] or int[]",
+    "str[]": "use one str",
 }
 MAX_LENGTH = 4096  # characters of one signature
 
@@ -107,10 +114,9 @@ def _parse_argument(text: str) -> Argument:
     if not match:
         raise ValueError(f"argument {text!r} is not understood; write `type name = default`")
     kind, name, default = match["type"], identifier(match["name"]), match["default"]
-    kind = "int[]" if kind == "int64_t[]" else kind
+    kind = {"int64_t[]": "int[]", "double[]": "float[]"}.get(kind, kind)
     if kind not in ARGUMENT_TYPES:
-        is_list = kind == "Tensor[]"
-        hint = "pass each tensor as its own argument" if is_list else suggest(kind, ARGUMENT_TYPES)
+        hint = _INSTEAD.get(kind) or suggest(kind, ARGUMENT_TYPES)
         raise ValueError(f"{name} has unknown type {kind!r}; {hint}")
     if default is None:
         return Argument(kind, name)
@@ -130,10 +136,15 @@ def _parse_default(kind: str, text: str) -> object:
     if kind in ("str", "DataType"):
         unquoted = text[1:-1] if re.fullmatch(r"(['\"]).*\1", text, re.S) else text
         return unquoted if kind == "str" else unquoted.removeprefix("DataType::").lower()
-    if kind in ("int[]", "IntArray"):
-        return tuple(int(item) for item in text.strip("{}[]").split(",") if item.strip())
+    if kind in ("int[]", "IntArray", "float[]"):
+        items = filter(None, map(str.strip, text.strip("{}[]").split(",")))
+        return tuple(_finite(item) if kind == "float[]" else int(item) for item in items)
     if kind in ("int", "int64_t") or (kind == "Scalar" and text.lstrip("-").isdigit()):
         return int(text)
+    return _finite(text)
+
+
+def _finite(text: str) -> float:
     number = float(text.rstrip("fF"))
     if not math.isfinite(number):
         raise ValueError(text)

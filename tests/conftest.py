@@ -100,10 +100,10 @@ def registry_is_restored(monkeypatch):
 def load(tmp_path):
     """`mp.load_ops` on text."""
 
-    def load(text, name="my.yaml"):
+    def load(text, name="my.yaml", **options):
         path = tmp_path / name
         path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
-        return mp.load_ops(path)
+        return mp.load_ops(path, **options)
 
     return load
 

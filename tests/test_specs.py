@@ -82,7 +82,7 @@ PHI_BACKWARD = """
     param : [x, y, bias]
   optional : bias
   no_need_buffer : x, y
-  inplace : (out_grad -> x_grad)
+  inplace : (out_grad -> x_grad), (y -> y_grad)
   backward : blend_double_grad
 - backward_op : blend_double_grad
   forward : blend_grad (Tensor x, Tensor y, Tensor bias, Tensor grad_out, int axis) -> Tensor(grad_x), Tensor(grad_y), Tensor(grad_bias)
@@ -116,7 +116,7 @@ def test_entries_in_phis_style_from_two_files(tmp_path):
     ("old", "new", "line", "message"),
     [
         ("  kernel :", "  kernal :", 7, "axpy: unknown key 'kernal'.*did you mean 'kernel'"),
-        ("    param", "    spmd_rule : A\n    param", 6, "axpy: unknown key 'spmd_rule'"),
+        ("    param", "    shape : A\n    param", 6, "axpy: unknown key 'shape'"),
         ("float alpha =", "flaot alpha =", 2, "axpy: .*'flaot'; did you mean 'float'"),
         ("(Tensor x, Tensor y, f", "(Tensor[] x, f", 2, r"axpy: .*'Tensor\[\]'"),
         ("= 1.0", "= exit()", 2, r"axpy: 'exit\(\)' is no default"),

@@ -9,7 +9,8 @@ from minphi.extension.specs import generate_module
 
 
 def run(options: Namespace) -> int:
-    source = generate_module(options.specs)
+    only = options.only and [name.strip() for item in options.only for name in item.split(",")]
+    source = generate_module(options.specs, only, options.prefix)
     if options.output is None:
         if options.check:
             raise ValueError("--check compares a file with the spec; name it with -o")

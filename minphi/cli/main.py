@@ -53,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     codegen.add_argument("specs", nargs="+", metavar="SPEC", help="YAML files, read as one spec")
     codegen.add_argument("-o", "--output", metavar="FILE", help="write here instead of printing")
     codegen.add_argument("--check", action="store_true", help="only test that FILE is current")
+    names = "take these forward ops, with commas between, and their backward ops; may be repeated"
+    codegen.add_argument("--only", action="extend", nargs="+", metavar="OPS", help=names)
+    codegen.add_argument("--prefix", default="", help="put this before every op's name")
 
     info = command("info", "show versions, devices and settings")
     sources = "first load a .yaml spec, a .py file or a module; may be repeated"

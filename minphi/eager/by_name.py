@@ -1,7 +1,7 @@
 """Calling an op with the arguments of its function, by its name or by the op itself."""
 
 from minphi.codegen.keywords import keywords
-from minphi.core.attributes import REQUIRED
+from minphi.core.attributes import REQUIRED, Attributes
 from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory
 from minphi.core.op import Array, Arrays, Op
@@ -10,7 +10,26 @@ from minphi.eager.apply import apply
 
 def call(name: str, /, *args: Array, **kwargs: Array) -> Array:
     """Calls an op by name, with the arguments of its function."""
-    return apply(*bind_arguments(*op_named(name), args, kwargs))
+    return apply_visible(*bind_arguments(*op_named(name), args, kwargs))
+
+
+def apply_visible(
+    op: Op, operands: Arrays, attributes: Attributes, out: Array, *options: Array
+) -> Array:
+    """`apply`, but the op's intermediate outputs are in neither `out` nor the result."""
+    if not op.intermediate:
+        return apply(op, operands, attributes, out, *options)
+    if out is not None:
+        count = len(op.visible)
+        outs = out if isinstance(out, (tuple, list) if count > 1 else tuple) else (out,)
+        if len(outs) != count:
+            names = ", ".join(op.outputs[i] for i in op.visible)
+            raise TypeError(f"{op.name}: out= holds {len(outs)} arrays; pass {count}, for {names}")
+        given = dict(zip(op.visible, outs, strict=True))
+        out = tuple([given.get(i) for i in range(len(op.outputs))])
+    results = apply(op, operands, attributes, out, *options)
+    visible = [results[i] for i in op.visible]
+    return op.visible_type(*visible) if op.visible_type else visible[0]
 
 
 def op_named(name: str) -> tuple[Op, bool]:
@@ -28,9 +47,10 @@ def bind_arguments(op: Op, inplace: bool, args: Arrays, kwargs: dict[str, Array]
     forward_rule = None if forward is None else forward.infer_meta
     taken = [] if inplace else keywords(op.arguments, op.outputs, op.infer_meta, forward_rule)
     options = [kwargs.pop(k, None) if k in taken else None for k in ("out", "order", "wanted")]
-    usage = f"call {name}({', '.join(op.arguments)})"
-    given = dict(zip(op.arguments, args, strict=False))
-    if len(args) > len(op.arguments) or given.keys() & kwargs.keys():
+    positional = [argument for argument in op.arguments if argument not in op.shape_inputs]
+    usage = f"call {name}({', '.join(positional)})"
+    given = dict(zip(positional, args, strict=False))
+    if len(args) > len(positional) or given.keys() & kwargs.keys():
         raise TypeError(f"{name}: got {len(args)} arguments and {sorted(kwargs)}; {usage}")
     for unknown in kwargs.keys() - op.arguments:
         raise TypeError(f"{name}: unknown argument {unknown!r}; {suggest(unknown, op.arguments)}")

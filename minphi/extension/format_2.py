@@ -8,10 +8,11 @@ from minphi.core.kernel import KernelRow, kernels_of
 from minphi.core.op import Array, Origin
 from minphi.core.op import Op as OpDef
 from minphi.eager.apply import apply
+from minphi.eager.by_name import apply_visible
 from minphi.eager.tensor import Operand
 from minphi.extension.rules import check_rule
 
-__all__ = ["Array", "Attribute", "OpDef", "Operand", "apply", "define"]
+__all__ = ["Array", "Attribute", "OpDef", "Operand", "apply", "apply_visible", "define"]
 
 
 def define(ops: Sequence[OpDef], rows: Iterable[KernelRow], module: str, file: str) -> list[OpDef]:

@@ -10,12 +10,11 @@ import sys
 from contextlib import suppress
 from functools import partial, update_wrapper
 from types import ModuleType
-from typing import Self
+from typing import Any, Self
 
 from minphi.core.factory import KernelFactory
 from minphi.core.op import Array, Function, Op, Origin
-from minphi.eager.apply import apply
-from minphi.eager.by_name import bind_arguments, op_named
+from minphi.eager.by_name import apply_visible, bind_arguments, op_named
 from minphi.extension.shipping import pack, unpack
 
 
@@ -57,7 +56,7 @@ class OpModule(ModuleType):
 
 
 def restore_op(
-    function: str, op: str, where: tuple[str, int, str | None], is_importable: bool, packed: bytes
+    function: str, op: str, where: tuple[Any, ...], is_importable: bool, packed: bytes
 ) -> Function:
     """A main process keeps its own definition, as it would a function's. A worker follows."""
     origin = Origin(*where)
@@ -79,7 +78,7 @@ def restore_op(
 
     def call(*args: Array, **kwargs: Array) -> Array:
         own = KernelFactory.op(op) if holder is None else holder
-        return apply(*bind_arguments(own, function != op, args, kwargs))
+        return apply_visible(*bind_arguments(own, function != op, args, kwargs))
 
     restored = OpFunction(call)
     restored.__name__, restored.op = function, holder

@@ -1,7 +1,8 @@
 """Users' specs. They pass through the same parser and emitter as the built-in one."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from minphi.core.keys import as_layout
 from minphi.core.op import Op, Origin
 from minphi.extension.portable import OpFunction, restore_module
 from minphi.extension.rules import check_rule
+from minphi.infermeta.table import PROMOTES_FROM, rule_named
 
 if TYPE_CHECKING:
     from minphi.codegen.spec import OpSpec
@@ -22,18 +24,23 @@ if TYPE_CHECKING:
 SpecPath = str | os.PathLike[str]
 
 
-def load_ops(path: SpecPath, *more_paths: SpecPath) -> ModuleType:
+def load_ops(
+    path: SpecPath, *more_paths: SpecPath, only: Iterable[str] | None = None, prefix: str = ""
+) -> ModuleType:
     """Registers every op of a spec, or none, and returns a module of their functions.
 
     Several files are read as one spec. Loading a file again replaces its ops.
+    `only` names the forward ops to take, with their backward ops. `prefix` goes before each name.
     """
     from minphi.codegen.emit import variable_of
 
-    specs, module = _checked([path, *more_paths])
+    specs, module = _checked([path, *more_paths], only, prefix)
     for op, spec in zip(module._OPS, specs, strict=True):
-        op.origin = Origin(os.path.realpath(spec.file), spec.lines[""])
+        op.origin = Origin(os.path.realpath(spec.file), spec.lines[""], prefix=prefix)
     try:
-        ops = KernelFactory.define(module._OPS, kernels_of(module._KERNELS), whole_files=True)
+        ops = KernelFactory.define(
+            module._OPS, kernels_of(module._KERNELS), whole_files=only is None
+        )
     except ValueError as error:
         raise SpecError(str(error)) from None
     functions: dict[str, OpFunction] = {}
@@ -43,24 +50,34 @@ def load_ops(path: SpecPath, *more_paths: SpecPath) -> ModuleType:
     return restore_module(Path(path).stem, dict(sorted(functions.items())))
 
 
-def generate_module(paths: Sequence[SpecPath]) -> str:
+def generate_module(
+    paths: Sequence[SpecPath], only: Iterable[str] | None = None, prefix: str = ""
+) -> str:
     """The source of a module that registers the spec's ops when it is imported."""
     from minphi.codegen.emit import emit_module
 
-    return emit_module(_checked(paths)[0])
+    return emit_module(_checked(paths, only, prefix)[0])
 
 
-def _checked(paths: Sequence[SpecPath]) -> tuple[Sequence["OpSpec"], ModuleType]:
+def _checked(
+    paths: Sequence[SpecPath], only: Iterable[str] | None, prefix: str
+) -> tuple[Sequence["OpSpec"], ModuleType]:
     # Imported late, so that programs with no spec of their own do not load PyYAML.
     from minphi.codegen.document import read_text
     from minphi.codegen.emit import emit_module
-    from minphi.codegen.links import link
-    from minphi.codegen.spec import parse_entries
+    from minphi.codegen.entries import read_spec
 
     for path in paths:
         if not isinstance(path, str | os.PathLike) or "\n" in str(path):
             raise TypeError(f"load_ops: got {path!r:.60}; pass the path of a YAML file")
-    specs = link(op for path in paths for op in parse_entries(read_text(Path(path)), str(path)))
+    if not isinstance(prefix, str):
+        raise TypeError(f"load_ops: prefix={prefix!r:.60} is not a string; pass one such as 'my_'")
+    if not re.fullmatch(r"([A-Za-z][A-Za-z0-9_]*)?", prefix):
+        raise SpecError(
+            f"prefix={prefix!r:.60} cannot start a name; use a letter, then letters, digits or _"
+        )
+    names = None if only is None else _listed(only)
+    specs = read_spec([(str(path), read_text(Path(path))) for path in paths], names, prefix)
     module = ModuleType("")
     del module.__name__  # or torch.compile would try to import it
     exec(compile(emit_module(specs, registers=False), f"<{paths[0]}>", "exec"), vars(module))
@@ -69,11 +86,23 @@ def _checked(paths: Sequence[SpecPath]) -> tuple[Sequence["OpSpec"], ModuleType]
     return specs, module
 
 
+def _listed(only: Iterable[str]) -> list[str]:
+    """One name may stand for a list of it, as one dtype does in `register_kernel`."""
+    names = [only] if isinstance(only, str) or not isinstance(only, Iterable) else list(only)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"load_ops: only={only!r:.60} is not names; pass a list such as ['relu']")
+    if not names:
+        raise SpecError("only is empty; name at least one op, or leave it out to take them all")
+    return names
+
+
 def _check_names(spec: "OpSpec", op: Op) -> None:
     """Rules, backends, layouts and dtypes, of which the parser knows nothing."""
     where: str | int = "infer_meta"
     try:
         check_rule(op)
+        where = "data_transform"
+        _check_uncast(spec, op)
         where = "args"
         for attribute in spec.attributes:
             if attribute.type == "DataType" and attribute.default is not None:
@@ -90,10 +119,20 @@ def _check_names(spec: "OpSpec", op: Op) -> None:
         raise spec.error(where, str(error)) from None
 
 
+def _check_uncast(spec: "OpSpec", op: Op) -> None:
+    promoted = {*op.dtype_from}
+    if any(rule_named(name or "") in PROMOTES_FROM for name in (op.infer_meta, spec.forward_rule)):
+        promoted = {*op.inputs}
+    for name in spec.uncast_inputs:
+        if name in op.cast_inputs or (name in promoted and len(promoted) > 1):
+            raise ValueError(f"skip_transform has {name}, which this op casts; remove it")
+
+
 def _check_distinct(kernels: Sequence[Kernel]) -> None:
     holders: dict[object, Kernel] = {}
     for kernel in kernels:
         if (holder := holders.setdefault((kernel.key.slot, kernel.name), kernel)) is not kernel:
             raise ValueError(
-                f"{holder.source} and {kernel.source} both serve {kernel.key}; keep one"
+                f"{holder.source} and {kernel.source} both serve {kernel.key}; "
+                "keep one, or name them"
             )
