@@ -10,6 +10,8 @@ import pytest
 
 import minphi as mp
 from minphi.core.factory import KernelFactory
+from minphi.eager.apply import apply
+from minphi.extension.shipping import pack, unpack
 from tests.support import AXPY, ROOT, assert_same, channels_last, place, random, run_python
 
 X = np.array([3, 1, 2], np.float32)
@@ -332,6 +334,17 @@ def test_conditions_travel_with_a_pickle(load, tmp_path):
     code = f"import pickle; f = pickle.load(open({str(path)!r}, 'rb'))"
     code += "; print(f(0.0, 0.0, 1.0), f(0.0, 0.0, 3.0))"
     assert run_python(code) == "2.0 1.0"
+
+
+@pytest.mark.parametrize("options", [{"name": "doubled"}, {"override": True}])
+def test_a_wrapper_that_a_worker_has_too_runs_once(options):
+    mp.register_kernel("abs", dtypes="float32", **options)(doubled)
+    assert apply(unpack("abs", pack(KernelFactory.op("abs"))), (X,)).tolist() == [6, 2, 4]
+
+
+def doubled(ctx, x, out):
+    ctx.next()
+    out *= 2
 
 
 def test_a_format_2_pickle():

@@ -197,7 +197,9 @@ def test_a_report_with_every_kind_of_host_row_opens_again(bench, command, tmp_pa
     kinds = {"Tensor", "torch"} | ({"NumPy"} if report["device"] == "cpu" else set())
     kinds |= {"CuPy"} if report["device"] == "gpu" and find_spec("cupy") else set()
     plain = ["lerp", "lerp-tensor-weight", "new-shape", "new-broadcast"]
-    expected = {f"call-{name}": kinds for name in (*plain, "new-number", "new-attribute")}
+    expected = {
+        f"call-{name}": kinds for name in (*plain, "new-number", "new-attribute", "conditional")
+    }
     expected |= dict.fromkeys(["call-autograd", "call-autograd-chain"], frozenset(RECORDED))
     assert {row["id"]: set(row["ratios"]) for row in report["calls"]} == expected
     assert list(report["calls"][-1]["host_us"]) == [*RECORDED, "Function", "torch.mul"]

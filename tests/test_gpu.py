@@ -8,7 +8,7 @@ import pytest
 
 import minphi as mp
 from minphi.core.devices import get_backend
-from minphi.kernels.cuda.map import tiling
+from minphi.kernels.cuda.map import variants
 from tests.references import check, make_inputs
 from tests.support import assert_same, random
 
@@ -64,7 +64,7 @@ def test_threads_share_a_stream():
 
 @pytest.mark.parametrize("shapes", [[(9, 5, 64), (5, 1)], [(300, 3, 8), (3, 8)], [(7, 1), (1, 9)]])
 def test_64_bit_indexing(shapes, monkeypatch):
-    monkeypatch.setattr(tiling, "_NARROW_LIMIT", 0)
+    monkeypatch.setattr(variants, "_NARROW_LIMIT", 0)
     mp.KernelFactory.invalidate()
     for op in ("multiply", "multiply_grad"):
         check(op, "gpu", make_inputs(op, "float32", shapes), "float32")

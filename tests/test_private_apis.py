@@ -106,8 +106,7 @@ def test_torch_keeps_what_we_use():
     assert private.tensor_key(tensor) and private.version(tensor) == 0
     assert private.base_of(tensor[1:]) is tensor
     assert private.quick_empty("cpu")((2,), (1,), torch.int8).shape == (2,)
-    torch._C._stash_obj_in_tls("a test's", 7)
-    assert torch._C._is_key_in_tls("a test's") and torch._C._get_obj_in_tls("a test's") == 7
+    assert torch._C._current_graph_task_id() == -1 and torch.autograd.graph._engine_run_backward
     names = ["_backward_cls", "to_save", "materialize_grads"]
     assert [
         n for n in names if not hasattr(node, n) and not hasattr(torch.autograd.Function, n)

@@ -198,3 +198,28 @@ def test_the_command_adds_to_a_file_that_another_process_uses(command, tmp_path,
     code += "; print(mp.explain('kthvalue', x, 5).kernel.name)"
     assert run_python(code, MINPHI_TUNING=str(path)) == "bracket"
     assert "no kernel" in command("tune", "kthvalue", "uint8[9]", "5", status=2)
+
+
+def test_tuning_does_not_undo_an_override():
+    mp.tune("add", X, X)
+    mp.register_kernel("add", dtypes="float32", override=True)(lambda ctx, x, y, out: out.fill(7))
+    assert mp.add(X, X)[0] == 7 and "built-in won, but is overridden" in repr(
+        mp.explain("add", X, X)
+    )
+    with pytest.raises(ValueError, match=r"add: no kernel to choose .*disagrees with built-in"):
+        mp.tune("add", X, X)
+
+
+def test_one_huge_element_excuses_no_other():
+    @mp.register_kernel("abs", dtypes="float32", name="careless")
+    def careless(ctx, x, out):
+        out[...] = np.where(x > 9, x, 0)
+
+    assert "careless" in mp.tune("abs", np.array([1e9, 1e-3, 2e-3, 5], "f4")).rejected
+
+
+def test_of_two_with_one_name_the_checked_one_wins(clock):
+    clock("twin", 1), clock("twin", 1, np.subtract, layout="NCHW", default_when=lambda: False)
+    x = mp.to_tensor(X, "mock")
+    assert mp.tune("add", x, x).winner == "twin"
+    assert_same(mp.add(x, x), 2 * X)

@@ -1,6 +1,7 @@
 """What `prefer` and `check_numerics` have set for this thread or task."""
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -15,24 +16,18 @@ class Mode(NamedTuple):
 
 _mode: ContextVar[Mode | None] = ContextVar("minphi_mode", default=None)
 current_mode = _mode.get
-# Told of each change, by a library that goes on with a caller's work in a thread of its own.
-listeners: list[Callable[[Mode | None], None]] = []
-in_use: list[Mode | None] = []  # by any thread
+# By thread, innermost last, for a library that goes on with a caller's work in a thread of its own.
+in_use: dict[int, list[Mode | None]] = {}
 
 
 @contextmanager
 def using(mode: Mode | None) -> Iterator[None]:
-    token = _mode.set(mode)
-    in_use.append(mode)
+    token, thread = _mode.set(mode), threading.get_ident()
+    (entered := in_use.setdefault(thread, [])).append(mode)
     try:
-        _announce()
         yield
     finally:
+        del entered[~entered[::-1].index(mode)]  # tasks may leave in any order
+        if not entered:
+            in_use.pop(thread, None)
         _mode.reset(token)
-        in_use.remove(mode)
-        _announce()
-
-
-def _announce() -> None:
-    for listener in listeners:
-        listener(_mode.get())

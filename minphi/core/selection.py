@@ -7,7 +7,7 @@ from typing import NamedTuple
 from minphi.core.backend import DeviceModel
 from minphi.core.conditions import Condition, DeviceInfo, is_symbolic
 from minphi.core.errors import KernelNotFoundError
-from minphi.core.kernel import Kernel, by_key
+from minphi.core.kernel import Kernel, by_key, live
 from minphi.core.keys import GENERIC_LAYOUTS, KernelKey, Layout
 from minphi.core.meta import HOST
 
@@ -98,13 +98,11 @@ def select(request: Request, passed: tuple[Kernel, ...] = ()) -> Selection:
             reluctant = [
                 k for k in rivals if not _holds(request, k, "default_when", k.conditions[1])
             ]
-            chosen = [
-                k
-                for name in (request.preferred, request.tuned)
-                for k in eligible
-                if k.label == name
-            ]
-            order = dict.fromkeys([*chosen, *sorted(eligible, key=reluctant.__contains__)])
+            eligible.sort(key=reluctant.__contains__)
+            # Tuning does not bring back a kernel that is overridden.
+            tuned = [k for k in eligible if k.label == request.tuned and k in live(request.kernels)]
+            preferred = [k for k in eligible if k.label == request.preferred]
+            order = dict.fromkeys([*preferred[:1], *tuned[:1], *eligible])
             return Selection(
                 request, passed, next(iter(order)), (*order,), (*refused,), (*reluctant,)
             )

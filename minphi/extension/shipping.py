@@ -1,6 +1,7 @@
 """What users have added to an op, as bytes from which another process can add the same."""
 
 import io
+import os
 import pickle
 import sys
 import threading
@@ -14,7 +15,7 @@ from minphi.core.attributes import Attribute
 from minphi.core.cache import Cache
 from minphi.core.conditions import Condition
 from minphi.core.factory import KernelFactory
-from minphi.core.kernel import Kernel
+from minphi.core.kernel import Kernel, PlannedKernel
 from minphi.core.keys import KernelKey
 from minphi.core.locks import module_lock
 from minphi.core.op import BUILT_IN, Op, Origin, link
@@ -94,7 +95,7 @@ def _adopt(entries: list[Entry], packed: bytes) -> list[Op]:
         if holder and (holder.entry(), holder.identity()) == (op.entry(), op.identity()):
             if isinstance(formula := holder.formula, UserFormulaKernel):
                 formula.keep_values()  # which are the packed ones now, and must stay so
-            op.kernels = (*[k for k in holder.kernels if not k.replaceable], *op.kernels)
+            op.kernels = _beneath([k for k in holder.kernels if not k.replaceable], op.kernels)
             alike += [] if holder.packed else [holder]
     if is_defined_here := len(alike) == len(ops):  # so this process's functions get the kernels too
         for op, holder in zip(ops, alike, strict=True):
@@ -107,6 +108,21 @@ def _adopt(entries: list[Entry], packed: bytes) -> list[Op]:
     KernelFactory.publish(ops)
     KernelFactory.invalidate()
     return list(_unpacked.add(packed, {op: op.kernels for op in ops}))
+
+
+def _beneath(local: list[Kernel], packed: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
+    """A kernel that both have is kept once, or a hand-over would run it twice."""
+
+    def identity(kernel: Kernel) -> object:
+        # Without its directory, since that may differ between machines.
+        return kernel.key.slot, kernel.name or os.path.basename(kernel.source), not kernel.function
+
+    twins = {
+        identity(kernel) for kernel in packed if not isinstance(kernel.function, PlannedKernel)
+    }
+    own = set(map(identity, local)) & twins
+    packed = tuple(replace(kernel, replaceable=identity(kernel) not in own) for kernel in packed)
+    return *[kernel for kernel in local if identity(kernel) not in twins], *packed
 
 
 def _family(op: Op) -> Iterator[Op]:

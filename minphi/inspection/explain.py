@@ -142,8 +142,11 @@ def _why_among_several(chosen: Kernel, selection: Selection) -> str:
 
 def _unused_tuning(selection: Selection) -> str:
     name = selection.request.tuned
-    if not name or any(kernel.label == name for kernel in selection.eligible):
+    named = [kernel for kernel in selection.eligible if kernel.label == name]
+    if not name or {*named} & {*live(selection.request.kernels)}:
         return ""
+    if named:
+        return f"{name} won, but is overridden, so that is ignored"
     if any(kernel.label == name for kernel in selection.refused):
         return f"{name} won, but its `when` is false, so that is ignored"
     return f"{name} won, but is no longer registered, so that is ignored"

@@ -177,7 +177,8 @@ class _Checker:
                     for name in (name for name in got if name in want):
                         if name not in scales:
                             scales[name] = _scale(op, values, want[name])
-                        compare(name, got[name], want[name], dtype, scales[name], reference.name)
+                        scale = max(scales[name], mean_size(want[name]))
+                        compare(name, got[name], want[name], dtype, scale, reference.name)
                 if kernel in self.faults:
                     break
 

@@ -116,7 +116,7 @@ def compare(
     wide, exact = got.astype(FLOAT64), want.astype(FLOAT64)
     if got.dtype in FLOATS:
         tolerance = max(TOLERANCES.get(one.name, 0) for one in (got.dtype, dtype))
-        bound = tolerance * (np.abs(exact) + max(scale, mean_size(exact)))
+        bound = tolerance * (np.abs(exact) + scale)
         rounded = want.astype(got.dtype).astype(FLOAT64)
         is_near = np.isfinite(exact) & (np.abs(wide - exact) <= bound)
         agrees = is_near | (wide == rounded) | (np.isnan(wide) & np.isnan(exact))

@@ -10,7 +10,7 @@ import numpy as np
 from minphi.core import modes, tuned
 from minphi.core.devices import device_model, get_backend
 from minphi.core.dtypes import FLOATS
-from minphi.core.kernel import Kernel
+from minphi.core.kernel import Kernel, live
 from minphi.core.meta import TensorMeta
 from minphi.core.op import Array
 from minphi.core.text import printable, table
@@ -24,7 +24,7 @@ from minphi.dispatch.prepare import CheckedCall, Plan, check_call, deciding_argu
 from minphi.eager.by_name import bind_arguments, op_named
 from minphi.eager.spec import TensorSpec, with_stand_ins
 from minphi.eager.tensor import to_tensor
-from minphi.testing.harness import Fault, Values, Watched, run_plan
+from minphi.testing.harness import Fault, HostArray, Values, Watched, run_plan
 from minphi.testing.reference import compare, is_ours
 
 _ROUNDS, _BATCH_SECONDS, _MOST_CALLS = 7, 0.005, 200
@@ -108,20 +108,29 @@ def _agreeing(
             f"the others must agree with, {fault}; mend it, or tune with other values"
         ) from fault
     plans, rejected = {}, {kernel.label: "its `when` is false" for kernel in selection.refused}
-    for label, kernel in {kernel.label: kernel for kernel in selection.eligible[::-1]}.items():
+    current = [kernel for kernel in selection.eligible if kernel in live(call.op.kernels)]
+    for label, kernel in {kernel.label: kernel for kernel in current[::-1]}.items():
         rejected.pop(label, None)
         try:
             plan = plan_for(kernel)
             for name, got in ({} if kernel is reference else run_plan(plan, values)).items():
-                compare(name, got, wanted[name], call.dtype, 0, reference.label)
+                compare(
+                    name, got, wanted[name], call.dtype, _typical(wanted[name]), reference.label
+                )
             plans[label] = plan
         except Fault as fault:
             rejected[label] = f"rejected: it {fault}"
-    if not plans:  # a newer kernel has the reference's name
-        raise ValueError(
-            f"{call.op.name}: cannot tune; {reference.label} is {rejected[reference.label]}"
-        )
+    if not plans:  # the reference is overridden
+        faults = "; ".join(f"{label}: {why}" for label, why in rejected.items())
+        raise ValueError(f"{call.op.name}: no kernel to choose ({faults}); mend or unregister them")
     return plans, rejected
+
+
+def _typical(result: HostArray) -> float:
+    """The size below which errors do not shrink. One huge element must not excuse the others'."""
+    sizes = np.abs(result.astype(np.float64))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
 
 
 def _time(plans: dict[str, Plan], values: Values) -> dict[str, float]:

@@ -40,7 +40,7 @@ class BlockCall:
 
     def __call__(self, *blocks: Array) -> Arrays:
         op = self._own_op() or unpack(self.name, self.packed)
-        with fallback(self.policy), using(self.mode):
+        with fallback(self.policy), using(self.mode or current_mode()):
             halves = HALVES if self.widens else ()
             operands = [call("cast", b, FLOAT32) if b.dtype in halves else b for b in blocks]
             for position, constant in self.constants.items():

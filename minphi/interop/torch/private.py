@@ -1,9 +1,9 @@
 """Every use of PyTorch's private API. Each is much quicker than the public one, if there is one."""
 
-import threading
+import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import torch
 from torch.autograd import forward_ad
@@ -48,24 +48,20 @@ def _has_no_memory(tensor: Array) -> bool:
     return not (tensor.data_ptr() and tensor.untyped_storage().data_ptr())
 
 
-def _note_mode(mode: modes.Mode | None) -> None:
-    _C._stash_obj_in_tls("minphi", (threading.get_ident(), mode))
-
-
 def callers_mode() -> modes.Mode | None:
-    """On a thread of autograd's own, the mode in which `backward` was called, if it is not set.
+    """On a thread of autograd's own, the mode of the thread that waits in `backward`.
 
-    Such a thread is given torch's thread-local objects, but not Python's context.
+    None if several wait in different modes. torch's thread-local Python objects would tell them
+    apart, but in 2.11 storing one frees it.
     """
-    if modes.current_mode() or not _C._is_key_in_tls("minphi"):
+    engine = torch.autograd.graph._engine_run_backward.__code__
+    if modes.current_mode() or _C._current_graph_task_id() < 0:
         return None
-    thread, mode = _C._get_obj_in_tls("minphi")
-    return None if thread == threading.get_ident() else cast(modes.Mode | None, mode)
-
-
-modes.listeners.append(_note_mode)
-if modes.current_mode():
-    _note_mode(modes.current_mode())
+    if any(frame.f_code is engine for frame, _ in traceback.walk_stack(sys._getframe())):
+        return None  # this is the caller's own thread
+    waiting = [thread for thread, top in sys._current_frames().items() if top.f_code is engine]
+    found = {[None, *modes.in_use.get(thread, ())][-1] for thread in waiting}
+    return found.pop() if len(found) == 1 else None
 
 
 def name_result_type(kind: Array) -> None:
