@@ -260,13 +260,14 @@ def test_explain_gives_each_candidates_reason():
 @pytest.mark.parametrize("shape", [(), (5, 1), (9, 20), (3, 1024), (2, 20000), (200, 17000)])
 def test_every_algorithm_of_kthvalue_is_right_wherever_it_is_eligible(shape, device):
     x = np.round(random(shape, "float32"), 1)
+    tensor = mp.to_tensor(x, device)
     names, ran = {r.name for r in mp.list_kernels("kthvalue", device)}, set()
     for k in {1, (n := shape[-1] if shape else 1), (n + 1) // 2}:
         want = np.argsort(np.atleast_1d(x), kind="stable")[..., k - 1]
         for name in names:
             with mp.prefer(kthvalue=name):
-                ran.add(mp.explain("kthvalue", place(x, device), k).kernel.name)
-                assert_same(mp.kthvalue(place(x, device), k).indices, want)
+                ran.add(mp.explain("kthvalue", tensor, k).kernel.name)
+                assert_same(mp.kthvalue(tensor, k).indices, want)
     limits = {"bracket": n >= 1024, "bisect": n <= 1024, "shared_radix": n > 16384}
     assert ran == {name for name in names if limits.get(name, True)}
 

@@ -159,9 +159,9 @@ def _unroll(loop: Loop, width: int, access: tuple[Access, ...], has_short_rows: 
         return 4
     if has_short_rows:
         return 2 if has_whole_vectors else 3
-    # More threads beat more packs, unless there is much to locate or convert for each byte.
+    # More threads beat more packs, unless a block would move little, or convert or locate much.
     streams = [n for n in _big(loop) if access[n] in (VECTOR, UNALIGNED)]
-    is_enough = SCATTERED not in access and (width < _WIDEST_PACK or len(streams) > 2)
+    is_enough = SCATTERED not in access and len(streams) > (2 if width == _WIDEST_PACK else 1)
     return 1 if has_whole_vectors and is_enough else 2
 
 
