@@ -94,6 +94,7 @@ def optimised_module(source: Source) -> llvm.ModuleRef:
         passes.add_global_dead_code_eliminate_pass()
     else:
         passes = builder.getModulePassManager()
+        passes.add_always_inliner_pass()  # for the calls that the vectoriser has put in
     passes.run(module, builder)
     return module
 

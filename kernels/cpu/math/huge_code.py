@@ -2,7 +2,7 @@
 
 Reducing such an angle takes up to a thousand bits of pi, which is too slow for every element, and a
 branch would keep the loop scalar. So the branch is in a function that also has vector forms. LLVM's
-vectoriser calls the one of its width, which tests all lanes at once.
+vectoriser calls the one of its width, which tests all lanes at once and is then inlined.
 """
 
 from collections.abc import Callable
@@ -115,14 +115,24 @@ huge:
     for n in widths:
         vector = f"<{n} x {kind}>"
         text += f"""
-define linkonce_odr {vector} @{callee}.{n}({vector} %x, {vector} %result, ptr %exact) {_PURE} {{
+define linkonce_odr {vector} @{callee}.{n}({vector} %x, {vector} %result, ptr %exact)
+    alwaysinline {_PURE} {{
 start:
   %size = call {vector} @llvm.fabs.v{n}f{size}({vector} %x)
   %is_huge = fcmp ogt {vector} %size, splat ({kind} {limit})
   %any = call i1 @llvm.vector.reduce.or.v{n}i1(<{n} x i1> %is_huge)
-  br i1 %any, label %lane, label %usual
+  %is_rare = call i1 @llvm.expect.i1(i1 %any, i1 false)
+  br i1 %is_rare, label %huge, label %usual
 usual:
   ret {vector} %result
+huge:
+  %mended = call {vector} @{callee}.{n}.lanes({vector} %x, {vector} %result, ptr %exact)
+  ret {vector} %mended
+}}
+define linkonce_odr {vector} @{callee}.{n}.lanes({vector} %x, {vector} %result, ptr %exact)
+    noinline {_PURE} {{
+start:
+  br label %lane
 lane:
   %i = phi i32 [0, %start], [%next, %lane]
   %before = phi {vector} [%result, %start], [%after, %lane]
