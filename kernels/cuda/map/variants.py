@@ -16,7 +16,7 @@ from minphi.kernels.plan.spaces import Dim, Space, Word, ceil_div, ceil_power_of
 PACK_BYTES, WARP = 16, 32
 SHORT_ROW = 64
 _WIDEST_PACK = 8
-_RAGGED_BYTES = 512  # from here, the edges of a row cost little
+_RAGGED_ROW = 256  # in a shorter row, the edges cost more than the vectors save
 _COSTLY_FUNCTIONS = frozenset({"pow", "erf", "erfc", "gamma", "lgamma", "sin", "cos", "tan"})
 _NARROW_LIMIT = 1 << 30  # leaves 32-bit indices room to overshoot the end
 
@@ -108,7 +108,7 @@ def plan_variant(loop: Loop) -> GpuVariant:
         piece = min(piece_length(body, length), ceil_power_of_two(length))
         reach.append(2 * count(kept + swept))  # with padding, and all the pieces' sums
     index_bits = 32 if max(*reach, count(kept), count(swept)) < _NARROW_LIMIT else 64
-    is_long = not by_columns and length * body.itemsizes[lead] >= _RAGGED_BYTES
+    is_long = not by_columns and length >= _RAGGED_ROW
     pattern = Loop(body, (), lead, _pattern(kept), _pattern(swept), by_columns)
     rows = _Rows(short_rows, is_long, piece)
     return _variant(pattern, (len(loop.kept), len(swept)), rows, index_bits)
