@@ -68,7 +68,7 @@ def _bind_scatter(rows: Rows, signature: Signature) -> Launch:
 
 _MOST_SHARED_ROWS = 1 << 16  # each has one of the stream's counters
 
-radix = kthvalue = KthvalueKernel(  # a released spec may name the latter
+radix = KthvalueKernel(
     partial(_bind_selection, Method.RADIX),
     when=lambda x, axis: row_length(x, axis) <= LONGEST_IN_A_BLOCK,
 )
@@ -91,5 +91,11 @@ bisect = KthvalueKernel(
     default_when=lambda x, axis, device: (
         row_length(x, axis) <= 32 or row_count(x, axis) > 2 * device.multiprocessors
     ),
+)
+# For a user's spec that names this path, and so gets one kernel for rows of any length.
+kthvalue = KthvalueKernel(
+    lambda rows, signature: _bind_selection(
+        Method.SHARED_RADIX if rows.length > LONGEST_IN_A_BLOCK else Method.RADIX, rows, signature
+    )
 )
 kthvalue_grad = KthvalueGradKernel(_bind_scatter)
