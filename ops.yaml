@@ -281,13 +281,16 @@
     - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:absolute_grad"}
 
 - op : sum
-  doc : Sum over one axis or several; over all if axis is None or empty. Integer sums give int64.
+  doc : Sum over one axis or several; over all if axis is None or empty. Bools and integers give int64.
   args : (Tensor x, IntArray axis = none, bool keepdim = false)
   output : Tensor(out)
   infer_meta : {func : SumInferMeta}
   kernel : {func : sum, data_type : x}
   register :
-    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:total"}
+    - backend : [CPU, GPU]
+      layout : STRIDED
+      dtypes : &all [float16, bfloat16, float32, float64, bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64]
+      impl : "minphi.kernels.formulas:total"
   backward : sum_grad
 
 - backward_op : sum_grad
@@ -308,10 +311,7 @@
   infer_meta : {func : CastInferMeta}
   kernel : {func : cast, data_type : x}
   register :
-    - backend : [CPU, GPU]
-      layout : STRIDED
-      dtypes : &all [float16, bfloat16, float32, float64, bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64]
-      impl : "minphi.kernels.formulas:cast"
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *all, impl : "minphi.kernels.formulas:cast"}
   backward : cast_grad
 
 - backward_op : cast_grad
@@ -324,3 +324,115 @@
   register :
     - {backend : [CPU, GPU], layout : STRIDED, dtypes : *all, impl : "minphi.kernels.formulas:cast_grad"}
   no_need_buffer : x
+
+# The ops below have no `backward`, so their gradients are derived from their formulas.
+
+- op : exp
+  doc : e to the power x.
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:exp"}
+
+- op : log
+  doc : The natural logarithm of x.
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:log"}
+
+- op : sqrt
+  doc : The square root of x.
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:sqrt"}
+
+- op : tanh
+  doc : The hyperbolic tangent of x.
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:tanh"}
+
+- op : sigmoid
+  doc : 1 / (1 + exp(-x)).
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:sigmoid"}
+
+- op : relu
+  doc : x where it is positive or NaN, and 0 elsewhere. The gradient at 0 is 0.
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *all, impl : "minphi.kernels.formulas:relu"}
+
+- op : silu
+  doc : x * sigmoid(x).
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:silu"}
+
+- op : gelu
+  doc : >-
+    x times the standard normal distribution function of x, which `approximate` takes from tanh in
+    place of erf.
+  args : (Tensor x, bool approximate = false)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:gelu"}
+
+- op : swiglu
+  doc : silu(x) * y.
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:swiglu"}
+
+- op : clip
+  doc : >-
+    x, raised to min and then lowered to max. Either bound may be None, and a NaN in any of the
+    three gives NaN. On a bound, the gradient goes to x.
+  args : (Tensor x, Tensor min, Tensor max)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  optional : min, max
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *all, impl : "minphi.kernels.formulas:clip"}
+
+- op : where
+  doc : x where the condition is not zero, and y elsewhere.
+  args : (Tensor condition, Tensor x, Tensor y)
+  output : Tensor(out)
+  infer_meta : {func : ElementwiseInferMeta}
+  kernel : {func : where, data_type : x}
+  data_transform : {skip_transform : condition}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *all, impl : "minphi.kernels.formulas:where"}
+
+- op : adamw
+  doc : >-
+    One step of AdamW, as torch.optim.AdamW takes it. step counts from 1. step and lr may be
+    numbers or tensors, and do not affect the dtype.
+  args : >-
+    (Tensor param, Tensor grad, Tensor moment1, Tensor moment2, Tensor step, Tensor lr = 1e-3,
+    float beta1 = 0.9, float beta2 = 0.999, float eps = 1e-8, float weight_decay = 1e-2)
+  output : Tensor(param_out), Tensor(moment1_out), Tensor(moment2_out)
+  result : [param, moment1, moment2]
+  infer_meta : {func : ElementwiseInferMeta}
+  data_transform : {skip_transform : [step, lr]}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:adamw"}
+  inplace : (param -> param_out), (moment1 -> moment1_out), (moment2 -> moment2_out)

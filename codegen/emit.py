@@ -27,7 +27,7 @@ _FIELDS = (
     *("name", "inputs", "outputs", "infer_meta", "infer_meta_params", "dtype_from"),
     *("kernel_params", "forward", "forward_names", "backward", "inplace", "optional"),
     *("no_need_buffer", "result_fields", "intermediate", "backend_from", "cast_inputs"),
-    "shape_inputs",
+    *("shape_inputs", "uncast_inputs", "defaults", "inplace_pairs"),
 )
 
 _API_HEADER = f'''"""The ops, as typed functions."""
@@ -90,7 +90,7 @@ def variable_of(op: OpSpec) -> str:
 
 def _functions(ops: Sequence[OpSpec]) -> str:
     exported = map(repr, sorted(name for op in ops for name in op.functions))
-    functions = [*map(_function, ops), *(_inplace_function(op) for op in ops if op.inplace)]
+    functions = [*map(_function, ops), *(_inplace_function(op) for op in ops if op.written)]
     return f"__all__ = {_listed(exported, '[]')}\n\n\n" + "\n\n".join(functions)
 
 
@@ -130,6 +130,8 @@ def _function(op: OpSpec) -> str:
 
 def _inplace_function(op: OpSpec) -> str:
     doc = f"Like `{op.name}`, but writes the result into {op.inplace} and returns {op.inplace}."
+    if op.inplace_pairs:
+        doc = f"Like `{op.name}`, but writes into {', '.join(op.written)}."
     return _render(op, f"{op.name}_", _parameters(op, []), doc, ["None", "None", "None", "True"])
 
 

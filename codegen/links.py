@@ -13,6 +13,11 @@ _KINDS = {"int64_t": "int", "double": "float", "IntArray": "int[]"}
 
 def link(entries: Iterable[OpSpec]) -> tuple[OpSpec, ...]:
     entries = tuple(entries)
+    # The first release gave such an op no in-place form, so its spec may use that name itself.
+    names = {op.name for op in entries}
+    entries = tuple(
+        replace(op, inplace_pairs=()) if f"{op.name}_" in names else op for op in entries
+    )
     owners: dict[str, OpSpec] = {}
     for op in entries:
         for name in op.functions:

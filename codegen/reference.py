@@ -16,7 +16,10 @@ def emit_reference(ops: Sequence[OpSpec]) -> str:
 
 
 def _section(op: OpSpec) -> str:
-    parameters = [a.name + (f"={a.default!r}" if a.has_default else "") for a in op.arguments]
+    parameters = [
+        f"{a.name}={a.default!r}" if a.has_default or a.name in op.optional else a.name
+        for a in op.arguments
+    ]
     parameters += ["*"] * bool(op.keywords) + [f"{keyword}=None" for keyword in op.keywords]
     backends: dict[tuple[str, ...], dict[str, None]] = {}
     for row in op.registrations:
@@ -24,10 +27,12 @@ def _section(op: OpSpec) -> str:
     facts = [f"{' and '.join(names)}: {', '.join(dtypes)}" for dtypes, names in backends.items()]
     if named := [f"`{row.name}` ({row.backend})" for row in op.registrations if row.name]:
         facts.append(f"Kernels: {', '.join(named)}")
-    if op.inplace:
-        facts.append(f"In place: `{op.name}_`, which writes into {op.inplace}")
+    if op.written:
+        facts.append(f"In place: `{op.name}_`, which writes into {', '.join(op.written)}")
     if op.backward:
         facts.append("Gradient: " + ", ".join(f"[{name}](#{name})" for name in op.backward))
+    elif not op.forward:
+        facts.append("Gradient: derived")
     heading = "###" if op.forward else "##"
     results = ", ".join(op.visible_fields)
     signature = f"`{op.name}({', '.join(parameters)}) -> {results}`"

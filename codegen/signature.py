@@ -127,8 +127,8 @@ def _parse_argument(text: str) -> Argument:
 
 
 def _parse_default(kind: str, text: str) -> object:
-    if kind == "Tensor":
-        raise ValueError(text)
+    if kind == "Tensor":  # only a number, since `optional` says that it may be None
+        return _finite(text)
     if text in ("none", "None", "DataType::UNDEFINED"):
         return None
     if kind == "bool":

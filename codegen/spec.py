@@ -58,6 +58,7 @@ class OpSpec:
     forward: Forward | None
     backward: tuple[str, ...]
     inplace: str | None
+    inplace_pairs: tuple[tuple[str, str], ...]  # of an op with several outputs
     optional: tuple[str, ...]
     no_need_buffer: tuple[str, ...]
     result_fields: tuple[str, ...]
@@ -80,7 +81,17 @@ class OpSpec:
 
     @property
     def functions(self) -> tuple[str, ...]:
-        return (self.name, f"{self.name}_") if self.inplace else (self.name,)
+        return (self.name, f"{self.name}_") if self.written else (self.name,)
+
+    @property
+    def written(self) -> list[str]:
+        """The inputs that its in-place form writes."""
+        return [self.inplace] if self.inplace else [name for name, _ in self.inplace_pairs]
+
+    @property
+    def defaults(self) -> tuple[tuple[str, object], ...]:
+        tensors = self.arguments[: len(self.inputs)]
+        return tuple((a.name, a.default) for a in tensors if a.has_default)
 
     @property
     def visible_fields(self) -> list[str]:
@@ -132,6 +143,7 @@ def _parse_entry(entry: Fields, filename: str) -> OpSpec:
     transform = mapping(entry.get("data_transform") or Fields(), "data_transform", _TRANSFORMS)
     uncast, cast = (names_among(transform.get(key), tensors, key) for key in _TRANSFORMS)
     optional = names_among(entry.get("optional"), [*tensors, *outputs], "optional")
+    pairs = _inplace_pairs(entry.get("inplace"), tensors, outputs, is_backward)
     register = entry.get("register") or Items()
     rows = register if isinstance(register, Items) else [register]
     return OpSpec(
@@ -148,7 +160,8 @@ def _parse_entry(entry: Fields, filename: str) -> OpSpec:
         registrations=tuple(one for row in rows for one in _parse_registration(row)),
         forward=Forward(*parsed(parse_forward, entry["forward"])) if is_backward else None,
         backward=tuple(parsed(identifier, item) for item in as_list(entry.get("backward"))),
-        inplace=_inplace_target(entry.get("inplace"), tensors, outputs, is_backward),
+        inplace=pairs[0][0] if pairs and len(outputs) == 1 else None,
+        inplace_pairs=pairs if len(outputs) > 1 else (),
         optional=tuple(name for name in optional if name in tensors),
         no_need_buffer=names_among(entry.get("no_need_buffer"), tensors, "no_need_buffer"),
         result_fields=_result_fields(entry.get("result"), outputs),
@@ -226,22 +239,25 @@ def _deciding(value: Value, tensors: list[str], optional: Names, key: str) -> tu
     return (sure[0],) if is_preference or not names else names
 
 
-def _inplace_target(
+def _inplace_pairs(
     value: Value, tensors: list[str], outputs: Names, is_backward: bool
-) -> str | None:
-    """Only an op with one output gets an in-place form."""
+) -> tuple[tuple[str, str], ...]:
     if not value:
-        return None
+        return ()
     pairs = parsed(parse_inplace, joined(value))
     for pair in pairs:
         for name, known in zip(pair, (tensors, outputs), strict=True):
             names_among(text_at(name, value), known, "inplace")
-    if len(pairs) > 1 and is_backward:  # they only permit the reuse of buffers
-        return None
-    if len(pairs) > 1:
-        second = "({} -> {})".format(*pairs[1])
-        raise BadNode(value, f"inplace has a second pair, {second}, which is unsupported; keep one")
-    return pairs[0][0] if len(outputs) == 1 else None
+    if is_backward and (len(pairs) > 1 or len(outputs) > 1):  # they only permit reusing buffers
+        return ()
+    for i, (name, output) in enumerate(pairs):
+        if any(name == earlier or output == its for earlier, its in pairs[:i]):
+            raise BadNode(
+                value,
+                f"inplace has a second pair, ({name} -> {output}), for one input or output; "
+                "keep one",
+            )
+    return tuple(pairs)
 
 
 def _parse_registration(node: Node) -> list[Registration]:

@@ -1,18 +1,22 @@
 """The arithmetic of every elementwise op, once, for both CPU and GPU.
 
-A formula's parameters name the op's inputs that it reads, and it returns one value for each
-output. Its values and float literals all have the compute dtype. The engine broadcasts the inputs,
-and sums any result whose output is smaller than they are.
+A formula's parameters name the op's arguments that it reads, and it returns one value for each
+output. Its floats all have the compute dtype. The engine broadcasts the inputs, and sums any result
+whose output is smaller than they are. A gradient is derived unless its special cases differ.
 """
 
 import math
+from dataclasses import replace
+from functools import partial
 
 from minphi.core.dtypes import DTYPES, HALVES
 from minphi.core.kernel import Signature
 from minphi.core.meta import TensorMeta
-from minphi.kernels.elementwise import ElementwiseKernel as formula
-from minphi.kernels.plan.body import identity
+from minphi.kernels.functions import CopyKernel
+from minphi.kernels.functions import FunctionKernel as formula
 
+# Like a user's formula, it takes bool and integer tensors as they are.
+open_formula = partial(formula, keeps_kinds=True)
 Pair = tuple[float, float]
 
 
@@ -42,28 +46,13 @@ def add(x: float, y: float) -> float:
 
 
 @formula
-def add_grad(out_grad: float) -> Pair:
-    return out_grad, out_grad
-
-
-@formula
 def subtract(x: float, y: float) -> float:
     return x - y
 
 
 @formula
-def subtract_grad(out_grad: float) -> Pair:
-    return out_grad, -out_grad
-
-
-@formula
 def multiply(x: float, y: float) -> float:
     return x * y
-
-
-@formula
-def multiply_grad(x: float, y: float, out_grad: float) -> Pair:
-    return out_grad * y, out_grad * x
 
 
 @formula
@@ -117,18 +106,8 @@ def fmax(x: float, y: float) -> float:
 
 
 @formula
-def fmax_grad(x: float, y: float, out_grad: float) -> Pair:
-    return (out_grad, 0.0) if (x >= y) | (y != y) else (0.0, out_grad)
-
-
-@formula
 def fmin(x: float, y: float) -> float:
     return x if (x <= y) | (y != y) else y
-
-
-@formula
-def fmin_grad(x: float, y: float, out_grad: float) -> Pair:
-    return (out_grad, 0.0) if (x <= y) | (y != y) else (0.0, out_grad)
 
 
 @formula
@@ -136,27 +115,103 @@ def absolute(x: float) -> float:
     return abs(x)
 
 
-@formula
-def absolute_grad(x: float, out_grad: float) -> float:
-    return out_grad * (1.0 if x > 0.0 else -1.0 if x < 0.0 else 0.0)
+add_grad = add.derived("add_grad")
+subtract_grad = subtract.derived("subtract_grad")
+multiply_grad = multiply.derived("multiply_grad")
+fmax_grad = fmax.derived("fmax_grad")
+fmin_grad = fmin.derived("fmin_grad")
+absolute_grad = absolute.derived("abs_grad")
+
+
+@open_formula
+def exp(x: float) -> float:
+    return math.exp(x)
+
+
+@open_formula
+def log(x: float) -> float:
+    return math.log(x)
+
+
+@open_formula
+def sqrt(x: float) -> float:
+    return math.sqrt(x)
+
+
+@open_formula
+def tanh(x: float) -> float:
+    return math.tanh(x)
+
+
+@open_formula
+def sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x))
+
+
+@open_formula
+def relu(x: float) -> float:
+    return 0 if x <= 0 else x
+
+
+@open_formula
+def silu(x: float) -> float:
+    return x / (1 + math.exp(-x))
+
+
+@open_formula
+def gelu(x: float, approximate: bool = False) -> float:
+    if approximate:
+        return 0.5 * x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + math.erf(x * math.sqrt(0.5)))
+
+
+@open_formula
+def swiglu(x: float, y: float) -> float:
+    return x / (1 + math.exp(-x)) * y
+
+
+@open_formula
+def clip(x: float, min: float | None = None, max: float | None = None) -> float:
+    if min is not None:
+        x = min if (x < min) | (min != min) else x
+    if max is not None:
+        x = max if (x > max) | (max != max) else x
+    return x
+
+
+@open_formula
+def where(condition: bool, x: float, y: float) -> float:
+    return x if condition else y
+
+
+@open_formula
+def adamw(
+    param: float,
+    grad: float,
+    moment1: float,
+    moment2: float,
+    step: float,
+    lr: float = 1e-3,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 1e-2,
+) -> tuple[float, float, float]:
+    moment1 += (1 - beta1) * (grad - moment1)
+    moment2 = beta2 * moment2 + (1 - beta2) * grad * grad
+    # These are 1 - beta ** step, which would cancel in float32 at the first steps.
+    bias1, bias2 = -math.expm1(step * math.log(beta1)), -math.expm1(step * math.log(beta2))
+    scale = math.sqrt(moment2) * (1 / math.sqrt(bias2)) + eps
+    return param * (1 - lr * weight_decay) - lr / bias1 * (moment1 / scale), moment1, moment2
+
+
+def identity(x: float) -> float:
+    return x
 
 
 @formula
 def cast_grad(out_grad: float) -> float:
     return out_grad
-
-
-def _with_summed_axes(meta: TensorMeta | None, signature: Signature) -> TensorMeta:
-    """A sum's result, with the axes that it dropped put back at length 1."""
-    x, axes = signature.inputs["x"], signature.attributes["axis"]
-    assert x and meta
-    if not meta.shape or signature.attributes["keepdim"]:
-        return meta
-    shape, strides = list(meta.shape), list(meta.strides)
-    for axis in sorted(axis % len(x.shape) for axis in axes):
-        shape.insert(axis, 1)
-        strides.insert(axis, 0)
-    return TensorMeta(tuple(shape), tuple(strides), meta.dtype, meta.device)
 
 
 def _copy_halves_as_bits(signature: Signature) -> Signature:
@@ -169,17 +224,30 @@ def _copy_halves_as_bits(signature: Signature) -> Signature:
     return Signature(signature.backend, bits, {"x": x}, signature.attributes, (out,))
 
 
+def _with_summed_axes(signature: Signature) -> Signature:
+    """Each tensor that is shaped like a sum of x gets back the dropped axes, at length 1."""
+    x, axes = signature.inputs["x"], signature.attributes["axis"]
+    assert x
+
+    def restored(meta: TensorMeta | None) -> TensorMeta | None:
+        if not (meta and 0 < len(meta.shape) < len(x.shape)):
+            return meta
+        shape, strides = list(meta.shape), list(meta.strides)
+        for axis in sorted(axis % len(x.shape) for axis in axes):
+            shape.insert(axis, 1)
+            strides.insert(axis, 0)
+        return meta._replace(shape=tuple(shape), strides=tuple(strides))
+
+    inputs = {name: restored(meta) for name, meta in signature.inputs.items()}
+    return replace(signature, inputs=inputs, outputs=tuple(map(restored, signature.outputs)))
+
+
 def _align_sum(signature: Signature) -> Signature:
-    out = _with_summed_axes(signature.outputs[0], signature)
-    return Signature(signature.backend, out.dtype, signature.inputs, signature.attributes, (out,))
+    (out,) = signature.outputs
+    assert out
+    return replace(_with_summed_axes(signature), dtype=out.dtype)
 
 
-def _align_sum_grad(signature: Signature) -> Signature:
-    out_grad = _with_summed_axes(signature.inputs["out_grad"], signature)
-    inputs = signature.inputs | {"out_grad": out_grad}
-    return Signature(signature.backend, signature.dtype, inputs, {}, signature.outputs)
-
-
-cast = formula(identity, align=_copy_halves_as_bits)
-total = formula(identity, align=_align_sum)
-total_grad = formula(cast_grad.formula, align=_align_sum_grad)
+cast = CopyKernel(identity, align=_copy_halves_as_bits)
+total = CopyKernel(identity, align=_align_sum)
+total_grad = formula(cast_grad.source, align=_with_summed_axes)

@@ -2,7 +2,7 @@
 
 from minphi import api, op_table, testing
 from minphi.api import *  # noqa: F403
-from minphi.autodiff.transforms import grad, value_and_grad, vjp
+from minphi.autodiff.transforms import grad, jvp, value_and_grad, vjp
 from minphi.codegen.errors import SpecError
 from minphi.core.backend import Backend, Memory
 from minphi.core.devices import declare_backend, register_backend, release_memory, synchronize
@@ -18,6 +18,7 @@ from minphi.dispatch.numerics import check_numerics
 from minphi.eager.by_name import call
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Tensor, to_tensor
+from minphi.extension.formula_kernels import register_formula
 from minphi.extension.formulas import elementwise
 from minphi.extension.kernels import register_kernel, unregister_kernel
 from minphi.extension.rules import register_infer_meta
@@ -50,12 +51,14 @@ __all__ = [
     "explain",
     "fallback",
     "grad",
+    "jvp",
     "list_kernels",
     "load_ops",
     "load_tuning",
     "prefer",
     "profile",
     "register_backend",
+    "register_formula",
     "register_infer_meta",
     "register_kernel",
     "release_memory",
@@ -79,5 +82,5 @@ LIBRARY_PATHS["torch", "Tensor"] = "minphi.interop.torch.library:TORCH"
 LIBRARY_PATHS["cupy", "ndarray"] = "minphi.interop.cupy:CUPY"
 LIBRARY_PATHS["dask", "Array"] = "minphi.interop.dask.library:DASK"
 LIBRARY_PATHS[ANY_PRODUCER] = "minphi.interop.producers:PRODUCERS"
-KernelFactory.define(op_table.OPS, kernels_of(op_table.KERNELS), whole_files=False)
+KernelFactory.define_built_in(op_table.OPS, kernels_of(op_table.KERNELS))
 register_operator()

@@ -14,26 +14,32 @@ from minphi.op_table import OPS as _OPS
 __all__ = [
     'abs',
     'abs_grad',
+    'adamw',
+    'adamw_',
     'add',
     'add_',
     'add_grad',
     'cast',
     'cast_grad',
+    'clip',
     'divide',
     'divide_',
     'divide_grad',
     'elementwise_pow',
     'elementwise_pow_grad',
+    'exp',
     'fmax',
     'fmax_grad',
     'fmin',
     'fmin_grad',
+    'gelu',
     'kthvalue',
     'kthvalue_grad',
     'lerp',
     'lerp_',
     'lerp_grad',
     'lerp_weight_grad',
+    'log',
     'maximum',
     'maximum_grad',
     'minimum',
@@ -41,11 +47,18 @@ __all__ = [
     'multiply',
     'multiply_',
     'multiply_grad',
+    'relu',
+    'sigmoid',
+    'silu',
+    'sqrt',
     'subtract',
     'subtract_',
     'subtract_grad',
     'sum',
     'sum_grad',
+    'swiglu',
+    'tanh',
+    'where',
 ]
 
 
@@ -221,7 +234,9 @@ def abs_grad(x: Operand, out_grad: Operand, *, out: Operand | tuple[Operand | No
 
 
 def sum(x: Operand, axis: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
-    """Sum over one axis or several; over all if axis is None or empty. Integer sums give int64."""
+    """Sum over one axis or several; over all if axis is None or empty. Bools and integers give
+    int64.
+    """
     return _call(_sum_a88b70, (x,), (axis, keepdim), out, None, None)
 
 
@@ -238,6 +253,74 @@ def cast(x: Operand, dtype: DTypeLike, *, out: Operand | tuple[Operand | None, .
 def cast_grad(x: Operand, out_grad: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
     """Gradient of cast, which is out_grad in x's dtype."""
     return _call(_cast_grad_3d1112, (x, out_grad), (), out, order, None)
+
+
+def exp(x: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """e to the power x."""
+    return _call(_exp_df7710, (x,), (), out, order, None)
+
+
+def log(x: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """The natural logarithm of x."""
+    return _call(_log_df7710, (x,), (), out, order, None)
+
+
+def sqrt(x: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """The square root of x."""
+    return _call(_sqrt_df7710, (x,), (), out, order, None)
+
+
+def tanh(x: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """The hyperbolic tangent of x."""
+    return _call(_tanh_df7710, (x,), (), out, order, None)
+
+
+def sigmoid(x: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """1 / (1 + exp(-x))."""
+    return _call(_sigmoid_df7710, (x,), (), out, order, None)
+
+
+def relu(x: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """x where it is positive or NaN, and 0 elsewhere. The gradient at 0 is 0."""
+    return _call(_relu_df7710, (x,), (), out, order, None)
+
+
+def silu(x: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """x * sigmoid(x)."""
+    return _call(_silu_df7710, (x,), (), out, order, None)
+
+
+def gelu(x: Operand, approximate: bool = False, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """x times the standard normal distribution function of x, which `approximate` takes from tanh
+    in place of erf.
+    """
+    return _call(_gelu_b4cd34, (x,), (approximate,), out, order, None)
+
+
+def swiglu(x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """silu(x) * y."""
+    return _call(_swiglu_ad2609, (x, y), (), out, order, None)
+
+
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """x, raised to min and then lowered to max. Either bound may be None, and a NaN in any of the
+    three gives NaN. On a bound, the gradient goes to x.
+    """
+    return _call(_clip_cdb77e, (x, min, max), (), out, order, None)
+
+
+def where(condition: Operand, x: Operand, y: Operand, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """x where the condition is not zero, and y elsewhere."""
+    return _call(_where_31238f, (condition, x, y), (), out, order, None)
+
+
+def adamw(param: Operand, grad: Operand, moment1: Operand, moment2: Operand, step: Operand, lr: Operand = 0.001, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08, weight_decay: float = 0.01, *, out: Operand | tuple[Operand | None, ...] | None = None, order: _Literal['C', 'K'] | None = None) -> Array:
+    """One step of AdamW, as torch.optim.AdamW takes it. step counts from 1. step and lr may be
+    numbers or tensors, and do not affect the dtype.
+
+    Returns the named tuple (param, moment1, moment2).
+    """
+    return _call(_adamw_594a01, (param, grad, moment1, moment2, step, lr), (beta1, beta2, eps, weight_decay), out, order, None)
 
 
 def lerp_(x: Operand, y: Operand, weight: Operand) -> Array:
@@ -263,6 +346,11 @@ def multiply_(x: Operand, y: Operand) -> Array:
 def divide_(x: Operand, y: Operand) -> Array:
     """Like `divide`, but writes the result into x and returns x."""
     return _call(_divide_ad2609, (x, y), (), None, None, None, True)
+
+
+def adamw_(param: Operand, grad: Operand, moment1: Operand, moment2: Operand, step: Operand, lr: Operand = 0.001, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08, weight_decay: float = 0.01) -> Array:
+    """Like `adamw`, but writes into param, moment1, moment2."""
+    return _call(_adamw_594a01, (param, grad, moment1, moment2, step, lr), (beta1, beta2, eps, weight_decay), None, None, None, True)
 
 
 (
@@ -295,4 +383,16 @@ def divide_(x: Operand, y: Operand) -> Array:
     _sum_grad_a3b0be,
     _cast_60f353,
     _cast_grad_3d1112,
+    _exp_df7710,
+    _log_df7710,
+    _sqrt_df7710,
+    _tanh_df7710,
+    _sigmoid_df7710,
+    _relu_df7710,
+    _silu_df7710,
+    _gelu_b4cd34,
+    _swiglu_ad2609,
+    _clip_cdb77e,
+    _where_31238f,
+    _adamw_594a01,
 ) = _OPS

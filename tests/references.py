@@ -1,5 +1,7 @@
 """Every elementwise op in NumPy, before any summing. A function takes the op's tensors by name."""
 
+import math
+
 import numpy as np
 
 import minphi as mp
@@ -39,9 +41,18 @@ ELEMENTWISE = {
     "fmin_grad": lambda x, y, out_grad: _split(x <= y, False, out_grad),
     "abs": lambda x: np.abs(x),
     "abs_grad": lambda x, out_grad: out_grad * np.sign(x),
+    "exp": lambda x: np.exp(x),
+    "log": lambda x: np.log(x),
+    "sqrt": lambda x: np.sqrt(x),
+    "tanh": lambda x: np.tanh(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf, [float])(x * 0.5**0.5)) / 2,
+    "swiglu": lambda x, y: x / (1 + np.exp(-x)) * y,
 }
-# These take attributes or change dtype, and each has a test file of its own.
+# These take attributes or operands of other kinds, and have tests of their own.
 TESTED_ELSEWHERE = {"sum", "sum_grad", "cast", "cast_grad", "kthvalue", "kthvalue_grad"}
+TESTED_ELSEWHERE |= {"relu", "clip", "where", "adamw"}
 
 
 def make_inputs(op, dtype, shapes):
@@ -50,8 +61,8 @@ def make_inputs(op, dtype, shapes):
     given = {n: s for n, s in zip(("x", "y", "weight"), shapes, strict=False) if n in names}
     full = np.broadcast_shapes(*given.values())
     inputs = {n: random(given.get(n, full), dtype, seed) for seed, n in enumerate(names)}
-    if "pow" in op or "divide" in op:
-        name = "x" if "pow" in op else "y"
+    if "pow" in op or "divide" in op or op in ("log", "sqrt"):
+        name = "y" if "divide" in op else "x"
         inputs[name] = np.asarray(np.abs(inputs[name]) + 0.5).astype(inputs[name].dtype)
     return inputs
 

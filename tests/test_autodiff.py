@@ -15,6 +15,11 @@ from tests.test_specs import AXPY, WITH_GRADIENT, axpy
 
 X, Y, W = random((3, 4), "float64"), random((3, 1), "float64", 1), random((4,), "float64", 2)
 
+
+def _activations(library):
+    return library if library is mp else library.nn.functional
+
+
 # Each is written once, for minphi and torch alike.
 FUNCTIONS = {
     "lerp": lambda m, x, y, w: m.lerp(x, y, w),
@@ -26,13 +31,24 @@ FUNCTIONS = {
     "elementwise_pow": lambda m, x, y, w: abs(x) ** w + 2**y,
     "abs": lambda m, x, y, w: m.abs(x),
     "sum": lambda m, x, y, w: m.sum(x * y, 0) * m.sum(x, (0, 1), True) + m.sum(w),
+    **{
+        name: lambda m, x, y, w, name=name: getattr(m, name)(x * x + 0.5 - y / 9) * w
+        for name in ("exp", "log", "sqrt", "tanh", "sigmoid")
+    },
+    **{
+        name: lambda m, x, y, w, name=name: getattr(_activations(m), name)(x + w) * y
+        for name in ("relu", "silu", "gelu")
+    },
+    "swiglu": lambda m, x, y, w: m.swiglu(x, y) if m is mp else _activations(m).silu(x) * y,
+    "clip": lambda m, x, y, w: m.clip(x, -abs(y), abs(w)),
+    "where": lambda m, x, y, w: m.where((np if m is mp else m).asarray(X > 0), x * x, y * w),
     "operators": lambda m, x, y, w: (1 - x) * x / (2 + y * y) - (-w) + 3 / x,
 }
 
 
 def test_every_op_is_covered():
     forward = {name for name in mp.KernelFactory if not mp.KernelFactory.op(name).forward}
-    assert forward - FUNCTIONS.keys() == {"cast"}
+    assert forward - FUNCTIONS.keys() == {"cast", "adamw"}
 
 
 def gradients(name, device="cpu"):
@@ -211,8 +227,6 @@ def test_what_cannot_be_differentiated_raises(load):
     with pytest.raises(NotImplementedError, match="axpy: no gradient for x"):
         mp.grad(lambda x: ops.axpy(x, 1.0))(1.0)
     assert mp.grad(lambda x: (ops.axpy(x, 1.0), x * 2)[1])(1.0) == 2
-    with pytest.raises(NotImplementedError, match=r"multiply_grad: .*second-order"):
-        mp.grad(mp.grad(lambda x: x * x))(1.0)
     with pytest.raises(TypeError, match=r"add_: .*would lose its gradient"):
         mp.grad(lambda x: mp.add_(np.zeros(()), x))(1.0)
 

@@ -18,8 +18,13 @@ def directory(tmp_path, monkeypatch):
 
 
 def test_a_second_process_needs_no_numba(directory):
+    code = "import sys, minphi as mp; print(mp.kthvalue([3.0, 2.0], 1)[0], 'numba' in sys.modules)"
+    assert [run_python(code), run_python(code)] == ["2.0 True", "2.0 False"]
+
+
+def test_a_traced_formula_needs_no_numba_even_at_first(directory):
     code = "import sys, minphi as mp; print(mp.lerp([0.0], [8.0], 0.25), 'numba' in sys.modules)"
-    assert [run_python(code), run_python(code)] == ["[2.] True", "[2.] False"]
+    assert run_python(code) == "[2.] False"
 
 
 def test_new_sizes_and_ranks_compile_nothing():
@@ -90,8 +95,10 @@ def test_code_that_is_for_one_process_is_not_kept(level, change, directory):
         import os, minphi as mp
         def double(x): return 2 * x
         @mp.elementwise
-        def f(x): return double(x) + 1
-        mp.abs([1.0])
+        def f(x):
+            while x < 2: x = double(x)  # so that Numba compiles it
+            return x + 1
+        mp.abs([1.0]), mp.kthvalue([1.0], 1)
         entries = os.listdir({str(directory)!r})
         {change}
         print(f([1.0]), os.listdir({str(directory)!r}) == entries)

@@ -75,8 +75,7 @@ def test_a_gradients_function_follows_the_same_rule():
     with pytest.raises(TypeError, match="scale_grad: the op was dropped"):
         first(1.0, 1.0)
     define(5.0)
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        pullback(X)
+    assert pullback(X)[0].tolist() == (2 * X).tolist()  # derived, since it then had no other
 
 
 def test_a_pending_gradient_never_runs_a_later_one():

@@ -28,6 +28,8 @@ F16, F32, I32 = (np.ones(3, dtype) for dtype in ("float16", "float32", "int32"))
         (I32, True, "int32"),
         (I32, np.int64(2), "int32"),
         (I32, [1, 2, 3], "int64"),
+        (I32, F32, "float32"),
+        (F32, np.int64(2), "float32"),
         (1, 2, "int64"),
         (1, 2.0, "float64"),
         (F32.astype(">f4"), F32, "float32"),
@@ -39,9 +41,7 @@ def test_promotion(x, y, dtype):
     np.testing.assert_allclose(out, np.asarray(x, float) + np.asarray(y, float), 1e-3)
 
 
-@pytest.mark.parametrize(
-    ("x", "y"), [(I32, F32), (I32, 0.5), (F32, np.int64(2)), (I32, I32.astype(np.uint64))]
-)
+@pytest.mark.parametrize(("x", "y"), [(I32, 0.5), (I32, I32.astype(np.uint64))])
 def test_mixes_that_do_not_promote_point_to_cast(x, y):
     with pytest.raises(TypeError, match=r"add: .*minphi\.cast"):
         mp.add(x, y)

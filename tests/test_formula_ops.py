@@ -214,7 +214,9 @@ def test_a_second_process_finds_the_formula_in_the_cache(tmp_path):
         import math, sys, minphi as mp
         def helper(x): return math.exp(x) * SCALE
         @mp.elementwise
-        def f(x): return helper(x)
+        def f(x):
+            while x > 9: x -= 1  # so that Numba compiles it
+            return helper(x)
         SCALE = %d
         print(f(0.0), "numba" in sys.modules)
     """
@@ -252,12 +254,16 @@ def test_a_gradient_returns_one_value_for_each_input():
         gradient(1.0, 1.0, 1.0)
 
 
-def with_default(x, slope=0.1): ...
+def with_default(x, slope="steep"): ...
 
 
 @pytest.mark.parametrize(
     ("formula", "message"),
-    [(lambda x: x, "write it with def"), (abs, "a Python function"), (with_default, "no default")],
+    [
+        (lambda x: x, "write it with def"),
+        (abs, "a Python function"),
+        (with_default, "a number or None"),
+    ],
 )
 def test_what_cannot_be_an_op(formula, message):
     with pytest.raises(TypeError, match=message):

@@ -1,5 +1,6 @@
 """The kernels' planners, which need no GPU."""
 
+import inspect
 import math
 
 import numpy as np
@@ -14,13 +15,12 @@ from minphi.core.kernel import Signature
 from minphi.core.meta import dense_meta
 from minphi.dispatch import prepare
 from minphi.kernels import formulas
-from minphi.kernels.compile.captures import frozen, functions_called
 from minphi.kernels.cpu.map.gathering import runs_without_simd
 from minphi.kernels.cpu.select import schedule as cpu_kthvalue
 from minphi.kernels.cuda.map.tiling import THREADS, plan_tiling
-from minphi.kernels.cuda.map.variants import Access, in_packs, piece_length, plan_variant
+from minphi.kernels.cuda.map.variants import Access, in_packs, plan_variant
 from minphi.kernels.cuda.select.schedule import Method, plan_selection
-from minphi.kernels.plan.loops import plan_loops
+from minphi.kernels.functions import UserFormulaKernel
 from minphi.kernels.plan.rows import plan_rows
 from minphi.kernels.plan.spaces import Dim, count, divisor_words
 
@@ -28,13 +28,22 @@ MULTIPROCESSORS = 132
 sizes = st.builds(lambda base, power: base << power, st.integers(1, 9), st.integers(0, 18))
 
 
+def planned(kernel, inputs, outputs, attributes=(), backend="GPU"):
+    dtype = next(filter(None, outputs)).dtype
+    signature = Signature(None, dtype, inputs, dict(attributes), tuple(outputs))
+    return kernel.loops(kernel.form(signature), signature, backend)
+
+
+def formula_kernel(function):
+    return UserFormulaKernel("f", function, list(inspect.signature(function).parameters))
+
+
 def loops_of(op, dtype, inputs, outputs):
     def meta(shape):
         return None if shape is None else dense_meta(shape, DTYPES[dtype], "gpu")
 
     inputs = {name: meta(shape) for name, shape in inputs.items()}
-    signature = Signature(None, DTYPES[dtype], inputs, {}, tuple(map(meta, outputs)))
-    return plan_loops(getattr(formulas, op).formula, signature, piece_length)
+    return planned(getattr(formulas, op), inputs, list(map(meta, outputs)), {"approximate": False})
 
 
 def gradient_loops(x, y, dtype="float32", wanted=(True, True)):
@@ -96,25 +105,26 @@ def _through(helper):
 
 def strided_loop(formula, length=64):
     out = dense_meta((length,), DTYPES["float32"], "gpu")
-    (loop,) = plan_loops(
-        formula,
-        Signature(None, out.dtype, {"x": out._replace(strides=(2,))}, {}, (out,)),
-        piece_length,
-    )
+    (loop,) = planned(formula_kernel(formula), {"x": out._replace(strides=(2,))}, [out])
     return loop
 
 
 @pytest.mark.parametrize("formula", [_sigmoid, _through(_sigmoid), _through(_through(_sigmoid))])
 def test_a_formulas_cost_is_seen_through_helpers(formula):
-    costly, cheap = strided_loop(frozen(formula)), strided_loop(frozen(_through(abs)))
+    costly, cheap = strided_loop(formula), strided_loop(_through(abs))
     assert (runs_without_simd(costly), runs_without_simd(cheap)) == (False, True)
     assert plan_variant(costly).unroll == 1 < plan_variant(cheap).unroll
 
 
-def test_a_formulas_cost_is_found_once_and_under_any_name():
-    formula, before = _through(math.exp), functions_called.cache_info().misses
-    assert all("exp" in strided_loop(formula, length).body.calls for length in (5, 6, 7))
-    assert functions_called.cache_info().misses == before + 1
+def test_an_opaque_formulas_cost_is_seen_under_any_name():
+    helper = math.exp
+
+    def opaque(x):
+        while x > 1:
+            x -= 1
+        return helper(x)
+
+    assert "exp" in strided_loop(opaque).body.calls
 
 
 def test_indices_widen_for_huge_tensors():

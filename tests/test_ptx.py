@@ -7,18 +7,16 @@ import numpy as np
 import pytest
 
 from minphi.core.dtypes import DTYPES
-from minphi.core.kernel import Signature
 from minphi.core.meta import dense_meta
-from minphi.kernels.compile.captures import FormulaError, frozen
+from minphi.kernels.compile.captures import FormulaError
 from minphi.kernels.cuda.map import variants
 from minphi.kernels.cuda.map.partials import join_rows
 from minphi.kernels.cuda.select import schedule as selection
-from minphi.kernels.plan.loops import plan_loops
 from tests.references import ELEMENTWISE
 from tests.support import run_python
 from tests.test_formula_ops import FORMULAS
 from tests.test_formula_semantics import CLOSE, EXACT, packed
-from tests.test_planners import gradient_loops, loops_of
+from tests.test_planners import formula_kernel, gradient_loops, loops_of, planned
 
 pytest.importorskip("numba_cuda")
 HOPPER, TURING = (9, 0), (7, 5)
@@ -107,11 +105,7 @@ def test_radix_select_keeps_its_keys_in_registers_on_newer_gpus(method, dtype, c
 
 def _formula_ptx(function, dtype="float32"):
     meta = dense_meta((64,), DTYPES[dtype], "gpu")
-    (loop,) = plan_loops(
-        frozen(function),
-        Signature(None, meta.dtype, {"x": meta}, {}, (meta,)),
-        variants.piece_length,
-    )
+    (loop,) = planned(formula_kernel(function), {"x": meta}, [meta])
     return elementwise(loop)
 
 
@@ -137,7 +131,7 @@ def test_gpu_kernels_compile_with_the_jit_disabled_and_are_cached(tmp_path):
     code = """
         import sys
         from minphi.kernels.compile.cuda import load_cubin
-        load_cubin("minphi.kernels.cuda.select.rows_code:build_scatter", (2, 1), (9, 0))
+        load_cubin("minphi.kernels.cuda.select.rows_code:build_copy", (2, 1, False), (9, 0))
         print("numba" in sys.modules)
     """
     runs = [run_python(code, NUMBA_DISABLE_JIT=on, MINPHI_CACHE_DIR=str(tmp_path)) for on in "10"]
@@ -150,6 +144,8 @@ def test_a_formula_that_the_gpu_cannot_compile_names_its_line():
     assert caught.value.place[0] == __file__
 
 
-def test_scatter_and_the_benchmarks_delay():
-    assert ".entry" in compiled("minphi.kernels.cuda.select.rows_code:build_scatter", (2, 1))
+def test_scatter_gather_and_the_benchmarks_delay():
+    for variant in (2, 1, False), (8, 2, True):
+        ptx = compiled("minphi.kernels.cuda.select.rows_code:build_copy", variant)
+        assert ptx.count("st.global") == 1
     assert "globaltimer" in compiled("minphi.bench.delay_code:build", None)

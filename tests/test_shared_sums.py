@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 
 import minphi as mp
 from minphi.core.dtypes import DTYPES
-from minphi.core.kernel import Signature
 from minphi.core.meta import dense_meta
-from minphi.kernels.cuda.map.variants import piece_length
-from minphi.kernels.plan.loops import plan_loops
+from minphi.kernels.functions import UserFormulaKernel
 from minphi.testing.reference import sum_to
 from tests.support import assert_same, place, random, shifted, spaced
+from tests.test_planners import planned
 
 # The shapes of x, s and b, and how often the big operands are read.
 PATTERNS = {
@@ -88,10 +87,9 @@ def test_how_often_the_big_operands_are_read(pattern):
         dense_meta(s, DTYPES["float32"], "gpu") for s in (*shapes, np.broadcast_shapes(*shapes))
     ]
     inputs = dict(zip(("x", "s", "b", "out_grad"), metas, strict=True))
-    loops = plan_loops(
-        modulate_grad, Signature(None, metas[0].dtype, inputs, {}, metas[:3]), piece_length
-    )
-    assert [loop.body.formula.function for loop in loops].count(modulate_grad) == passes
+    kernel = UserFormulaKernel("f_grad", modulate_grad, list(inputs), is_gradient=True)
+    loops = planned(kernel, inputs, metas[:3])
+    assert [len(loop.body.inputs) for loop in loops].count(3) == passes
     assert sum(size for loop in loops for size in loop.temporaries) <= metas[3].nbytes // 16
 
 

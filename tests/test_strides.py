@@ -8,9 +8,7 @@ from minphi.core.dtypes import DTYPES
 from minphi.core.kernel import Signature
 from minphi.core.meta import TensorMeta
 from minphi.kernels import formulas
-from minphi.kernels.cpu.map.launch import piece_length
 from minphi.kernels.cpu.map.schedule import plan_tiles
-from minphi.kernels.plan.loops import plan_loops
 from tests.support import assert_same
 
 VIEWS = {
@@ -37,6 +35,11 @@ def signature(inputs, outputs):
     return Signature(CpuBackend(), outputs[0].dtype, metas, {}, tuple(map(meta, outputs)))
 
 
+def loops(kernel, *outputs, **inputs):
+    call = signature(inputs, outputs)
+    return kernel.loops(kernel.form(call), call, "CPU")
+
+
 def run(kernel, *outputs, **inputs):
     launch = kernel.plan(signature(inputs, outputs))
     launch.run(*[array.ctypes.data for array in (*inputs.values(), *outputs)])
@@ -59,9 +62,7 @@ def test_tiles_with_every_kind_of_remainder(dtype):
     for rows in (8, 9, 127, 128, 135, 136, 263):
         for columns in (8, 9, 63, 64, 71, 72, 80, 199):
             x, out = values((columns, rows), dtype).T, np.zeros((rows, columns), DTYPES[dtype])
-            assert plan_tiles(
-                *plan_loops(formulas.cast.formula, signature({"x": x}, [out]), piece_length)
-            )
+            assert plan_tiles(*loops(formulas.cast, out, x=x))
             run(formulas.cast, out, x=x)
             assert_same(out, x)
 
@@ -85,7 +86,5 @@ def test_tiles_in_place_and_with_a_broadcast_input(shape):
 
 def test_operands_in_one_permuted_order_are_one_flat_loop():
     x = values((4, 5, 6)).transpose(2, 0, 1)
-    (loop,) = plan_loops(
-        formulas.add.formula, signature({"x": x, "y": x}, [np.empty_like(x)]), piece_length
-    )
+    (loop,) = loops(formulas.add, np.empty_like(x), x=x, y=x)
     assert loop.swept == ((120, (1, 1, 1)),)

@@ -88,7 +88,6 @@ def test_a_lazily_negated_view_has_its_sign(cuda_or_cpu):
         (lambda: torch.ones(2).to_sparse(), TypeError, "add: x is a torch.sparse_coo"),
         (lambda: torch.ones(2, dtype=torch.complex64), TypeError, "add: x: dtype torch.complex64"),
         (lambda: torch.ones(3), ValueError, r"add: cannot broadcast x \(3,\), y \(2,\)"),
-        (lambda: torch.ones(2, dtype=torch.int32), TypeError, "minphi.cast"),
     ],
 )
 def test_bad_operands(make, error, text):
@@ -200,15 +199,14 @@ def test_bad_targets_are_left_alone(grad):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_what_is_unsupported_raises():
     @mp.elementwise
-    def twice(x):
-        return 2 * x
+    def wrap(x):
+        while x > 1:
+            x -= 1
+        return x
 
     x, plain = rand(3, on="cpu", grad=True), torch.ones(3)
-    with pytest.raises(NotImplementedError, match="twice: no gradient for x"):
-        twice(x).sum().backward()
-    (first,) = torch.autograd.grad(mp.multiply(x, x).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second-order"):
-        first.sum().backward()
+    with pytest.raises(NotImplementedError, match="wrap: no gradient for x"):
+        wrap(x).sum().backward()
     for transform in (torch.func.vmap, torch.func.grad):
         with pytest.raises(NotImplementedError, match=r"sum: torch\.func"):
             transform(mp.sum)(plain)

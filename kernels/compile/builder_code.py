@@ -1,7 +1,7 @@
 """Writes LLVM IR with Python's operators and `with` blocks, for either backend.
 
 Python runs once, while the code is written, so its loops unroll and its `if`s choose what to write.
-This is some twenty times quicker than Numba, which must first infer the types of a whole function.
+This is much quicker than Numba, which must first infer the types of a whole function.
 """
 
 from collections.abc import Callable, Iterator, Sequence

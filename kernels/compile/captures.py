@@ -3,15 +3,17 @@
 import builtins
 import dis
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
+from minphi.core.factory import KernelFactory
+
 _LIBRARIES = ("builtins", "math", "cmath", "operator", "_operator", "numpy", "numba")
-_ABSENT = object()
+_ABSENT, _GRADIENT, _COPY = object(), "minphi_gradient", "frozen copy"
 # What has been read, by its owner's id and its name. The owner is kept, so that the id stays its.
 Snapshot: TypeAlias = dict[tuple[int, str], tuple[object, Any]]
 
@@ -25,13 +27,28 @@ class FormulaError(TypeError):
         self.place = place
 
 
+class Gradient(NamedTuple):
+    """The hand-written gradient of a helper that is itself an op."""
+
+    function: FunctionType | str  # or why it cannot be used
+    positions: tuple[int, ...]  # of its arguments, among the inputs, outputs and their gradients
+
+
+def gradient_of(helper: FunctionType) -> Gradient | None:
+    found = vars(helper).get(_GRADIENT)  # a plain tuple, since pickles hold it
+    return Gradient(*found) if found else None
+
+
 def is_helper(value: object) -> TypeGuard[FunctionType]:
     """A function to compile along with the formula, as opposed to one that Numba knows."""
     return isinstance(value, FunctionType) and not _is_from_library(value)
 
 
 def undecorated(value: Any) -> Any:
-    """The function behind Numba's decorators, or behind an op that `elementwise` made."""
+    """The function behind Numba's decorators, or behind an op that is only a formula."""
+    if isinstance(value, FunctionType) and value.__globals__.get("__name__") == "minphi.api":
+        op = KernelFactory.built_in.get(value.__name__)
+        return getattr(op.code, "source", value) if op and not op.backward else value
     if type(value).__name__ in ("CFunc", "DUFunc"):
         return value.__wrapped__
     return getattr(value, "py_func", None) or getattr(value, "formula", value)
@@ -47,7 +64,7 @@ def with_captures(
     """
     snapshot = {} if seen is None else seen
     code, scope = function.__code__, function.__globals__
-    attributes = {step.argval for step in _instructions(code) if step.opname.startswith("LOAD_")}
+    attributes = {step.argval for step in instructions(code) if step.opname.startswith("LOAD_")}
     attributes = {name for name in attributes if isinstance(name, str)}
 
     def read(owner: object, name: str, value: object) -> object:
@@ -67,7 +84,7 @@ def with_captures(
                 setattr(module, key, captured(member, f"{name}.{key}", (*parents, value)))
         return module
 
-    names = {step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"}
+    names = {step.argval for step in instructions(code) if step.opname == "LOAD_GLOBAL"}
     found = {n: read(scope, n, scope.get(n, vars(builtins).get(n, _ABSENT))) for n in sorted(names)}
     namespace = {n: captured(value, n) for n, value in found.items() if value is not _ABSENT}
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -86,7 +103,7 @@ def frozen(
     snapshot = {} if seen is None else seen
 
     def freeze(value: object, name: str) -> object:
-        if (key := (id(value), "frozen copy")) not in snapshot:
+        if (key := (id(value), _COPY)) not in snapshot:
             if isinstance(made := copy(value, name), Unusable):
                 return made
             snapshot[key] = value, made
@@ -94,9 +111,12 @@ def frozen(
 
     def copy(value: Any, name: str) -> object:
         if is_helper(source := undecorated(value)):
-            kernel = getattr(getattr(value, "op", None), "formula", None)
+            if gradient_of(source):  # from a pickle, and so frozen already
+                return source
+            kernel: Any = getattr(getattr(value, "op", None), "formula", None)
             fixed = getattr(kernel, "fixed", None)  # an op that has run keeps its own values
-            return fixed or frozen(source, snapshot, (*callers, function))
+            helper = fixed or frozen(source, snapshot, (*callers, function))
+            return with_gradient(helper, value, kernel) if kernel and kernel.gradient else helper
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             if np.any(getattr(value, "mask", False)):
                 return Unusable(f"{name} has masked elements; capture {name}.filled(...)")
@@ -108,6 +128,18 @@ def frozen(
         if callable(value) and _is_from_library(value):
             return value
         return Unusable(f"{name} is a {type(value).__name__}")
+
+    def with_gradient(helper: FunctionType, value: object, kernel: Any) -> FunctionType:
+        parts = helper.__code__, helper.__globals__, None, helper.__defaults__, helper.__closure__
+        snapshot[id(value), _COPY] = value, (marked := FunctionType(*parts))  # it may call its op
+        gradient = kernel.gradient
+        seen = snapshot | kernel.seen | gradient.seen if kernel.fixed else snapshot
+        try:
+            found = gradient.fixed or frozen(gradient.source, seen)
+        except FormulaError as error:
+            found = str(error)
+        vars(marked)[_GRADIENT] = found, gradient.positions
+        return marked
 
     return with_captures(function, freeze, snapshot)
 
@@ -150,8 +182,8 @@ def _is_from_library(value: object) -> bool:
     return is_compiled or module.partition(".")[0] in _LIBRARIES
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+@lru_cache(maxsize=256)
+def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
+    """With those of the functions that it defines."""
+    inner = [instructions(one) for one in code.co_consts if isinstance(one, CodeType)]
+    return sum(inner, tuple(dis.get_instructions(code)))

@@ -99,6 +99,13 @@ def optimised_module(source: Source) -> llvm.ModuleRef:
     return module
 
 
+def assembly(builder: str, variant: Hashable) -> str:
+    """Of what `load_kernel` would load."""
+    with compile_lock:
+        module = optimised_module(pkgutil.resolve_name(builder)(variant))
+        return str(_compiler().emit_assembly(module))
+
+
 def _compile(source: Source) -> bytes:
     code = bytes(_compiler().emit_object(optimised_module(source)))
     return code if settings.is_portable(source.modules) else Transient(code)

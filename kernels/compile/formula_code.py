@@ -1,4 +1,4 @@
-"""Compiles a scalar formula for either backend, keeping its arithmetic in one dtype.
+"""Compiles an opaque formula for either backend, keeping its arithmetic in one dtype.
 
 Left alone, Numba would widen float32 to float64 at the first literal, loop counter or `math.pi`.
 A rewrite of the formula's IR therefore retypes its constants and casts its operands. It is
@@ -12,19 +12,19 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from numba import types
 
-from minphi.core.dtypes import FLOATS, INT64, DType
+from minphi.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
 from minphi.kernels.compile import captures, python_code
 from minphi.kernels.compile.aliases import Builder, Context, Jitted, Node, NumbaType, Typed, Value
-from minphi.kernels.compile.builder_code import Function, call_function
+from minphi.kernels.compile.builder_code import I1, I8, Function, call_function
 from minphi.kernels.compile.captures import FormulaError, Unusable, map_tuple
 from minphi.kernels.compile.formulas import SYMBOL, formula_type
-from minphi.kernels.compile.scalar_code import Converter, arithmetic_dtype
-from minphi.kernels.plan.body import Formula
+from minphi.kernels.compile.scalar_code import Converter
+from minphi.kernels.plan.body import Formula, Opaque
 
 Substitutes = dict[object, Jitted]
 _DTYPE = "minphi_dtype"  # the attribute that marks a function for the rewrite
@@ -64,20 +64,22 @@ def formula_compiler(
                 value = substitutes.get(value, value)
             if captures.is_helper(value):
                 return ours(value, dtype) if _is_ours(value) else jitted(value, dtype, files)
-            return _retyped(value, dtype) if dtype in FLOATS else value
+            return _retyped(value, dtype)
 
         copy = captures.with_captures(function, specialise)
         files.add(function.__code__.co_filename)
-        if dtype in FLOATS:
-            vars(copy).update({_DTYPE: dtype, _PARAMETERS: parameters})
+        vars(copy).update({_DTYPE: dtype, _PARAMETERS: parameters})
         return jit(copy)
 
     def compile_formula(formula: Formula) -> tuple[str, Node]:
-        dtype, results = arithmetic_dtype(formula.dtype), len(formula.results)
-        arguments = tuple(map(_numba_type, formula.parameters))
+        source, results = cast(Opaque, formula.source), len(formula.results)
+        dtypes = [formula.parameters[at] if type(at) is int else BOOL for at in source.arguments]
+        pairs = zip(source.arguments, dtypes, strict=True)
+        arguments = tuple(types.none if at is None else _numba_type(dtype) for at, dtype in pairs)
+        dtype = formula.dtype if formula.dtype in FLOATS else FLOAT64
         files: set[str] = set()
         try:
-            function = jitted(formula.function, dtype, files, *formula.parameters)
+            function = jitted(source.function, dtype, files, *dtypes)
             with embedding_tables():  # numba-cuda's `compile` would make it a kernel
                 getattr(function, "compile_device", function.compile)(arguments)
         except FormulaError:
@@ -86,8 +88,9 @@ def formula_compiler(
             raise _shortened(error, files) from None
         returned = function.overloads[arguments].signature.return_type
         parts = tuple(returned) if isinstance(returned, types.BaseTuple) else (returned,)
-        if len(parts) != results or not all(isinstance(part, _REAL) for part in parts):
-            wanted = "one real number" if results == 1 else f"{results} real numbers, one an input"
+        kinds = (*_REAL, types.NoneType) if source.is_gradient else _REAL
+        if len(parts) != results or not all(isinstance(p, kinds) for p in parts):
+            wanted = "one real number" if results == 1 else f"{results} real numbers"
             raise FormulaError(f"it returns {returned}, but every path must return {wanted}")
         compiled = function.overloads[arguments]
         return _entry(formula, compiled), compiled.library
@@ -96,7 +99,7 @@ def formula_compiler(
 
 
 def _is_ours(function: Jitted) -> bool:
-    return function.__code__.co_filename == python_code.power.__code__.co_filename
+    return python_code.owns(function.__code__)
 
 
 def _pick(_: Context, x: NumbaType, y: NumbaType, first: NumbaType, second: NumbaType) -> Typed:
@@ -124,7 +127,7 @@ _INTRINSICS: Substitutes = {python_code.pick: _pick, python_code.fma: _fma, int:
 
 
 def _numba_type(dtype: DType) -> NumbaType:
-    return getattr(types, arithmetic_dtype(dtype).name)
+    return types.boolean if dtype == BOOL else getattr(types, dtype.name)
 
 
 def _entry(formula: Formula, compiled: Node) -> str:
@@ -133,14 +136,24 @@ def _entry(formula: Formula, compiled: Node) -> str:
     context = compiled.target_context.subtarget(fndesc=compiled.fndesc)  # numba-cuda needs that
     f = Function(context.create_module("formula"), SYMBOL, kind.args, kind.return_type)
     f.definition.attributes.add("alwaysinline")
-    b, args = f.builder, f.definition.args
+    b, args = f.builder, []
+    for at in cast(Opaque, formula.source).arguments:
+        if at is None or type(at) is bool:
+            args.append(context.get_dummy_value() if at is None else I1(at))
+        else:
+            value = f.arguments[at]
+            args.append((value != 0 if formula.parameters[at] == BOOL else value).value)
     status, returned = context.call_internal_no_propagate(b, compiled.fndesc, signature, args)
     parts = [(returned, signature.return_type)]
     if isinstance(kinds := signature.return_type, types.BaseTuple):
         parts = [(b.extract_value(returned, i), kind) for i, kind in enumerate(kinds)]
     results = kind.return_type(None)
-    for i, (part, dtype) in enumerate(zip(parts, formula.results, strict=True)):
-        result = context.cast(b, *part, _numba_type(dtype))
+    for i, ((part, given), dtype) in enumerate(zip(parts, formula.results, strict=True)):
+        if given == types.none:
+            continue
+        given = types.unliteral(given)
+        stored = b.zext(part, I8) if given == types.boolean else part
+        result = Converter(b).convert(stored, np.dtype(given.name), dtype)
         if dtype in FLOATS:  # a kernel cannot raise, as a bad index would
             result = b.select(status.is_error, result.type(math.nan), result)
         results = b.insert_value(results, result, i)

@@ -1,10 +1,12 @@
 """Python's arithmetic, where Numba's differs from it or one backend lacks it.
 
-These are compiled as a formula's helpers, in its dtype, but their own operators are Numba's.
+They are traced or compiled as a formula's helpers, in its dtype, but their own operators are the
+machine's.
 """
 
 import math
 import operator
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,10 @@ from minphi.kernels.compile.aliases import Jitted
 
 Pair = tuple[float, float]
 _MOST_FACTORS = 8  # each multiplication rounds, so a higher power goes to `pow`
+
+
+def owns(code: CodeType) -> bool:
+    return code.co_filename == owns.__code__.co_filename
 
 
 def pick(x: float, y: float, for_integers: Jitted, for_reals: Jitted) -> Jitted:
@@ -36,7 +42,8 @@ def smaller(a: float, b: float) -> float:
 
 
 def _clip(x: float, low: float, high: float) -> float:
-    return low if low != low else high if high != high else min(max(x, low), high)
+    x = low if (x < low) | (low != low) else x
+    return high if (x > high) | (high != high) else x
 
 
 def _where(condition: bool, a: float, b: float) -> float:
@@ -155,6 +162,13 @@ OPERATORS: dict[object, Jitted] = {
     operator.mod: lambda x, y: _divmod(x, y)[1],
     operator.lshift: _shift_left,
     operator.rshift: _shift_right,
+}
+# Where the code's own derivative would be wrong. Each has its arguments' places among the
+# function's arguments, its results and their gradients.
+GRADIENTS: dict[object, tuple[Jitted, tuple[int, ...]]] = {
+    _sign: (lambda g: None, (2,)),
+    _rounded: (lambda g: (None, None, None), (4,)),
+    _real_divmod: (lambda whole, _, g: (g, -g * whole), (2, 4, 5)),
 }
 FUNCTIONS: dict[object, Jitted] = {
     **{getattr(np, name): getattr(math, name) for name in ("exp", "expm1", "log1p", "sqrt")},

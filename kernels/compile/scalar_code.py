@@ -39,11 +39,6 @@ def storage_type(dtype: DType) -> IrType:
     return {FLOAT32: F32, FLOAT64: F64}.get(dtype) or ir.IntType(8 * dtype.itemsize)
 
 
-def arithmetic_dtype(dtype: DType) -> DType:
-    """Numba's bool is one bit wide, so a stored bool is handled as the byte that it is."""
-    return np.dtype(np.uint8) if dtype == BOOL else dtype
-
-
 def splat(builder: Builder, value: Value, lanes: int) -> Value:
     first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
@@ -73,7 +68,7 @@ class Converter:
         if source == BOOL or target == BOOL:
             compare = b.fcmp_unordered if source in FLOATS else b.icmp_unsigned
             flag = b.zext(compare("!=", value, value.type(0)), I8)
-            return flag if target == BOOL else self.convert(flag, arithmetic_dtype(BOOL), target)
+            return flag if target == BOOL else self.convert(flag, np.dtype(np.uint8), target)
         if target in HALVES:
             if source == FLOAT64:
                 value, source = self._round_to_odd(value), FLOAT32

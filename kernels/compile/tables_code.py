@@ -15,18 +15,23 @@ from minphi.kernels.compile.aliases import Builder, Context, NumbaType, Value
 from minphi.kernels.compile.builder_code import I8, I64
 
 
+def table_data(module: ir.Module, table: Any, space: int) -> Value:
+    content = bytearray(table.tobytes() or b"\0")
+    name = f"table_{hashlib.sha256(content).hexdigest()}"
+    if (data := module.globals.get(name)) is None:
+        data = ir.GlobalVariable(module, ir.ArrayType(I8, len(content)), name, space)
+        data.linkage, data.global_constant, data.align = "internal", True, 16
+        data.initializer = data.value_type(content)
+    return data
+
+
 @contextmanager
 def embedding(target: Context, lock: AbstractContextManager[object], space: int) -> Iterator[None]:
     """`target` is the class of a toolchain's contexts, and `space` an LLVM address space."""
 
     def embed(context: Context, b: Builder, kind: NumbaType, table: Any) -> Value:
         assert kind.layout == "C"
-        content = bytearray(table.tobytes() or b"\0")
-        name = f"table_{hashlib.sha256(content).hexdigest()}"
-        if (data := b.module.globals.get(name)) is None:
-            data = ir.GlobalVariable(b.module, ir.ArrayType(I8, len(content)), name, space)
-            data.linkage, data.global_constant, data.align = "internal", True, 16
-            data.initializer = data.value_type(content)
+        data = table_data(b.module, table, space)
         start = b.addrspacecast(data, data.value_type.as_pointer()) if space else data
         array = context.make_array(kind)(context, b)
         context.populate_array(

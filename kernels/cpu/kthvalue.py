@@ -52,17 +52,16 @@ def _bind_selection(shares_rows: bool, rows: Rows, signature: Signature) -> Laun
     return Launch(launch_shared if chosen.shares_rows else launch)
 
 
-def _bind_scatter(rows: Rows, signature: Signature) -> Launch:
-    builder = "minphi.kernels.cpu.select.rows_code:build_scatter"
+def _bind_copy(rows: Rows, signature: Signature, gathers: bool) -> Launch:
+    builder = "minphi.kernels.cpu.select.rows_code:build_copy"
     record = schedule.RowSchedule(*schedule.row_words(rows))
     constants = pack_constants(record, rows.space, rows.itemsizes)
-    kernel = load_jitted(builder, rows.itemsizes[0], "kthvalue_grad for the CPU")
+    kernel = load_jitted(builder, (rows.itemsizes[0], gathers), "kthvalue_grad for the CPU")
     return Launch(built_in(kernel, "QQQ", (0, 1, 2), constants))
 
 
-quickselect = kthvalue = KthvalueKernel(
-    partial(_bind_selection, False)
-)  # a released spec may name the latter
+# A released spec may name `kthvalue`.
+quickselect = kthvalue = KthvalueKernel(partial(_bind_selection, False))
 bracket = KthvalueKernel(
     partial(_bind_selection, True),
     when=lambda x, axis: row_length(x, axis) >= 1024,
@@ -72,4 +71,4 @@ bracket = KthvalueKernel(
         and row_count(x, axis) < 2 * device.multiprocessors
     ),
 )
-kthvalue_grad = KthvalueGradKernel(_bind_scatter)
+kthvalue_grad = KthvalueGradKernel(_bind_copy)

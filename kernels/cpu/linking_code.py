@@ -3,15 +3,28 @@
 import re
 from collections.abc import Iterator
 
+from llvmlite import ir
+
 from minphi.core.dtypes import FLOAT32, FLOAT64, DType
 from minphi.kernels.compile.captures import FormulaError
 from minphi.kernels.compile.cpu import has_feature
+from minphi.kernels.compile.graph_code import Dialect
 from minphi.kernels.cpu.math.library_code import NAMES, definition
+from minphi.kernels.expr.folding import INSTRUCTIONS
 
 _NAME = "|".join(map(re.escape, sorted(NAMES)))
-_CALLEE = re.compile(rf"@(?:llvm\.({_NAME})\.f(32|64)|({_NAME})(f?))\(")
+_CALLEE = re.compile(rf'@"?(?:llvm\.({_NAME})\.f(32|64)|({_NAME})(f?))"?\(')
 _WRAPPED = re.compile(r"@numba_((?:gamma|ldexp|frexp|nextafter)f?)\(")
 _DECLARATION = re.compile(r"declare .*?@([^(]+)\(")
+
+
+def _function_name(name: str, dtype: DType) -> str:
+    if name in (*INSTRUCTIONS, "fabs", "fma"):
+        return f"llvm.{name}.f{8 * dtype.itemsize}"
+    return name + "f" * (dtype == FLOAT32)
+
+
+DIALECT = Dialect(ir.Module, _function_name, table_space=0)
 
 
 def link_math(modules: tuple[str, ...]) -> tuple[list[str], list[str]]:

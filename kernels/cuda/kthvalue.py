@@ -55,15 +55,16 @@ def _bind_selection(method: Method, rows: Rows, signature: Signature) -> Launch:
     return Launch(launch_once if choice.launches == 1 else launch_steps)
 
 
-def _bind_scatter(rows: Rows, signature: Signature) -> Launch:
+def _bind_copy(rows: Rows, signature: Signature, gathers: bool) -> Launch:
     from minphi.backends.cuda.launch import launcher
 
-    backend, variant = cast("CudaBackend", signature.backend), (rows.itemsizes[0], len(rows.space))
-    builder = "minphi.kernels.cuda.select.rows_code:build_scatter"
+    backend = cast("CudaBackend", signature.backend)
+    variant = rows.itemsizes[0], len(rows.space), gathers
+    builder = "minphi.kernels.cuda.select.rows_code:build_copy"
     cubin = load_cubin(builder, variant, backend.capability, "kthvalue_grad for the GPU")
     grid = ceil_div(rows.total, SCATTER_THREADS), 1
-    scatter = launcher(backend, cubin, grid, SCATTER_THREADS, "QQQ", _constants(rows))
-    return Launch(lambda *addresses: scatter(addresses))
+    copy = launcher(backend, cubin, grid, SCATTER_THREADS, "QQQ", _constants(rows))
+    return Launch(lambda *addresses: copy(addresses))
 
 
 _MOST_SHARED_ROWS = 1 << 16  # each has one of the stream's counters
@@ -98,4 +99,4 @@ kthvalue = KthvalueKernel(
         Method.SHARED_RADIX if rows.length > LONGEST_IN_A_BLOCK else Method.RADIX, rows, signature
     )
 )
-kthvalue_grad = KthvalueGradKernel(_bind_scatter)
+kthvalue_grad = KthvalueGradKernel(_bind_copy)

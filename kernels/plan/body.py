@@ -3,18 +3,36 @@
 from enum import IntEnum
 from functools import lru_cache
 from types import FunctionType
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from minphi.core.dtypes import DType
 from minphi.kernels.compile.captures import functions_called
+from minphi.kernels.expr.graph import Graph
+from minphi.kernels.expr.nodes import parameter
 
 _NUMBER_CODES = {"f": "d", "i": "q", "u": "Q"}
+
+
+class Opaque(NamedTuple):
+    """A formula that could not be traced, which Numba compiles whole."""
+
+    function: FunctionType
+    arguments: tuple[int | bool | None, ...]  # each is a parameter's position, a bool or None
+    is_gradient: bool = False  # which may return None for zero
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def calls(self) -> tuple[str, ...]:
+        return functions_called(self.function)
 
 
 class Formula(NamedTuple):
     """All that a loop knows of its formula, which it calls as `compile.formulas.call_formula`."""
 
-    function: FunctionType
+    source: Graph | Opaque
     dtype: DType  # of its arithmetic
     parameters: tuple[DType, ...]
     results: tuple[DType, ...]
@@ -56,8 +74,7 @@ class Body(NamedTuple):
         return self.formula.dtype
 
     def describe(self, backend: str) -> str:
-        name, dtype = self.formula.function.__name__, self.operands[-1].dtype
-        return f"{name} for the {backend} ({dtype})"
+        return f"{self.formula.source.name} for the {backend} ({self.operands[-1].dtype})"
 
 
 @lru_cache(maxsize=1024)
@@ -65,16 +82,14 @@ def body_of(formula: Formula, operands: tuple[Operand, ...]) -> Body:
     ends = [len([one for one in operands if one.role <= role]) for role in Role]
     inputs, outputs, row_sums, sums = map(range, [0, *ends], ends)
     codes = "".join(_NUMBER_CODES[one.dtype.kind] if one.by_value else "Q" for one in operands)
-    calls, sizes = functions_called(formula.function), tuple(o.dtype.itemsize for o in operands)
+    calls, sizes = formula.source.calls, tuple(operand.dtype.itemsize for operand in operands)
     return Body(formula, operands, inputs, outputs, row_sums, sums, calls, sizes, codes)
 
 
-def identity(x: float) -> float:
-    return x
-
-
+@lru_cache(maxsize=256)
 def adding_body(dtype: DType, outputs: tuple[Operand, ...]) -> Body:
     """For a loop that adds up partial sums, with an input for each of these outputs."""
     dtypes = (dtype,) * len(outputs)
-    formula = Formula(cast(FunctionType, identity), dtype, dtypes, dtypes)
+    partials = [parameter(f"partial {i}", dtype) for i in range(len(outputs))]
+    formula = Formula(Graph("a sum", partials, partials), dtype, dtypes, dtypes)
     return body_of(formula, (*map(Operand, dtypes), *outputs))

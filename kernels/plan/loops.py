@@ -6,11 +6,9 @@ A loop reads each input once, writes the full-size outputs, and sums into the sm
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from types import FunctionType
 from typing import NamedTuple
 
-from minphi.core.dtypes import FLOAT64, FLOATS, INT64, DType, compute_dtype
-from minphi.core.kernel import Signature
+from minphi.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, DType
 from minphi.core.meta import TensorMeta
 from minphi.kernels.plan.body import (
     INPUT,
@@ -26,7 +24,6 @@ from minphi.kernels.plan.body import (
 from minphi.kernels.plan.spaces import Dim, Space, ceil_div, merge
 from minphi.kernels.plan.sums import choose_pass
 
-Names = tuple[str, ...]
 Tensors = list[TensorMeta | None]
 Positions = tuple[int, ...]
 Strides = list[list[int]]  # of each tensor, along each axis
@@ -50,17 +47,16 @@ class Loop(NamedTuple):
 
 
 def plan_loops(
-    function: FunctionType, signature: Signature, piece_length: PieceLength, reads: Names = ()
-) -> list[Loop]:
-    """`reads` names the input behind each parameter, where the parameters themselves do not."""
-    code, inputs = function.__code__, signature.inputs
-    reads = reads or code.co_varnames[: code.co_argcount]
-    tensors = [meta if name in reads else None for name, meta in inputs.items()]
-    tensors += [meta if meta and 0 not in meta.shape else None for meta in signature.outputs]
-    shape, strides = _broadcast(tensors)
+    formula: Formula, reads: Positions, inputs: Tensors, outputs: Tensors, piece_length: PieceLength
+) -> list[Loop] | None:
+    """`reads` has the input behind each parameter. None means that the shapes do not broadcast."""
+    tensors = inputs + [meta if meta and 0 not in meta.shape else None for meta in outputs]
+    if not (found := _broadcast(tensors)):
+        return None
+    shape, strides = found
     size = math.prod(shape)
     kinds = tuple([m and (m.dtype, m.is_number, math.prod(m.shape) != size) for m in tensors])
-    body, at = _whole_body(function, signature.dtype, tuple(inputs), reads, kinds)
+    body, at = _whole_body(formula, reads, kinds)
     if len(body.sums) > 1:
         return _share_passes(body, at, tensors, shape, strides, piece_length)
     if not (body.sums or body.outputs):
@@ -68,7 +64,7 @@ def plan_loops(
     return [_loop(body, at, _lead(body, at, tensors), shape, [strides[p] for p in at])]
 
 
-def _broadcast(tensors: Tensors) -> tuple[list[int], Strides]:
+def _broadcast(tensors: Tensors) -> tuple[list[int], Strides] | None:
     """The common shape, and each tensor's strides along it, both innermost first."""
     rank = max([len(meta.shape) if meta else 0 for meta in tensors])
     shape, strides = [1] * rank, [[0] * rank for _ in tensors]
@@ -76,26 +72,24 @@ def _broadcast(tensors: Tensors) -> tuple[list[int], Strides]:
         if meta:
             for axis, size in enumerate(meta.shape[::-1]):
                 if size != 1:
+                    if shape[axis] not in (1, size):
+                        return None
                     shape[axis], strides[n][axis] = size, meta.strides[~axis]
     return shape, strides
 
 
 @lru_cache(maxsize=1024)
 def _whole_body(
-    function: FunctionType,
-    dtype: DType,
-    names: Names,
-    reads: Names,
-    kinds: tuple[_Kind | None, ...],
+    formula: Formula, reads: Positions, kinds: tuple[_Kind | None, ...]
 ) -> tuple[Body, Positions]:
     """The body of one loop that gives every result, and its operands' positions."""
-    dtype, results = compute_dtype(dtype), kinds[len(names) :]
-    operands = {p: _input(kind, dtype) for p in map(names.index, reads) if (kind := kinds[p])}
-    formula = Formula(function, dtype, (dtype,) * len(operands), (dtype,) * len(results))
+    first = len(kinds) - len(formula.results)
+    pairs = zip(reads, formula.parameters, strict=True)
+    operands = {p: _input(kind, dtype) for p, dtype in pairs if (kind := kinds[p])}
     for role in (OUTPUT, SUM):
-        for i, kind in enumerate(results):
+        for i, kind in enumerate(kinds[first:]):
             if kind and kind[2] == (role is SUM):
-                operands[len(names) + i] = Operand(kind[0], role, i)
+                operands[first + i] = Operand(kind[0], role, i)
     return body_of(formula, tuple(operands.values())), tuple(operands)
 
 
@@ -103,8 +97,9 @@ def _input(kind: _Kind, computed: DType) -> Operand:
     stored, is_number, _ = kind
     if not is_number:
         return Operand(stored)
-    wide = FLOAT64 if computed in FLOATS else stored if stored.name == "uint64" else INT64
-    return Operand(wide, by_value=True)
+    if computed in FLOATS or (stored in FLOATS and computed == BOOL):
+        return Operand(FLOAT64, by_value=True)
+    return Operand(UINT64 if UINT64 in (stored, computed) else INT64, by_value=True)
 
 
 def _lead(body: Body, at: Positions, tensors: Tensors) -> int:

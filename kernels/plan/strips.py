@@ -11,21 +11,29 @@ _LINE_BYTES = 64
 _CACHED_BYTES = 1 << 20  # a smaller input stays in cache in any order
 
 
-def bind_in_strips(loop: Loop, strip_bytes: int, bind: Callable[[Loop], Launch]) -> Launch:
-    """One launch runs down strips of a few columns, and a second does the columns left over."""
+def in_strips(loop: Loop, strip_bytes: int) -> list[Loop]:
+    """One loop runs down strips of a few columns, and a second does any columns left over."""
     width = strip_bytes // loop.body.itemsizes[loop.lead]
     is_wide = len(loop.swept) > 1 and loop.swept[0].size >= 2 * width
     if loop.body.sums or not is_wide or (rows := _transposed_dimension(loop)) is None:
-        return bind(loop)
+        return [loop]
     columns, *outer = loop.swept
     down, (strips, left) = outer.pop(rows - 1), divmod(columns.size, width)
     across = Dim(strips, columns.strides_times(width))
-    whole = bind(loop._replace(swept=(Dim(width, columns.strides), down, across, *outer)))
-    if not left:
+    whole = loop._replace(swept=(Dim(width, columns.strides), down, across, *outer))
+    rest = loop._replace(swept=(Dim(left, columns.strides), down, *outer))
+    return [whole, rest] if left else [whole]
+
+
+def bind_in_strips(loop: Loop, strip_bytes: int, bind: Callable[[Loop], Launch]) -> Launch:
+    parts = in_strips(loop, strip_bytes)
+    whole = bind(parts[0])
+    if len(parts) == 1:
         return whole
-    rest = bind(loop._replace(swept=(Dim(left, columns.strides), down, *outer)))
-    steps = zip(across.strides_times(strips), loop.body.itemsizes, strict=True)
-    rest = shifted_launch(rest, loop.positions, [step * itemsize for step, itemsize in steps])
+    columns = loop.swept[0]
+    steps = columns.strides_times(columns.size - parts[1].swept[0].size)
+    offsets = [step * itemsize for step, itemsize in zip(steps, loop.body.itemsizes, strict=True)]
+    rest = shifted_launch(bind(parts[1]), loop.positions, offsets)
 
     def launch(*addresses: int) -> None:
         whole.run(*addresses)

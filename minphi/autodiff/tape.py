@@ -12,10 +12,11 @@ from minphi.core.op import Array, Arrays, Function
 from minphi.core.regions import Region
 from minphi.dispatch.arguments import Call
 from minphi.dispatch.gradient import GradientRecipe
-from minphi.dispatch.libraries import describe, region_of, watch
+from minphi.dispatch.libraries import describe, metas_of, region_of, watch
+from minphi.dispatch.prepare import check_call
 from minphi.eager import by_name
 from minphi.eager.tensor import Tensor, convert
-from minphi.eager.traced import Traced
+from minphi.eager.traced import Traced, with_kind_of
 from minphi.eager.tracing import Trace, apply_checked
 
 
@@ -39,7 +40,7 @@ class Variable(Traced):
 
     def __init__(self, tape: "Tape", value: Array, is_argument: bool = False) -> None:
         self._trace, self._value, self._meta = tape, value, describe(value)
-        self._node = Node(_dense(self._meta))
+        self._node = Node(dense(self._meta))
         # Only an argument can be reached, and overwritten, under another name.
         self._watch = watch(value) if is_argument else None
 
@@ -53,6 +54,12 @@ class Variable(Traced):
 
     def _compare(self, test: Callable[[Array, Array], Array], other: Array) -> Array:
         return test(self._value, other._value if isinstance(other, Variable) else other)
+
+    def _with_kind_of(self, model: Array) -> Array:
+        while isinstance(model, Variable):
+            model = model._value
+        self._value = with_kind_of(self._value, model)
+        return self
 
     def __repr__(self) -> str:
         return f"Traced({self._value!r})"
@@ -80,7 +87,6 @@ class Tape(Trace):
         op = call.op
         nodes = list(map(self.node_of, call.inputs))
         inner = call._replace(operands=tuple(map(self.value_of, call.operands)))
-        recipe = GradientRecipe(op, list(map(bool, nodes)))
         written: dict[int, Variable] = {}
         for target in call.targets:
             if self.node_of(array := call.operands[target.position]):
@@ -90,12 +96,16 @@ class Tape(Trace):
                     f"{target.caller}: writing a traced value into {target.name}, which is not "
                     f"traced, would lose its gradient; {target.alternative}"
                 )
-        inputs = recipe.apart_from_targets(inner, _shares_memory, _copy)
+        inputs, needed, recipe = inner.inputs, list(map(bool, nodes)), None
+        if call.targets:
+            check_call(op, metas_of(inner), call.attributes)  # the recipe takes a valid call
+            recipe = GradientRecipe(inner, needed)
+            inputs = recipe.apart_from_targets(inner, _shares_memory, _copy)
         results = op.outputs_of(apply_checked(*inner))
         outputs = list(map(self._traced, results))
-        if any(nodes):
-            backward = _saving(recipe, [*inputs, *results], call.attributes)
-            self._records.append(Record(nodes, list(map(self.node_of, outputs)), backward))
+        if any(nodes) and any(ends := list(map(self.node_of, outputs))):
+            recipe = recipe or GradientRecipe(inner, needed)
+            self.record(Record(nodes, ends, _saving(recipe, [*inputs, *results], call.attributes)))
         for output, array in written.items():
             array._node, array._watch = outputs[output]._node, array._watch and watch(array)
         return call.with_targets(op.result(outputs))
@@ -107,8 +117,11 @@ class Tape(Trace):
         def backward(given: Arrays) -> Arrays:
             return (by_name.call("sum", given[0]),) if is_fill else given
 
-        self._records.append(Record([node], [self.node_of(result)], backward))
+        self.record(Record([node], [self.node_of(result)], backward))
         return result
+
+    def record(self, record: Record) -> None:
+        self._records.append(record)
 
     def gradients(self, seeds: Sequence[tuple[Node, Array]]) -> dict[Node, Array]:
         """The arguments' gradients. An argument that no seed depends on has none."""
@@ -142,10 +155,10 @@ def _saving(recipe: GradientRecipe, values: list[Array], attributes: Attributes)
     """A record's function, which keeps only those of the call's tensors that it reads."""
     for at, value in enumerate(values):
         if at not in recipe.reads and value is not None and not (meta := describe(value)).is_number:
-            values[at] = Tensor(_dense(meta), None)
+            values[at] = Tensor(dense(meta), None)
 
     def zeros(output: int) -> Array:
-        return convert(0, _dense(describe(values[len(recipe.op.inputs) + output])))
+        return convert(0, dense(describe(values[len(recipe.op.inputs) + output])))
 
     watches = recipe.watches(values, recipe.reads)
     pullback = recipe.bind(range(len(values)), apply_checked, zeros)
@@ -157,8 +170,8 @@ def _shares_memory(value: Array, target: Array) -> bool:
 
 
 def _copy(value: Array) -> Array:
-    return convert(value, _dense(describe(value)))
+    return convert(value, dense(describe(value)))
 
 
-def _dense(meta: TensorMeta) -> TensorMeta:
+def dense(meta: TensorMeta) -> TensorMeta:
     return dense_meta(meta.shape, meta.dtype, meta.device or HOST, meta.layout)

@@ -1,11 +1,12 @@
-"""`vjp`, `grad` and `value_and_grad`."""
+"""`vjp`, `jvp`, `grad` and `value_and_grad`."""
 
 import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from minphi.autodiff.tape import Node, Tape, Variable
+from minphi.autodiff.forward import ForwardTape
+from minphi.autodiff.tape import Node, Tape, Variable, dense
 from minphi.core.dtypes import FLOATS
 from minphi.core.op import Array, Arrays, Function
 from minphi.core.trees import Tree, leaves, leaves_like, nesting_of, rebuilt, tree_map
@@ -30,6 +31,27 @@ def vjp(f: Function, *args: Array) -> tuple[Array, Function]:
     An argument that is not of a float dtype gets None.
     """
     return _vjp("vjp", f, args)
+
+
+def jvp(f: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Array, Array]:
+    """`f(*primals)`, and its derivative along `tangents`, which has one for each argument.
+
+    A tangent of None is zero. A result that is not of a float dtype gets None.
+    """
+    check_function("jvp", f)
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        raise TypeError("jvp: primals and tangents must be tuples; write jvp(f, (x,), (v,))")
+    args = tuple(primals)
+    if (given := leaves_like(nesting_of(args), tuple(tangents))) is None:
+        raise ValueError("jvp: tangents is not nested like primals; pass one, or None, for each")
+    arrays = leaves(args)
+    check_labels("jvp", ((f"array {i}", leaf) for i, leaf in enumerate(arrays + given)), False)
+    if not any(map(is_foreign, arrays + given)):
+        return _plain_jvp(f, args, given)
+    with _scope("jvp", arrays + given) as scope:
+        handed_back, plain = scope.restorer(arrays + given), list(scope.operands)
+        out, tangent = _plain_jvp(f, rebuilt(args, plain[: len(arrays)]), plain[len(arrays) :])
+        return tree_map(handed_back, out), tree_map(handed_back, tangent)
 
 
 def value_and_grad(f: Function, argnums: int | Sequence[int] = 0) -> Function:
@@ -113,29 +135,55 @@ def _scope(name: str, tree: Tree, earlier: FunctionScope | None = None) -> Funct
     return FunctionScope(given, [f"{name}: an argument"] * len(given), earlier)
 
 
-def _plain_vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
-    tape = Tape(name)
-
+def _traced(tape: Tape, args: Arrays) -> Arrays:
     def traced(leaf: Array) -> Array:
-        if not _is_float(leaf, name):
+        if not _is_float(leaf, tape.name):
             return leaf
-        value = plain_operand(leaf, name)
+        value = plain_operand(leaf, tape.name)
         if isinstance(leaf, np.ndarray) and not is_addressable(leaf):
             value.flags.writeable = False  # it is a copy, so a write to it would be lost
         return Variable(tape, value, is_argument=True)
 
-    inputs = tree_map(traced, args)
-    # Taken now, since an in-place op gives its target a new node.
-    starts = [(tape.node_of(leaf), _kind(tape.value_of(leaf))) for leaf in leaves(inputs)]
+    return tuple(tree_map(traced, args))
+
+
+def _run(tape: Tape, f: Function, inputs: Arrays) -> tuple[Tree, Arrays, list[Node | None]]:
+    """How the function's results are nested, their values, and the node of each."""
     try:
         result = f(*inputs)
         tape.check_results(result)
-        ends = [tape.node_of(leaf) for leaf in leaves(result)]
-        out = tree_map(tape.value_of, result)
+        found = leaves(result)
+        return nesting_of(result), tuple(map(tape.value_of, found)), list(map(tape.node_of, found))
     finally:
         tape.is_open = False
-    nesting, out_nesting = nesting_of(args), nesting_of(result)
-    floats = [_is_float(leaf, name) for leaf in leaves(result)]
+
+
+def _plain_jvp(f: Function, args: Arrays, given: Sequence[Array]) -> tuple[Array, Array]:
+    tape = ForwardTape("jvp")
+    inputs = _traced(tape, args)
+    for node, tangent in zip(map(tape.node_of, leaves(inputs)), given, strict=True):
+        if node and tangent is not None:
+            seed = _seed("jvp: a tangent", "its primal's", node, tangent)
+            tape.tangents[node] = convert(seed, node.meta)  # a copy, which `f` cannot overwrite
+    nesting, values, ends = _run(tape, f, inputs)
+
+    def tangent_of(value: Array, node: Node | None) -> Array:
+        if not _is_float(value, "jvp"):
+            return None
+        found = tape.tangents.get(node) if node else None
+        zeros = functools.partial(convert, 0, dense(describe(value, "jvp")))
+        return with_kind_of(zeros() if found is None else found, value)
+
+    return rebuilt(nesting, values), rebuilt(nesting, map(tangent_of, values, ends))
+
+
+def _plain_vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
+    tape = Tape(name)
+    inputs = _traced(tape, args)
+    # Taken now, since an in-place op gives its target a new node.
+    starts = [(tape.node_of(leaf), _kind(tape.value_of(leaf))) for leaf in leaves(inputs)]
+    out_nesting, values, ends = _run(tape, f, inputs)
+    nesting, floats = nesting_of(args), [_is_float(value, name) for value in values]
 
     def pullback(*out_grad: Array) -> Tree:
         given = leaves_like(out_nesting, out_grad[0] if len(out_grad) == 1 else out_grad)
@@ -147,7 +195,8 @@ def _plain_vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
                 "pass one gradient, or None, for each"
             )
         pairs = zip(ends, given, strict=True)
-        seeds = [(node, _seed(name, node, g)) for node, g in pairs if node and g is not None]
+        checked = functools.partial(_seed, f"{name}: out_grad", "the result's")
+        seeds = [(node, checked(node, g)) for node, g in pairs if node and g is not None]
         totals, callers = tape.gradients(seeds), {id(seed) for _, seed in seeds}
 
         def finished(node: Node, kind: Array) -> Array:
@@ -158,16 +207,14 @@ def _plain_vjp(name: str, f: Function, args: Arrays) -> tuple[Array, Function]:
 
         return rebuilt(nesting, (node and finished(node, kind) for node, kind in starts))
 
-    return out, pullback
+    return rebuilt(out_nesting, values), pullback
 
 
-def _seed(name: str, node: Node, out_grad: Array) -> Array:
-    seed = plain_operand(out_grad, f"{name}: out_grad")
+def _seed(where: str, whose: str, node: Node, given: Array) -> Array:
+    seed = plain_operand(given, where)
     meta = describe(seed)
     if not meta.is_number and meta.shape != node.meta.shape:
-        raise ValueError(
-            f"{name}: out_grad has shape {meta.shape}; give it the result's, {node.meta.shape}"
-        )
+        raise ValueError(f"{where} has shape {meta.shape}; give it {whose}, {node.meta.shape}")
     return seed
 
 

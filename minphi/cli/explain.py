@@ -9,5 +9,5 @@ from minphi.inspection.explain import explain
 def run(options: Namespace) -> int:
     positional, named = example_arguments(options)
     explanation = explain(options.op, *positional, **named)
-    print(explanation)
+    print(explanation.code(options.code) if options.code else explanation)
     return 0 if explanation.kernel else 1

@@ -36,6 +36,8 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     explain = command("explain", "show which kernel a call would run, and why")
+    kinds = ["formula", "ptx", "asm"]
+    explain.add_argument("--code", choices=kinds, help="print the kernel in this form instead")
     tune = command("tune", "time the kernels that can serve a call, and choose the fastest")
     tune.add_argument("-o", "--output", metavar="FILE", help="add the choice to this tuning file")
     for described in (explain, tune):
@@ -72,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     for timed in (demo, bench):
         timed.add_argument("--device", default="auto", help="cpu, gpu, or auto (the default)")
     bench.add_argument("rows", nargs="*", metavar="ROW", help="ids to run, such as 'lerp-*'")
-    peers = "torch, torch.compile, torch.topk, torch.contiguous, jax, numpy, formula"
+    peers = "torch, torch.compile, torch.topk, torch.contiguous, jax, numpy, formula, liger"
     bench.add_argument("--peers", help=f"comma-separated: {peers}")
     bench.add_argument("--rounds", type=_positive, default=15, help="batches behind each median")
     method = bench.add_mutually_exclusive_group()

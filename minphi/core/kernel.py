@@ -7,11 +7,12 @@ thinking once for each signature and returns a function of the addresses alone.
 import inspect
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from minphi.core.attributes import Attributes
 from minphi.core.backend import Backend
 from minphi.core.conditions import Condition
 from minphi.core.dtypes import DType
@@ -28,10 +29,12 @@ class Launch:
     """A kernel, ready to run for one signature.
 
     `run` takes an address or a number for each input, then an address for each output. An absent
-    or `no_need_buffer` input, and an unwanted output, are None.
+    or unread input, and an unwanted output, are None.
     """
 
     run: Callable[..., None]
+    # From a call's attributes, the numbers that `run` takes before all those.
+    numbers: Callable[[Attributes], Attributes] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,36 @@ class Signature:
     backend: Backend
     dtype: DType
     inputs: dict[str, TensorMeta | None]
-    attributes: dict[str, Any]
+    attributes: dict[str, Any]  # with NaN for a float, since each call may give another
     outputs: tuple[TensorMeta | None, ...]
+    integers: frozenset[str] = frozenset()  # the inputs that keep their kind inside a formula
+
+
+class Usage(NamedTuple):
+    reads: frozenset[str]  # the inputs whose values a kernel needs
+    gives: tuple[bool, ...]  # false for a gradient that is None
+
+
+class Wiring(NamedTuple):
+    """What a backward op calls each thing of its forward op's. None if it does not take it."""
+
+    name: str
+    forward: str
+    arguments: Mapping[str, str | None]
+    outputs: tuple[str | None, ...]
+    out_grads: tuple[str | None, ...]
+    gradients: tuple[str, ...]  # the forward op's input behind each of its own outputs
+    unread: frozenset[str] = frozenset()  # its own inputs that come without values
+    optional: frozenset[str] = frozenset()  # of the forward op's
 
 
 class PlannedKernel(ABC):
     # True if it converts dtypes as it loads and stores, takes numbers by value, and lets an
     # output be the very tensor that an input is.
     elementwise = False
+    keeps_kinds = False  # it takes bool and integer tensors as they are, with or without floats
+    is_users = is_derived = False
+    source: Callable[..., object] | None = None  # the Python formula that it runs
     # The conditions of one that its spec names. See `register_kernel`.
     when: Callable[..., object] | None = None
     default_when: Callable[..., object] | None = None
@@ -59,6 +84,20 @@ class PlannedKernel(ABC):
     def fingerprint(self) -> str:
         """Equal for two users' kernels that compute the same, in any process."""
         return ""
+
+    def keep_values(self) -> None:  # noqa: B027
+        """Fixes whatever it captures, as a first call would."""
+
+    def derivative(self, wiring: Wiring) -> "PlannedKernel | None":
+        return None
+
+    def usage(self, signature: Signature) -> Usage | None:
+        """Of a gradient, where it knows better than its spec. It needs no backend or shapes."""
+        return None
+
+    def listing(self, signature: Signature, kind: str) -> str | None:
+        """Its "formula", "ptx" or "asm" as text. It needs no backend."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -85,6 +124,22 @@ class Kernel:
     name: str = ""  # of one that stands beside its key's others
     when: Condition | None = None
     default_when: Condition | None = None
+    yields: bool = False  # a user's kernel takes its key with no `override`
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it runs on minphi's engines."""
+        if self.function is None:
+            return self.source.startswith("minphi.kernels.")
+        return isinstance(self.function, PlannedKernel)
+
+    @property
+    def is_derived(self) -> bool:
+        return isinstance(self.function, PlannedKernel) and self.function.is_derived
+
+    @property
+    def is_users_formula(self) -> bool:
+        return isinstance(self.function, PlannedKernel) and not self.is_derived
 
     @property
     def holds_key(self) -> bool:
@@ -97,9 +152,10 @@ class Kernel:
         if self.name:
             return self.name
         if self.function is None:
-            is_ours = self.source.startswith("minphi.kernels.")
-            return "built-in" if is_ours else self.source.partition(":")[2]
-        return "formula" if isinstance(self.function, PlannedKernel) else name_of(self.function)
+            return "built-in" if self.is_ours else self.source.partition(":")[2]
+        if self.is_ours:
+            return "derived" if self.is_derived else "formula"
+        return function_name(self.function)
 
     @property
     def title(self) -> str:
@@ -150,7 +206,7 @@ def source_line(function: Any) -> str:
     return f"{code.co_filename}:{code.co_firstlineno} ({code.co_name})" if code else repr(function)
 
 
-def name_of(function: object) -> str:
+def function_name(function: object) -> str:
     inner = getattr(function, "func", function)  # behind a partial
     return str(getattr(inner, "__name__", type(inner).__name__))
 
@@ -191,12 +247,12 @@ def stacked(older: Iterable[Kernel], added: Sequence[Kernel], override: bool) ->
     ]
     taking = {kernel.key.slot: kernel for kernel in added if kernel.holds_key and not override}
     for holder in reversed(older):
-        if holder.holds_key and (kernel := taking.get(holder.key.slot)):
+        if holder.holds_key and not holder.yields and (kernel := taking.get(holder.key.slot)):
             raise ValueError(
                 f"{kernel.op}: cannot register {kernel.source} for {kernel.key}, because "
                 f"{holder.source} holds {holder.key}; pass override=True to replace it, or give "
                 "it a name to stand beside it"
             )
     # A key's first plain kernel goes beneath the conditional ones, or they would never run.
-    above = [kernel for kernel in older if kernel.key.slot in taking]
+    above = [kernel for kernel in older if kernel.key.slot in taking and not kernel.yields]
     return *[kernel for kernel in older if kernel not in above], *added, *above

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 from minphi.core.attributes import Attribute, Attributes
 from minphi.core.cache import Cache
+from minphi.core.dtypes import DTYPES, FLOATS
 from minphi.core.kernel import Kernel, PlannedKernel, by_key
 from minphi.core.keys import KernelKey
+from minphi.core.released import RESERVED_NAMES
 from minphi.core.selection import Selection
 
 # An op takes and returns its caller's kind of array, which no annotation can follow.
@@ -82,6 +84,11 @@ class Op:
     backend_from: tuple[str, ...] = ()  # if any, the tensors on whose device it must run
     cast_inputs: tuple[str, ...] = ()  # cast to the kernel's dtype, which they do not decide
     shape_inputs: tuple[str, ...] = ()  # not in the entry: they give a gradient its shape
+    uncast_inputs: tuple[str, ...] = ()  # which an elementwise op does not promote
+    defaults: tuple[tuple[str, float], ...] = ()  # numbers for the inputs that a call leaves out
+    output_dtypes: tuple[str | None, ...] = ()  # of an elementwise op; None is the key's
+    # (input, output) for an in-place form that reserves no name, as one from `inplace` does.
+    inplace_pairs: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         self.arguments = self.inputs + tuple(attribute.name for attribute in self.attributes)
@@ -96,11 +103,16 @@ class Op:
         self.visible = [i for i, name in enumerate(self.outputs) if name not in self.intermediate]
         shown = tuple((self.result_fields or self.outputs)[i] for i in self.visible)
         self.visible_type = RESULT_TYPES[shown] if len(shown) > 1 else None
+        pairs = [(self.inplace, self.outputs[0])] if self.inplace else self.inplace_pairs
+        # For each output that the in-place form writes: its position, and that of its input.
+        self.written = [(self.outputs.index(out), self.inputs.index(x)) for x, out in pairs]
         self.origin = BUILT_IN
         # Oldest first, overridden ones included. Replaced whole, so readers need no lock.
         self.kernels: tuple[Kernel, ...] = ()
         self.forward_op: Op | None = None
         self.gradient_ops: tuple[Op, ...] = ()
+        self.derived: Op | None = None  # see `derived_gradient`
+        self.is_derived = self.is_formula = False  # the latter if `elementwise` made it
         self.functions: dict[str, Callable[..., Array]] = {}  # by name, if they pickle by value
         self.packed: bytes | None = None  # the pickle that it came from
         self.retirement: str | None = None  # why it may no longer be called
@@ -138,16 +150,43 @@ class Op:
         return by_key(self.kernels)
 
     @property
-    def formula(self) -> PlannedKernel | None:
-        """The user's formula that defines it, if one does."""
-        codes = (kernel.function for kernel in self.kernels)
+    def code(self) -> PlannedKernel | None:
+        """That of its oldest kernel of ours, which says what it computes."""
+        codes = (kernel.load() for kernel in self.kernels if kernel.is_ours)
         return next((code for code in codes if isinstance(code, PlannedKernel)), None)
+
+    @property
+    def formula(self) -> PlannedKernel | None:
+        """The code that defines it, if no spec does."""
+        return self.code if self.is_formula or self.is_derived else None
+
+    @property
+    def float_outputs(self) -> list[str]:
+        """All but those that it declares to be bools or integers."""
+        pairs = zip(self.outputs, self.output_dtypes or [None] * len(self.outputs), strict=True)
+        return [name for name, dtype in pairs if not dtype or DTYPES[dtype] in FLOATS]
+
+    @property
+    def root(self) -> "Op":
+        return self.forward_op.root if self.forward_op else self
+
+    @property
+    def yields(self) -> bool:
+        """Whether a user's op may take its name."""
+        return self.origin == BUILT_IN and self.name not in RESERVED_NAMES
+
+    @property
+    def saves_only_reads(self) -> bool:
+        """Whether autodiff may ask the kernel, and not the spec, which inputs it needs."""
+        is_plain = self.is_derived and all(kernel.is_derived for kernel in self.kernels)
+        return is_plain and (self.derived is None or self.derived.saves_only_reads)
 
     def identity(self) -> tuple[object, ...]:
         """Equal for two definitions of what is the same op: its signature, and its formula."""
         types, formula = [attribute.type for attribute in self.attributes], self.formula
         signature = self.inputs, self.kernel_arguments, types, self.outputs, *self.intermediate
-        return *signature, formula and formula.fingerprint()
+        formulas = (*self.output_dtypes, *self.result_fields) if formula else ()
+        return *signature, *formulas, formula and formula.fingerprint()
 
     def entry(self) -> dict[str, Any]:
         """The fields, with each attribute as its name and type."""

@@ -64,7 +64,7 @@ class Plugin(LazyBackend):
 
 
 def _every_kernel() -> set[Kernel]:
-    return {kernel for op in KernelFactory.ops() for kernel in op.kernels}
+    return {kernel for op in KernelFactory.every_op() for kernel in op.kernels}
 
 
 def installed_plugins() -> list[Plugin]:

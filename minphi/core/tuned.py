@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from minphi.core.devices import device_model
 from minphi.core.files import write_text
 from minphi.core.locks import module_lock
 from minphi.core.meta import TensorMeta
@@ -50,10 +49,6 @@ def signature_text(op: Op, arguments: Mapping[str, object], deciding: frozenset[
 def entries_for(op: str) -> Mapping[tuple[str, str], str]:
     load_from_environment()
     return _table.get(op, {})
-
-
-def tuned_kernel(op: Op, device: str, signature: str) -> str:
-    return entries_for(op.name).get((device_model(device).name, signature), "")
 
 
 def add(entries: Iterable[Entry]) -> None:

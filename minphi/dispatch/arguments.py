@@ -48,16 +48,19 @@ class Call(NamedTuple):
 
     @property
     def targets(self) -> list[Target]:
-        op, name = self.op, self.op.inplace
+        op = self.op
         if not self.options.inplace:
             if len(self.operands) == len(op.inputs):
                 return []
             outs = enumerate(range(len(op.inputs), len(self.operands)))
             given = [(i, at) for i, at in outs if self.operands[at] is not None]
             return [Target(i, at, op.name, op.operand_names[at], "omit out=") for i, at in given]
-        if not name:
+        if not op.written and op.is_formula:
+            raise TypeError(f"{op.name}_: no output is named like an input; name them in outputs=")
+        if not op.written:
             raise TypeError(f"{op.name}_: the op was redefined without it; use {op.name}")
-        return [Target(0, op.inputs.index(name), f"{op.name}_", name, f"use {op.name}")]
+        given = [(i, at) for i, at in op.written if self.operands[at] is not None]
+        return [Target(i, at, f"{op.name}_", op.inputs[at], f"use {op.name}") for i, at in given]
 
     def with_targets(self, result: Array) -> Array:
         """`result`, with the caller's own array for each output that has a target."""

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from minphi.core.attributes import Attributes
 from minphi.core.backend import Buffer
 from minphi.core.devices import get_backend
-from minphi.core.kernel import Launch, PlannedKernel, Signature
+from minphi.core.kernel import Launch, PlannedKernel
 from minphi.core.meta import TensorMeta
 from minphi.core.op import Array, Run
 from minphi.dispatch.fallback import permit_fallback
@@ -33,7 +33,7 @@ class BoundCall:
         elif not plan.is_direct:
             self._launch = _with_conversions(plan)
         elif isinstance(code, PlannedKernel):
-            self._launch = code.plan(_signature(plan))
+            self._launch = code.plan(plan.signature(get_backend(plan.kernel_device)))
         else:
             self._launch = bind_plain(code, plan, _bind_following)
 
@@ -56,6 +56,9 @@ class BoundCall:
 
         lines = ["".join([f"x{i}, " for i in range(len(libraries))]) + "= operands"]
         arguments, results = [], []
+        if isinstance(launch, Launch) and launch.numbers:
+            arguments.append("*f0(attributes)")
+            helpers.append(launch.numbers)
         for i, (name, meta) in enumerate(zip(plan.op.inputs, plan.inputs, strict=True)):
             arguments.append(argument(f"x{i}", None if name in plan.unread else meta, libraries[i]))
         for i, meta in enumerate(plan.outputs):
@@ -83,27 +86,26 @@ class BoundCall:
 
     def fixed(self, buffers: Sequence[Buffer]) -> Callable[[], Array]:
         """`on_buffers`, for buffers that never move and that the caller keeps alive."""
-        plan, launch = self.plan, self._launch
-        if not isinstance(launch, Launch):
-            return partial(launch, buffers, plan.attributes)
+        plan = self.plan
+        if not (launch := self.by_addresses()):
+            return partial(self.on_buffers(), buffers, plan.attributes)
         pairs = zip(buffers, plan.inputs + plan.outputs, strict=True)
         addresses = [None if b is None else m and BUFFERS.address_reader(m)(b) for b, m in pairs]
-        return partial(launch.run, *addresses)
+        return partial(launch, *addresses)
+
+    def by_addresses(self) -> Callable[..., None] | None:
+        """The launch for the plan's own attributes, if the kernel takes addresses."""
+        if not isinstance(launch := self._launch, Launch):
+            return None
+        if launch.numbers:
+            return partial(launch.run, *launch.numbers(self.plan.attributes))
+        return launch.run
 
 
 @lru_cache(maxsize=1024)
 def _compiled(body: str, helpers: int) -> Callable[..., Run]:
     header = f"def function(launch, plan, home, {', '.join(f'f{i}' for i in range(helpers))}):"
     return evaluate(f"{header}\n    def run(operands, attributes):\n        {body}\n    return run")
-
-
-def _signature(plan: Plan) -> Signature:
-    """A float attribute is left out, since another call of this signature may give another."""
-    op = plan.op
-    pairs = zip(op.attributes, plan.attributes, strict=True)
-    attributes = {attribute.name: value for attribute, value in pairs if not attribute.is_float}
-    inputs = dict(zip(op.inputs, plan.inputs, strict=True))
-    return Signature(get_backend(plan.kernel_device), plan.dtype, inputs, attributes, plan.outputs)
 
 
 def bare(plan: Plan) -> Plan:

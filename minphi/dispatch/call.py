@@ -55,7 +55,7 @@ def _attribute_key(op: Op, values: Attributes) -> Hashable:
     read, key = deciding_arguments(op), list(values)
     for i, attribute in enumerate(op.attributes):
         if attribute.is_float:
-            key[i] = repr(key[i]) if attribute.name in read else None
+            key[i] = repr(key[i]) if attribute.name in read else key[i] is None
     return tuple(key)
 
 

@@ -3,15 +3,19 @@
 Our tape and PyTorch's autograd both follow it. A call's values are its inputs, then its outputs.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from minphi.core.attributes import Attributes
+from minphi.core.derived import gradient_ops
+from minphi.core.kernel import PlannedKernel
+from minphi.core.meta import NUMBERS
 from minphi.core.op import Array, Arrays, Op
 from minphi.core.regions import Watch
 from minphi.dispatch.arguments import Call, Options
-from minphi.dispatch.libraries import describe, plain_operand, watch
+from minphi.dispatch.libraries import describe, metas_of, plain_operand, watch
+from minphi.dispatch.prepare import usage_of
 
 Picker = Callable[[Arrays], Arrays]
 Watches = dict[str, Watch] | None
@@ -38,21 +42,41 @@ class _GradientCall(NamedTuple):
 
 
 class GradientRecipe:
-    def __init__(self, op: Op, needed: Sequence[bool], like: type | None = None) -> None:
+    def __init__(self, call: Call, needed: Sequence[bool], like: type | None = None) -> None:
         """`needed` has a flag for each input, and `like` is the gradients' kind of array."""
-        self.op, self._names, self._like = op, op.inputs + op.outputs, like
+        self.op = op = call.op
+        self._names, self._like = op.inputs + op.outputs, like
         self._wanted = {name for name, flag in zip(op.inputs, needed, strict=True) if flag}
-        gives = {one: [one.source_of(name)[0] for name in one.outputs] for one in op.gradient_ops}
+        backward = gradient_ops(op) if self._wanted else ()
+        gives = {one: [one.source_of(name)[0] for name in one.outputs] for one in backward}
         self._gives = {one: names for one, names in gives.items() if self._wanted & {*names}}
         taken = {one.source_of(name) for one in self._gives for name in one.inputs}
-        read = {one.source_of(name) for one in self._gives for name in one.inputs_read}
+        read = {one.source_of(name) for one in self._gives for name in self._read_by(one, call)}
         self.reads = [at for at, name in enumerate(self._names) if (name, False) in read]
         # For these, any tensor of the same shape, dtype and device will do.
         self.described = [at for at, n in enumerate(self._names) if (n, False) in taken - read]
         given = [name for names in self._gives.values() for name in names]
         self._arrange = picker([given.index(n) + 1 if n in given else 0 for n in op.inputs])
-        self._uncovered = self._wanted - {*given}
+        self._uncovered = self._wanted - {*given} - {*(op.no_need_buffer if op.derived else ())}
         self._untaken = [i for i, name in enumerate(op.outputs) if (name, True) not in taken]
+
+    def _read_by(self, one: Op, call: Call) -> Collection[str]:
+        """A derived op takes every input, but needs the values of only some."""
+        if not one.saves_only_reads:
+            return one.inputs_read
+        op, metas = self.op, metas_of(call)[: len(self.op.inputs)]
+        computed = dict(zip(op.outputs, call.options.wanted or (), strict=False))
+        out_grads = [NUMBERS[float] if computed.get(n, True) else None for n in op.float_outputs]
+        wanted = tuple([name in self._wanted for name in self._gives[one]])
+        read: set[str] = set()
+        for code, kernel in {kernel.function: kernel for kernel in one.kernels}.items():
+            try:
+                usage = usage_of(one, (*metas, *out_grads), call.attributes, wanted, kernel)
+            except NotImplementedError:  # which the backward call raises, if it is ever made
+                return one.inputs_read
+            cast(PlannedKernel, code).keep_values()  # since other values could read other inputs
+            read |= usage.reads if usage else one.inputs_read
+        return read
 
     def bind(self, order: Sequence[int], apply: Apply, zeros: Callable[[int], Array]) -> Pullback:
         """`order` is that in which the read and described values will be given."""
@@ -116,9 +140,12 @@ class GradientRecipe:
         op = self.op
         untaken = {op.outputs[i] for i in self._untaken if given[i] is not None}
         if missing := self._uncovered or untaken:
-            remedy = "add a `backward` entry that covers it, or a `.gradient` formula"
+            remedy = "add a `backward` entry that covers it, or write the op as a formula"
             if op.forward:
-                remedy = "second-order gradients need a `backward` entry on this backward op"
+                remedy = (
+                    "second-order gradients and forward mode need this backward op to be a "
+                    "formula, or to have a `backward` entry"
+                )
             raise NotImplementedError(f"{op.name}: no gradient for {min(missing)}; {remedy}")
         for name, one in watches.items():
             if one.overwritten_by:

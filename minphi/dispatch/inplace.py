@@ -10,6 +10,7 @@ import numpy as np
 from minphi.backends.cpu import array_over
 from minphi.core.attributes import Attributes
 from minphi.core.backend import Memory
+from minphi.core.dtypes import FLOATS
 from minphi.core.meta import Shape
 from minphi.core.op import Array, Arrays, Run
 from minphi.core.regions import Region, address_space
@@ -44,6 +45,9 @@ def check_fit(call: Call, metas: Metas, results: Metas) -> None:
         if given.dtype != result.dtype and not call.options.inplace:
             problem = f"is {given.dtype} but the result is {result.dtype}"
             raise target.error(TypeError, problem, f"pass a {result.dtype} array")
+        if given.dtype not in FLOATS and result.dtype in FLOATS and call.op.code:
+            problem = f"is {given.dtype} but the result is {result.dtype}"
+            raise target.error(TypeError, problem, "cast it first")
         _check_no_self_overlap(target, given.shape, given.strides, 1)
 
 
@@ -67,7 +71,9 @@ def writes_directly(plan: Plan, targets: Sequence[Target], metas: Metas) -> bool
     for target in targets:
         given, written = metas[target.position], plan.kernel_outputs[target.output]
         assert given and written
-        fits = maps_elements(plan) or (plan.kernel.is_planned and same_bytes(given, written))
+        # An integer result must first be narrowed to its own dtype.
+        converts = maps_elements(plan) and (written.dtype in FLOATS or written.dtype == given.dtype)
+        fits = converts or (plan.kernel.is_planned and same_bytes(given, written))
         if not (fits and given.device == plan.kernel_device == plan.device):
             return False
     return True

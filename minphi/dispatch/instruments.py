@@ -8,7 +8,7 @@ import numpy as np
 
 from minphi.core.attributes import Attributes
 from minphi.core.devices import get_backend
-from minphi.core.dtypes import FLOATS
+from minphi.core.dtypes import FLOATS, INT64, DType
 from minphi.core.meta import NUMBERS
 from minphi.core.op import Array, Function, Run
 from minphi.dispatch.arguments import Call
@@ -40,23 +40,28 @@ def instrumented(run: Run, call: Call, plan: Plan, metas: Metas) -> Run:
 
 def range_checker(plan: Plan) -> Check:
     """A Python int that the call's dtype cannot hold is refused, not wrapped."""
-    positions = [i for i, meta in enumerate(plan.inputs) if meta == NUMBERS[int]]
-    if plan.dtype in FLOATS:
-        low, high = -sys.float_info.max, sys.float_info.max
-    elif plan.dtype.kind == "b":
-        low, high = 0, 1
-    else:
-        low, high = np.iinfo(plan.dtype).min, np.iinfo(plan.dtype).max
+    dtypes = {
+        i: INT64 if name in plan.call.integers and plan.dtype in FLOATS else plan.dtype
+        for i, name in enumerate(plan.op.inputs)
+        if plan.inputs[i] == NUMBERS[int]
+    }
+    limits = [(i, dtype, *_range(dtype)) for i, dtype in dtypes.items()]
 
     def check(operands: Sequence[Array]) -> None:
-        for position in positions:
+        for position, dtype, low, high in limits:
             if not low <= operands[position] <= high:
                 raise ValueError(
                     f"{plan.op.name}: {plan.op.inputs[position]}={operands[position]} does not fit "
-                    f"{plan.dtype}; use {low}..{high}, or cast the tensor to a wider dtype"
+                    f"{dtype}; use {low}..{high}, or cast the tensor to a wider dtype"
                 )
 
     return check
+
+
+def _range(dtype: DType) -> tuple[float, float]:
+    if dtype in FLOATS:
+        return -sys.float_info.max, sys.float_info.max
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _guarded(guard: Function, at: int, where: str, operands: Sequence[Array]) -> None:

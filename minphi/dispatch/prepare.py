@@ -1,20 +1,22 @@
 """Every decision about a call, made from metadata: no device is opened and nothing runs."""
 
+import math
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from minphi.core import tuned
 from minphi.core.attributes import Attributes
+from minphi.core.backend import Backend
 from minphi.core.conditions import is_symbolic
 from minphi.core.devices import backend_name, device_model, import_plugin
-from minphi.core.dtypes import DType, compute_dtype
-from minphi.core.kernel import Kernel
+from minphi.core.dtypes import FLOATS, DType, compute_dtype
+from minphi.core.kernel import Kernel, PlannedKernel, Signature, Usage
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.meta import BY_VALUE, HOST, TensorMeta, dense_meta, number_meta, strides_like
 from minphi.core.modes import current_mode
-from minphi.core.op import Op
+from minphi.core.op import BUILT_IN, Op
 from minphi.core.selection import Request, Selection, select
 from minphi.dispatch.arguments import DEFAULT, Options
 from minphi.dispatch.promotion import promote
@@ -70,6 +72,11 @@ class Plan:
         is_alike = self.inputs == self.kernel_inputs and self.outputs == self.kernel_outputs
         return is_alike and not (self.is_buffered or self.is_checked)
 
+    def signature(self, backend: Backend | None = None) -> Signature:
+        inputs, integers = self.kernel_inputs, self.call.integers
+        op, attributes, outputs = self.op, self.attributes, self.kernel_outputs
+        return _signature(op, inputs, attributes, outputs, self.dtype, integers, backend)
+
     def conversions(self) -> Iterator[Conversion]:
         """What is done to the inputs before the kernel, then to the outputs after it."""
         names = self.op.inputs + self.op.outputs
@@ -87,7 +94,8 @@ class CheckedCall:
     inputs: Metas
     attributes: Attributes
     tensors: dict[str, TensorMeta]
-    promoted: Collection[str]
+    promoted: Collection[str]  # the tensors that a plain kernel gets in its key's dtype
+    integers: frozenset[str]
     dtype: DType
     device: str
     results: Outputs
@@ -106,15 +114,17 @@ def check_call(op: Op, inputs: Metas, attributes: Attributes) -> CheckedCall:
         if name not in tensors and name not in op.optional:
             raise TypeError(f"{op.name}: {name} is None; pass an array or a number")
 
-    deciding = traits(op).promoted
-    promoted = {name: meta for name, meta in tensors.items() if name in deciding}
-    if not any([meta.device for meta in promoted.values()]):  # numbers yield to the first tensor
-        promoted |= list(tensors.items())[:1]
-    dtype, device = promote(op.name, promoted), _device(op.name, tensors)
+    (dtypes, promoted, integers), device = promote(op, tensors), _device(op.name, tensors)
     arguments = dict(zip(op.arguments, inputs + attributes, strict=True))
-    results = infer_outputs(op, dtype, arguments)
-    selection = _selection(op, device, dtype, tensors.values(), arguments)
-    return CheckedCall(op, inputs, attributes, tensors, promoted, dtype, device, results, selection)
+    for dtype in dtypes:
+        results = infer_outputs(op, dtype, arguments)
+        if (selection := _selection(op, device, dtype, tensors.values(), arguments)).kernel:
+            break
+    if integers and dtype in FLOATS and op.origin != BUILT_IN:  # as the user's formula gets them
+        promoted = {name: meta for name, meta in promoted.items() if name not in integers}
+    return CheckedCall(
+        op, inputs, attributes, tensors, promoted, integers, dtype, device, results, selection
+    )
 
 
 def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
@@ -126,7 +136,13 @@ def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
     kernel_device = HOST if selection.is_fallback else device
     planned, elementwise, layout = kernel.is_planned, kernel.is_elementwise, kernel.key.layout
     unread = op.no_need_buffer if planned else {*op.inputs} - {*op.kernel_arguments}
-    as_is = layout is Layout.STRIDED
+    as_is, wanted = layout is Layout.STRIDED, options.wanted or (True,) * len(op.outputs)
+    if op.forward and kernel.function and planned:
+        wanted = tuple([bool(a and b) for a, b in zip(wanted, call.results, strict=True)])
+        if usage := usage_of(op, call.inputs, call.attributes, wanted, kernel):
+            unread = {*op.inputs} - usage.reads if op.is_derived else unread
+            if not selection.passed:  # a kernel that hands over has its outputs already
+                wanted = tuple([a and b for a, b in zip(wanted, usage.gives, strict=True)])
 
     def as_handed(name: str, meta: TensorMeta) -> TensorMeta:
         if name in unread:
@@ -135,21 +151,23 @@ def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
         if elementwise and (is_host_scalar or meta.is_number):
             return number_meta(meta.dtype)
         is_cast = name in call.promoted or name in op.cast_inputs
-        wanted = dtype if is_cast and not elementwise else meta.dtype
+        handed = dtype if is_cast and not elementwise else meta.dtype
         if not planned and meta.is_number:
-            wanted = compute_dtype(wanted)  # a number is not rounded to half
-        is_placed = meta.device == kernel_device and meta.dtype == wanted
+            handed = compute_dtype(handed)  # a number is not rounded to half
+        is_placed = meta.device == kernel_device and meta.dtype == handed
         if is_placed and (as_is or meta.is_stored_as(layout)):
             return meta
-        return dense_meta(meta.shape, wanted, kernel_device, meta.layout if as_is else layout)
+        return dense_meta(meta.shape, handed, kernel_device, meta.layout if as_is else layout)
 
     # A gradient has its input's dtype, but a kernel that is handed promoted inputs writes one.
-    writes_promoted = op.forward and traits(op).is_elementwise and not elementwise
+    writes_promoted = (
+        op.forward and (op.is_derived or traits(op).is_elementwise) and not elementwise
+    )
     order = selection.key.layout if as_is else layout
     outputs: list[TensorMeta | None] = [None] * len(op.outputs)
     written = outputs.copy()
     for i, result in enumerate(call.results):
-        if not result or (options.wanted and not options.wanted[i]):
+        if not (result and wanted[i]):
             continue
         own = meta = dense_meta(*result, device, order)
         if type(nbytes := meta.nbytes) is int and nbytes > sys.maxsize:  # a symbol has no bound
@@ -168,6 +186,27 @@ def plan_call(call: CheckedCall, options: Options = DEFAULT) -> Plan:
         call, op, call.attributes, selection, kernel, dtype, device, kernel_device, unread,
         call.inputs, tuple(handed), tuple(written), tuple(outputs),
     )  # fmt: skip
+
+
+def usage_of(
+    op: Op, inputs: Metas, attributes: Attributes, wanted: tuple[bool, ...], kernel: Kernel
+) -> Usage | None:
+    """What a gradient's kernel reads and gives. Of the inputs, only the dtypes matter."""
+    tensors = {name: meta for name, meta in zip(op.inputs, inputs, strict=True) if meta}
+    dtypes, _, integers = promote(op, tensors)
+    outputs = tuple([number_meta(dtypes[-1]) if flag else None for flag in wanted])
+    signature = _signature(op, inputs, attributes, outputs, dtypes[-1], integers)
+    return cast(PlannedKernel, kernel.load()).usage(signature)
+
+
+def _signature(
+    op: Op, inputs: Metas, attributes: Attributes, outputs: Metas, dtype: DType,
+    integers: frozenset[str], backend: Backend | None = None,
+) -> Signature:  # fmt: skip
+    pairs = zip(op.attributes, attributes, strict=True)
+    values = {a.name: math.nan if a.is_float and v is not None else v for a, v in pairs}
+    named = dict(zip(op.inputs, inputs, strict=True))
+    return Signature(cast(Backend, backend), dtype, named, values, outputs, integers)
 
 
 def plan_following(plan: Plan) -> Plan:
@@ -219,7 +258,7 @@ def _selection(
     preferred, winner = dict(mode.preferred).get(op.name, "") if mode else "", ""
     if entries and not is_symbolic(arguments):
         signature = tuned.signature_text(op, arguments, deciding_arguments(op))
-        winner = tuned.tuned_kernel(op, device, signature)
+        winner = entries.get((device_model(device).name, signature), "")
     request = Request(
         op.name, op.kernels, key, has_rank_four, device, device_model, arguments, preferred, winner
     )

@@ -37,7 +37,7 @@ def op_named(name: str) -> tuple[Op, bool]:
     if not isinstance(name, str):
         raise TypeError(f"{name!r} is not an op's name; pass a string such as 'lerp'")
     inplace = name not in KernelFactory and name.endswith("_") and name[:-1] in KernelFactory
-    op = KernelFactory.op(name[:-1] if inplace and KernelFactory.op(name[:-1]).inplace else name)
+    op = KernelFactory.op(name[:-1] if inplace and KernelFactory.op(name[:-1]).written else name)
     return op, inplace
 
 
@@ -55,7 +55,7 @@ def bind_arguments(op: Op, inplace: bool, args: Arrays, kwargs: dict[str, Array]
     for unknown in kwargs.keys() - op.arguments:
         raise TypeError(f"{name}: unknown argument {unknown!r}; {suggest(unknown, op.arguments)}")
     defaults = {a.name: a.default for a in op.attributes if a.default is not REQUIRED}
-    given = dict.fromkeys(op.optional) | defaults | given | kwargs
+    given = dict.fromkeys(op.optional) | dict(op.defaults) | defaults | given | kwargs
     if missing := [argument for argument in op.arguments if argument not in given]:
         raise TypeError(f"{name}: {missing[0]} is missing; {usage}")
     values, count = tuple(given[argument] for argument in op.arguments), len(op.inputs)

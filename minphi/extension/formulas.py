@@ -1,65 +1,110 @@
 """Users' scalar formulas as ops, on the engine of the built-in elementwise ones."""
 
 import functools
-import inspect
-from collections.abc import Callable
+import keyword
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import Protocol, cast
+from typing import Protocol, cast, overload
 
-from minphi.core.dtypes import FLOATS
+from numpy.typing import DTypeLike
+
+from minphi.core.derived import fresh_name
+from minphi.core.dtypes import as_dtype
 from minphi.core.factory import KernelFactory
-from minphi.core.kernel import Kernel, source_line
-from minphi.core.keys import KernelKey, Layout
+from minphi.core.kernel import source_line
 from minphi.core.op import Array, Function, Op, link, origin_of
 from minphi.eager.apply import apply, is_compiling
 from minphi.eager.by_name import bind_arguments
+from minphi.extension.formula_kernels import Formula, kernels_for, unwrapped
 from minphi.extension.portable import OpFunction
-from minphi.kernels.compile.captures import undecorated
-from minphi.kernels.elementwise import ENGINES, UserFormulaKernel
+from minphi.kernels.functions import UserFormulaKernel
 
-Formula = Callable[..., object]
+Outputs = str | Sequence[str] | Mapping[str, DTypeLike | None]
 
 
 class ElementwiseOp(Protocol):
     def __call__(self, *operands: Array, **named: Array) -> Array: ...
 
+    def inplace(self, *operands: Array, **named: Array) -> Array:
+        """Writes each output into the input of its name, or a lone one into the first input."""
+
     def gradient(self, formula: Formula) -> Function:
         """Decorates a function of the inputs and `out_grad` that gives each input's gradient."""
 
 
-def elementwise(formula: Formula) -> ElementwiseOp:
-    """Makes a function of scalars a broadcasting op on the CPU and GPU, for the float dtypes."""
-    function, inputs = _unwrapped(formula, "elementwise")
+@overload
+def elementwise(formula: Formula, *, outputs: Outputs = ...) -> ElementwiseOp: ...
+@overload
+def elementwise(*, outputs: Outputs = ...) -> Callable[[Formula], ElementwiseOp]: ...
+def elementwise(formula: object = ..., *, outputs: Outputs = "out") -> object:
+    """Makes a function of scalars a broadcasting op on the CPU and GPU, with derived gradients.
+
+    `outputs` names what it returns. A dict also gives each a dtype, or None for the float one.
+    """
+    if formula is ...:
+        return functools.partial(elementwise, outputs=outputs)
+    function, inputs, defaults = unwrapped(formula, "elementwise")
     name = function.__name__
     if not name.isidentifier():
         raise TypeError(f"elementwise: {source_line(function)} has no name; write it with def")
-    for taken in {"out", "wanted", *(f"{n}_grad" for n in (*inputs, "out"))} & {*inputs}:
+    dtypes = _output_dtypes(name, outputs)
+    # An output may be named like an input, so it gets a second name for use within the op.
+    own = [fresh_name(f"{n}_out", [*inputs, *dtypes]) if n in inputs else n for n in dtypes]
+    gradients = {f"{one}_grad" for one in (*inputs, *own, "out")}
+    for taken in sorted({"out", "wanted"} & {*inputs} | gradients & {*inputs, *own}):
         raise TypeError(f"{name}: the parameter name {taken!r} is reserved; choose another")
+    pairs = tuple([pair for pair in zip(dtypes, own, strict=True) if pair[0] in inputs])
     op = Op(
         name=name,
         inputs=inputs,
-        outputs=("out",),
+        outputs=tuple(own),
         infer_meta="ElementwiseInferMeta",
         infer_meta_params=inputs,
         dtype_from=inputs[:1],
+        optional=tuple([one for one, value in defaults.items() if value is None]),
+        defaults=tuple([(one, value) for one, value in defaults.items() if value is not None]),
+        result_fields=tuple(dtypes) if pairs else (),
+        output_dtypes=tuple(dtypes.values()) if any(dtypes.values()) else (),
+        inplace_pairs=pairs or ((inputs[0], own[0]),) * (len(own) == 1),
     )
     op = _define(op, function, UserFormulaKernel(name, function, inputs))
-    caller = OpFunction.of(op, _caller(op), like=function)
-    vars(caller).update(formula=function, gradient=functools.partial(_gradient, op))
-    return cast(ElementwiseOp, caller)
+    caller, inplace = OpFunction.of(op, _caller(op), like=function), _caller(op, inplace=True)
+    gradient = functools.partial(_gradient, op)
+    vars(caller).update(formula=function, gradient=gradient, inplace=OpFunction.of(op, inplace))
+    return caller
+
+
+def _output_dtypes(op: str, outputs: Outputs) -> dict[str, str | None]:
+    names = list(outputs) if isinstance(outputs, tuple | list | Mapping) else [outputs]
+    is_valid = [isinstance(n, str) and n.isidentifier() and n[0] != "_" for n in names]
+    if not (names and all(is_valid) and len({*names} - {*keyword.kwlist}) == len(names)):
+        raise TypeError(
+            f"{op}: outputs={outputs!r:.80} is not valid; give each output its own name, "
+            'as in ("mean", "gap") or {"keep": "bool"}'
+        )
+    given = outputs if isinstance(outputs, Mapping) else dict.fromkeys(map(str, names))
+    return {name: None if one is None else as_dtype(one, op).name for name, one in given.items()}
 
 
 def _gradient(forward: Op, formula: Formula) -> Function:
     forward.check_callable()
     name = f"{forward.name}_grad"
-    function, reads = _unwrapped(formula, name)
-    inputs = (*forward.inputs, *["out"] * ("out" in reads), "out_grad")
-    if not {"out_grad"} <= set(reads) <= set(inputs):
+    if not forward.float_outputs:
+        raise TypeError(f"{name}: {forward.name} has no float output; remove the gradient")
+    function, parameters, _ = unwrapped(formula, name)
+    out_grads = [f"{output}_grad" for output in forward.float_outputs]
+    fields = zip(forward.result_fields, forward.outputs, strict=False)
+    aliases = {f"{field}_grad": f"{output}_grad" for field, output in fields}
+    if len(forward.outputs) == 1:
+        aliases |= {"out": forward.outputs[0], "out_grad": out_grads[0]}
+    reads = tuple([aliases.get(parameter, parameter) for parameter in parameters])
+    inputs = (*forward.inputs, *[one for one in forward.outputs if one in reads], *out_grads)
+    if not ({*out_grads} & {*reads} and {*reads} <= {*inputs}):
         # Parameters may have other names if they are all there, and none is in another's place.
         pairs = zip(reads, inputs, strict=False)
         if len(reads) != len(inputs) or any(n in inputs and n != meant for n, meant in pairs):
             raise TypeError(
-                f"{name}: {source_line(function)} takes ({', '.join(reads)}); "
+                f"{name}: {source_line(function)} takes ({', '.join(parameters)}); "
                 f"give it the parameters ({', '.join(inputs)})"
             )
         reads = inputs
@@ -69,12 +114,15 @@ def _gradient(forward: Op, formula: Formula) -> Function:
         outputs=tuple(f"{one}_grad" for one in forward.inputs),
         infer_meta="GeneralBinaryGradInferMeta",  # which takes any number of inputs
         infer_meta_params=forward.inputs,
-        dtype_from=("out_grad",),
+        dtype_from=tuple(out_grads[:1]),
         forward=forward.name,
-        no_need_buffer=tuple(one for one in inputs if one not in reads),
+        optional=forward.optional,
+        no_need_buffer=tuple(one for one in inputs if one not in reads and one not in out_grads),
     )
-    code = UserFormulaKernel(name, function, reads)
+    code = UserFormulaKernel(name, function, reads, is_gradient=True)
     code.forward = partner = cast(UserFormulaKernel, forward.formula)
+    known = [*forward.inputs, *forward.outputs, *[f"{one}_grad" for one in forward.outputs]]
+    code.positions = tuple(map(known.index, reads))
     op = _define(op, function, code)
     partner.gradient = code
     forward.backward = (name,)
@@ -83,38 +131,19 @@ def _gradient(forward: Op, formula: Formula) -> Function:
     return OpFunction.of(op, _caller(op))
 
 
-def _unwrapped(formula: object, where: str) -> tuple[FunctionType, tuple[str, ...]]:
-    function = undecorated(formula)
-    if not isinstance(function, FunctionType):
-        raise TypeError(f"{where}: got {formula!r}; decorate a Python function of scalars")
-    signature = inspect.signature(function, follow_wrapped=False)
-    if not signature.parameters or any(
-        parameter.default is not parameter.empty or parameter.kind > parameter.POSITIONAL_OR_KEYWORD
-        for parameter in signature.parameters.values()
-    ):
-        raise TypeError(
-            f"{where}: {source_line(function)} takes {signature}; give it one plain parameter for "
-            "each operand, with no default, and pass constants as numbers in the call"
-        )
-    return function, tuple(signature.parameters)
-
-
 def _define(op: Op, function: FunctionType, code: UserFormulaKernel) -> Op:
-    source = source_line(function)
-    keys = [KernelKey(backend, Layout.STRIDED, dtype) for backend in ENGINES for dtype in FLOATS]
-    kernels = [Kernel(op.name, key, source, code) for key in keys]
-    op.origin = origin_of(function)
-    return KernelFactory.define([op], kernels, whole_files=False)[0]
+    op.origin, op.is_formula = origin_of(function), True
+    return KernelFactory.define([op], kernels_for(op, code), whole_files=False)[0]
 
 
-def _caller(op: Op) -> Function:
+def _caller(op: Op, inplace: bool = False) -> Function:
     count, own, revision = len(op.inputs), cast(UserFormulaKernel, op.formula), op.revision
 
     def function(*operands: Array, **named: Array) -> Array:
         if op.revision != revision and not is_compiling():
             check_unchanged()
-        if named or len(operands) != count:
-            return apply(*bind_arguments(op, False, operands, named))
+        if named or inplace or len(operands) != count:
+            return apply(*bind_arguments(op, inplace, operands, named))
         return apply(op, operands)
 
     def check_unchanged() -> None:
@@ -129,5 +158,5 @@ def _caller(op: Op) -> Function:
         if newer.fixed or not own.fixed:
             revision = op.revision
 
-    function.__name__ = function.__qualname__ = op.name
+    function.__name__ = function.__qualname__ = op.name + "_" * inplace
     return function

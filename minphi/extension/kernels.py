@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from enum import Enum
+from functools import partial
 from typing import TypeVar
 
 from minphi.core.conditions import Condition
 from minphi.core.devices import known_backend
 from minphi.core.dtypes import HALVES, as_dtype
 from minphi.core.factory import KernelFactory
-from minphi.core.kernel import Kernel, name_of, source_line
+from minphi.core.kernel import Kernel, PlannedKernel, function_name, source_line
 from minphi.core.keys import KernelKey, as_layout
 from minphi.dispatch.plain import check_plain_kernel
 
@@ -55,10 +56,9 @@ def register_kernel(
                 f"{op}: Numba cannot take {halves[0]} arrays; register a plain function that "
                 f"calls {source_line(function)} on minphi.half.view(tensor)"
             )
-        label, source = name or name_of(function) * any(conditions), source_line(function)
-        kernels = [
-            Kernel(op, k, source, function, capturable, False, label, *conditions) for k in keys
-        ]
+        label, source = name or function_name(function) * any(conditions), source_line(function)
+        kernel = partial(Kernel, name=label, when=conditions[0], default_when=conditions[1])
+        kernels = [kernel(op, key, source, function, capturable) for key in keys]
         KernelFactory.add(definition, kernels, override)
         return function
 
@@ -78,7 +78,13 @@ def _condition(op: str, role: str, function: object) -> Condition | None:
 
 def unregister_kernel(function: Callable[..., object]) -> None:
     """Removes a kernel from every key it holds, and restores whatever it overrode."""
-    if not callable(function) or not KernelFactory.remove(lambda k: k.function == function):
+
+    def is_unwanted(kernel: Kernel) -> bool:
+        if isinstance(code := kernel.function, PlannedKernel):
+            return code.source is function and code is not KernelFactory.op(kernel.op).formula
+        return code == function
+
+    if not callable(function) or not KernelFactory.remove(is_unwanted):
         raise ValueError(
             f"unregister_kernel: {function!r} is not registered; pass what register_kernel returned"
         )

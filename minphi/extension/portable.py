@@ -66,7 +66,7 @@ def restore_op(
     holder = KernelFactory.op(op) if op in KernelFactory else None
     if not packed:  # its op is being unpacked around it, and will then hold the name
         holder = None
-    elif holder is None or holder.packed or multiprocessing.parent_process():
+    elif holder is None or holder.yields or holder.packed or multiprocessing.parent_process():
         holder = unpack(op, packed)
     elif not _is_same_source(origin, holder.origin):
         raise ValueError(
@@ -75,7 +75,13 @@ def restore_op(
         )
     if holder and function in holder.functions:
         return holder.functions[function]
+    restored = _restored(function, op, holder)
+    if function == op and (holder is None or holder.is_formula):
+        vars(restored).update(inplace=_restored(f"{op}_", op, holder))
+    return restored
 
+
+def _restored(function: str, op: str, holder: Op | None) -> OpFunction:
     def call(*args: Array, **kwargs: Array) -> Array:
         own = KernelFactory.op(op) if holder is None else holder
         return apply_visible(*bind_arguments(own, function != op, args, kwargs))

@@ -14,16 +14,18 @@ from typing import Any, TypeAlias
 from minphi.core.attributes import Attribute
 from minphi.core.cache import Cache
 from minphi.core.conditions import Condition
+from minphi.core.derived import derived_gradient, descendants, fill_gradients
 from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel, PlannedKernel
 from minphi.core.keys import KernelKey
 from minphi.core.locks import module_lock
 from minphi.core.op import BUILT_IN, Op, Origin, link
 from minphi.infermeta import RULES, is_built_in
-from minphi.kernels.elementwise import UserFormulaKernel
+from minphi.kernels.functions import UserFormulaKernel
 
-_FORMAT = 2  # which adds named kernels. An op that has none is written as 1
+_FORMAT = 2  # which adds named kernels, derived gradients and more of an op's fields
 Entry: TypeAlias = dict[str, Any]  # one op, as it is pickled
+Row: TypeAlias = tuple[Any, ...]  # one kernel
 # The ops that some bytes gave, each with the kernels that it then had.
 _unpacked = Cache[bytes, dict[Op, tuple[Kernel, ...]]](256)
 _lock = module_lock()
@@ -53,7 +55,7 @@ def pack(op: Op) -> bytes:
         return b""
     _packing.names |= {member.name for member in family}
     try:
-        Pickler(file := io.BytesIO(), protocol=5).dump(entries := list(map(_entry, family)))
+        Pickler(file := io.BytesIO(), protocol=5).dump(list(map(_entry, family)))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise pickle.PicklingError(
             f"{name}: one of its kernels or rules cannot be pickled ({error}); "
@@ -61,8 +63,7 @@ def pack(op: Op) -> bytes:
         ) from error
     finally:
         _packing.names = outer
-    has_names = any(len(kernel) > 4 for entry in entries for kernel in entry["kernels"])
-    return bytes([_FORMAT if has_names else 1]) + file.getvalue()
+    return bytes([_FORMAT]) + file.getvalue()
 
 
 def unpack(name: str, packed: bytes) -> Op:
@@ -73,7 +74,13 @@ def unpack(name: str, packed: bytes) -> Op:
         entries = pickle.loads(packed[1:])  # outside the lock, since it may import users' modules
         with _lock:
             family = _current(packed) or _adopt(entries, packed)
-    return next(op for op in family if op.name == name)
+    return _member(name, {op.name: op for op in family})
+
+
+def _member(name: str, family: dict[str, Op]) -> Op:
+    op = family.get(name) or derived_gradient(_member(name.removesuffix("_grad"), family))
+    assert op
+    return op
 
 
 def _current(packed: bytes) -> list[Op]:
@@ -90,24 +97,48 @@ def _adopt(entries: list[Entry], packed: bytes) -> list[Op]:
     alike = []
     for op in ops:
         holder = KernelFactory.op(op.name) if op.name in KernelFactory else None
-        if holder and holder.origin == BUILT_IN:
+        if op.origin == BUILT_IN:
+            holder = KernelFactory.built_in[op.name]
+        elif holder and holder.origin == BUILT_IN:
             KernelFactory.check_name(op)
         if holder and (holder.entry(), holder.identity()) == (op.entry(), op.identity()):
-            if isinstance(formula := holder.formula, UserFormulaKernel):
-                formula.keep_values()  # which are the packed ones now, and must stay so
-            op.kernels = _beneath([k for k in holder.kernels if not k.replaceable], op.kernels)
+            op.kernels = _beneath(_local_kernels(holder, op.code), op.kernels)
             alike += [] if holder.packed else [holder]
     if is_defined_here := len(alike) == len(ops):  # so this process's functions get the kernels too
         for op, holder in zip(ops, alike, strict=True):
-            holder.kernels = op.kernels
+            KernelFactory.set_kernels(holder, op.kernels)
         ops = alike
     for op in ops:
         op.packed = None if is_defined_here else packed
     link(ops)
+    _derive(dict(zip(ops, entries, strict=True)))
     RULES.update(rule for entry in entries for rule in entry["rules"].items())
     KernelFactory.publish(ops)
     KernelFactory.invalidate()
     return list(_unpacked.add(packed, {op: op.kernels for op in ops}))
+
+
+def _local_kernels(holder: Op, packed: PlannedKernel | None) -> list[Kernel]:
+    """Gradients come from the oldest formula, so one that differs from the packed must go."""
+    kernels, own = [k for k in holder.kernels if not k.replaceable], holder.code
+    if not (own and packed and own.is_users):
+        return kernels
+    if own.fingerprint() != packed.fingerprint():
+        return [kernel for kernel in kernels if not kernel.is_users_formula]
+    own.keep_values()  # which are the packed ones now, and must stay so
+    return kernels
+
+
+def _derive(entries: dict[Op, Entry]) -> None:
+    """Derived ops and kernels are not packed. Users' kernels for those ops are."""
+    filled = [op for op, entry in entries.items() if entry.get("is_filled")]
+    if any(not any(kernel.is_derived for kernel in op.kernels) for op in filled):
+        fill_gradients(filled[0].root, filled)
+    for op, entry in entries.items():
+        for rows in entry.get("derived", ()):
+            if derived := derived_gradient(op):
+                local = [kernel for kernel in derived.kernels if not kernel.replaceable]
+                KernelFactory.set_kernels(op := derived, _beneath(local, _kernels(derived, rows)))
 
 
 def _beneath(local: list[Kernel], packed: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
@@ -138,40 +169,61 @@ def _family(op: Op) -> Iterator[Op]:
 def _entry(op: Op) -> Entry:
     """Plain data and users' functions alone, so that a later release can read it."""
     origin, rule = op.origin, RULES.get(op.infer_meta)
-    kernels, parts_of = [], cache(UserFormulaKernel.parts)
-    for kernel in op.kernels:
-        code, key = kernel.function, kernel.key
-        if origin != BUILT_IN or code:
-            parts = parts_of(code) if isinstance(code, UserFormulaKernel) else code
-            names = key.backend, key.layout.value, key.dtype
-            named = (
-                kernel.name,
-                *[one and one.function for one in (kernel.when, kernel.default_when)],
-            )
-            kernels.append(
-                (names, kernel.source, parts, kernel.capturable, *named * bool(kernel.name))
-            )
+    derived = list(map(_rows, descendants(op)))
+    while derived and not derived[-1]:  # so that the bytes do not depend on what has been derived
+        derived.pop()
     return {
         "op": {"name": op.name} if origin == BUILT_IN else asdict(op),
         "origin": tuple(origin),
         "rules": {op.infer_meta: rule} if rule and not is_built_in(rule) else {},
-        "kernels": kernels,
+        "kernels": _rows(op),
+        "is_formula": op.is_formula,
+        "is_filled": any(kernel.is_derived for kernel in op.kernels),
+        "derived": derived,
     }
+
+
+def _rows(op: Op) -> list[Row]:
+    rows: list[Row] = []
+    parts_of = cache(lambda code: (code.function(), code.names))
+    for kernel in op.kernels:
+        code, key = kernel.function, kernel.key
+        if (op.origin != BUILT_IN or code) and not kernel.is_derived:
+            parts = parts_of(code) if isinstance(code, UserFormulaKernel) else code
+            names = key.backend, key.layout.value, key.dtype
+            named = kernel.name, *[c and c.function for c in (kernel.when, kernel.default_when)]
+            rows.append(
+                (names, kernel.source, parts, kernel.capturable, *named * bool(kernel.name))
+            )
+    return rows
 
 
 def _op(entry: Entry) -> Op:
     fields = entry["op"]
+    # In format 1 only `elementwise` made formulas, and those had no in-place form.
+    is_formula = entry.get("is_formula", any(type(row[2]) is tuple for row in entry["kernels"]))
+    if is_formula and not fields["forward"]:
+        fields = {"inplace_pairs": ((fields["inputs"][0], "out"),)} | fields
     if "attributes" in fields:
         op = Op(**fields | {"attributes": tuple(Attribute(**a) for a in fields["attributes"])})
-    else:  # a built-in one
-        op = replace(KernelFactory.op(fields["name"]))
-    op.origin, formulas = Origin(*entry["origin"]), dict[str, UserFormulaKernel]()
-    for key, source, code, capturable, *named in entry["kernels"]:
-        if isinstance(code, tuple):
-            code = formulas.setdefault(source, UserFormulaKernel(op.name, *code))
-        name, *functions = named or [""]
-        conditions = [function and Condition(function) for function in functions]
-        op.kernels += (
-            Kernel(op.name, KernelKey(*key), source, code, capturable, True, name, *conditions),
-        )
+    else:
+        op = replace(KernelFactory.built_in[fields["name"]])
+    op.origin, op.is_formula = Origin(*entry["origin"]), is_formula
+    op.kernels = _kernels(op, entry["kernels"])
     return op
+
+
+def _kernels(op: Op, rows: list[Row]) -> tuple[Kernel, ...]:
+    kernels, formulas = [], dict[str, UserFormulaKernel]()
+    for key, source, code, capturable, *named in rows:
+        if isinstance(code, tuple):
+            formula = UserFormulaKernel(op.name, code[0], code[1], bool(op.forward))
+            code = formulas.setdefault(source, formula)
+        name, *functions = named or ["", None, None]
+        when, default_when = [function and Condition(function) for function in functions]
+        kernels.append(
+            Kernel(
+                op.name, KernelKey(*key), source, code, capturable, True, name, when, default_when
+            )
+        )
+    return tuple(kernels)

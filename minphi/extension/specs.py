@@ -16,6 +16,7 @@ from minphi.core.keys import as_layout
 from minphi.core.op import Op, Origin
 from minphi.extension.portable import OpFunction, restore_module
 from minphi.extension.rules import check_rule
+from minphi.infermeta import elementwise
 from minphi.infermeta.table import PROMOTES_FROM, rule_named
 
 if TYPE_CHECKING:
@@ -123,6 +124,8 @@ def _check_uncast(spec: "OpSpec", op: Op) -> None:
     promoted = {*op.dtype_from}
     if any(rule_named(name or "") in PROMOTES_FROM for name in (op.infer_meta, spec.forward_rule)):
         promoted = {*op.inputs}
+    if rule_named(op.infer_meta) is elementwise.elementwise:
+        promoted = {*op.dtype_from, ""}  # even one that has the dtype to itself
     for name in spec.uncast_inputs:
         if name in op.cast_inputs or (name in promoted and len(promoted) > 1):
             raise ValueError(f"skip_transform has {name}, which this op casts; remove it")

@@ -1,6 +1,6 @@
 """Rules for results that are shaped like an input, or like the inputs' broadcast."""
 
-from minphi.core.dtypes import BOOL, FLOAT64, FLOATS, DType
+from minphi.core.dtypes import BOOL, DTYPES, FLOAT64, FLOATS, DType
 from minphi.core.meta import TensorMeta
 from minphi.infermeta.context import InferContext, Outputs
 
@@ -8,6 +8,8 @@ from minphi.infermeta.context import InferContext, Outputs
 def elementwise(ctx: InferContext, x: TensorMeta, *_: object) -> Outputs:
     op = ctx.definition
     shape = ctx.broadcast([name for name in op.infer_meta_params if name in ctx.tensors])
+    if op.output_dtypes:
+        return [(shape, DTYPES[name] if name else ctx.dtype) for name in op.output_dtypes]
     return [(shape, ctx.dtype)] * len(op.outputs)
 
 
@@ -25,6 +27,8 @@ def unchanged(ctx: InferContext, x: TensorMeta, *_: object) -> Outputs:
 
 
 def gradients(ctx: InferContext, *inputs: TensorMeta | None) -> Outputs:
+    if ctx.definition.is_derived:  # which gives an integer no gradient
+        inputs = tuple([x if x and x.dtype in FLOATS else None for x in inputs])
     return list(map(ctx.gradient_of, inputs))
 
 

@@ -53,6 +53,10 @@ def traits(op: Op) -> Traits:
         if is_built_in(rule) and rule in PROMOTES_FROM:
             params, start = op.infer_meta_params, PROMOTES_FROM[rule]
             promoted = {*op.dtype_from, *params} & {*op.inputs} - {*params[:start]}
+            promoted -= {*op.uncast_inputs}
+        elif forward and op.is_derived:  # it computes in the dtype that the forward op did
+            sources = traits(forward).promoted
+            promoted = {own for own, name in op.forward_names if name in sources}
         elif forward and (is_elementwise(op) or traits(forward).rule is where):
             sources = traits(forward).promoted | {*forward.outputs}
             promoted = {name for name in op.inputs if op.source_of(name)[0] in sources}
@@ -64,7 +68,7 @@ def traits(op: Op) -> Traits:
 
 def is_elementwise(op: Op) -> bool:
     """Whether the op broadcasts and promotes its tensors, or is the gradient of one that does."""
-    if op.forward_op and rule_named(op.infer_meta) in (gradients, unchanged):
+    while op.forward_op and rule_named(op.infer_meta) in (gradients, unchanged):
         op = op.forward_op
     return rule_named(op.infer_meta) is elementwise
 
@@ -112,6 +116,8 @@ def _check_against_forward(op: Op, forward: Op, dtype: DType, arguments: dict[st
     """An output of the forward op, and its gradient, must have the shape that it would have had."""
     sources = {name: op.source_of(name) for name in op.arguments}
     given = {source: arguments[name] for name, (source, is_grad) in sources.items() if not is_grad}
+    if op.is_derived and forward.forward_op:  # it takes all of that op's arguments
+        _check_against_forward(forward, forward.forward_op, dtype, given)
     shapes = {name: given[name].shape for name in forward.outputs if given.get(name)}
     needed = set(forward.infer_meta_params)
     required = needed & {*forward.inputs} - {*forward.optional}

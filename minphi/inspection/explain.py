@@ -1,9 +1,9 @@
 """What a call would do, and why."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from minphi.core.kernel import Kernel, KernelRecord, live
+from minphi.core.kernel import Kernel, KernelRecord, PlannedKernel, live
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.meta import TensorMeta
 from minphi.core.op import Array
@@ -17,6 +17,8 @@ from minphi.dispatch.prepare import CheckedCall, Metas, Plan, check_call, plan_c
 from minphi.eager.by_name import bind_arguments, op_named
 from minphi.eager.spec import with_stand_ins
 
+_KINDS = ("formula", "ptx", "asm")
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -24,6 +26,26 @@ class Explanation:
     kernel: KernelRecord | None  # None if the call would raise KernelNotFoundError
     fallback: bool
     text: str
+    _plan: Plan | None = field(default=None, compare=False)
+
+    def code(self, kind: str = "formula") -> str:
+        """The chosen kernel as a "formula", or compiled for this call, as "ptx" or "asm"."""
+        if kind not in _KINDS:
+            raise ValueError(f'code: kind={kind!r} is not valid; use "formula", "ptx" or "asm"')
+        if not (plan := self._plan):
+            problem = "a copy has none; explain again" if self.kernel else self.text.split("\n")[0]
+            raise ValueError(f"code: {problem}")
+        code = plan.kernel.load()
+        text = code.listing(plan.signature(), kind) if isinstance(code, PlannedKernel) else None
+        if text is None:
+            raise ValueError(
+                f"{plan.op.name}: {plan.kernel.title} is not a formula, so it has no {kind} to "
+                f"show; read its source, {plan.kernel.source}"
+            )
+        return text
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_plan": None}  # which belongs to this process
 
     def __repr__(self) -> str:
         return self.text
@@ -59,7 +81,7 @@ def explain(name: str, /, *args: Array, **attrs: Array) -> Explanation:
     lines = [f"{name} {selection.key}: {_verdict(call, plan)}"]
     lines += [f"{title}:\n{table(rows, indent='  ')}" for title, rows in sections.items()]
     kernel, is_fallback = (plan.kernel.record, selection.is_fallback) if plan else (None, False)
-    return Explanation(selection.key, kernel, is_fallback, "\n".join(lines))
+    return Explanation(selection.key, kernel, is_fallback, "\n".join(lines), plan)
 
 
 def _verdict(call: CheckedCall, plan: Plan | None) -> str:
@@ -158,8 +180,14 @@ def _steps(plan: Plan, call: Call, metas: Metas) -> Iterator[tuple[str, str]]:
     steps = [(c.name, f"{c}, {c.nbytes:,} bytes" if c.nbytes else str(c)) for c in conversions]
     yield from (step for step in steps if step[0] in op.inputs)
     for name, meta in zip(op.inputs, plan.kernel_inputs, strict=True):
-        is_read = meta and not meta.is_number and name not in op.no_need_buffer
-        if meta and is_read and plan.kernel.is_elementwise and meta.dtype != plan.dtype:
+        is_cast = name not in plan.unread and name not in plan.call.integers
+        if (
+            meta
+            and not meta.is_number
+            and is_cast
+            and plan.kernel.is_elementwise
+            and meta.dtype != plan.dtype
+        ):
             yield name, f"cast {meta.dtype} -> {plan.dtype} inside the kernel, with no copy"
     yield "kernel", f"run on {plan.kernel_device}"
     yield from (step for step in steps if step[0] in op.outputs)

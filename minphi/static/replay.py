@@ -9,7 +9,6 @@ from minphi.backends.cpu import array_over
 from minphi.backends.cuda.install import gpu_backend
 from minphi.core.backend import Buffer, Memory
 from minphi.core.devices import get_backend
-from minphi.core.kernel import Launch
 from minphi.core.meta import HOST, TensorMeta
 from minphi.core.modes import Mode, current_mode
 from minphi.core.regions import MOST_SCANNED, Region, RegionIndex, region_at
@@ -143,8 +142,7 @@ class Replay:
         call = BoundCall(replace(plan, is_checked=is_checked))
         if not any(value in moving for value in step.operands):
             return call.fixed(fetch(slots))
-        if isinstance(call._launch, Launch):
-            launch = call._launch.run
+        if launch := call.by_addresses():
             return lambda: launch(*fetch(addresses))
         run, attributes = call.on_buffers(), step.plan.attributes
         libraries = list(map(self._library, operands))

@@ -8,12 +8,15 @@ from typing import cast
 
 import numpy as np
 
+from minphi.core.derived import gradient_ops
 from minphi.core.devices import backend_names, import_plugin, known_backend, unusable_reason
 from minphi.core.dtypes import DTYPES, FLOATS
+from minphi.core.errors import KernelNotFoundError
 from minphi.core.kernel import Kernel, KernelRecord, live
 from minphi.core.keys import Layout
 from minphi.core.op import Op
 from minphi.dispatch.libraries import plain_operand
+from minphi.dispatch.prepare import plan_call
 from minphi.eager.by_name import bind_arguments, op_named
 from minphi.eager.tensor import Tensor
 from minphi.extension.portable import OpFunction
@@ -26,7 +29,6 @@ from minphi.testing.reference import (
     ReferenceFailed,
     compare,
     function_reference,
-    is_ours,
     kernel_reference,
     mean_size,
     reference_kernel,
@@ -111,6 +113,15 @@ def _usable_kernels(op: Op, backend: str | None = None) -> list[Kernel]:
     return [kernel for kernel in live(op.kernels) if kernel.key.backend in usable]
 
 
+def _is_underivable(op: Op, values: Values) -> bool:
+    try:
+        with suppress(KernelNotFoundError):
+            plan_call(call_of(op, values))
+    except NotImplementedError:
+        return True
+    return False
+
+
 class _Checker:
     def __init__(self, backend: str | None) -> None:
         self.backend = backend
@@ -123,7 +134,7 @@ class _Checker:
         if forward is None:
             shapes = cases.shape_cases(op, example or cases.made_up_example(op))
             self._check_kernels(op, shapes, given)
-            for gradient in () if self.faults else op.gradient_ops:
+            for gradient in () if self.faults else gradient_ops(op):
                 self._check_gradient(op, gradient, shapes, given, None)
             return
         behind = forward_values(forward, op, example) if example else None
@@ -152,6 +163,8 @@ class _Checker:
         for label, values in shapes.items():
             with suppress(Fault, ReferenceFailed):  # the forward op's own check reports these
                 derived[label] = backward_values(forward, op, values, truth)
+        if any(_is_underivable(op, values) for values in list(derived.values())[:1]):
+            return  # which is no fault, and is reported to whoever asks for a gradient
         # The others agree with these, or have a fault already.
         references = [reference_kernel(op, k) for k in _usable_kernels(op, self.backend)]
         for kernel in dict.fromkeys(references):
@@ -228,7 +241,7 @@ def _trials(op: Op, kernel: Kernel, shapes: Cases) -> Iterator[tuple[str, Values
         return
     first = next(iter(fitting))
     # The engine's dtypes share their indexing, and each form of input would cost a compilation.
-    if is_ours(kernel) and kernel.is_elementwise and dtype.name != "float32":
+    if kernel.is_ours and kernel.is_elementwise and dtype.name != "float32":
         yield first, fitting[first], None
         return
     yield from ((label, values, None) for label, values in fitting.items())

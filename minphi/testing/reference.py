@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from minphi.core.dtypes import DTYPES, FLOAT64, FLOATS, DType
-from minphi.core.kernel import Kernel, PlannedKernel
+from minphi.core.kernel import Kernel
 from minphi.core.keys import Layout
 from minphi.core.meta import Shape
 from minphi.core.op import Op
@@ -53,8 +53,8 @@ def reference_kernel(op: Op, checked: Kernel) -> Kernel:
 
     def distance(kernel: Kernel) -> tuple[bool, ...]:
         # float64 cannot hold every int64, so a built-in integer kernel comes first.
-        is_exact = kernel is not checked and kernel.key.dtype == "int64" and is_ours(kernel)
-        return not is_exact, kernel.key.dtype != "float64", not is_ours(kernel), bool(kernel.name)
+        is_exact = kernel is not checked and kernel.key.dtype == "int64" and kernel.is_ours
+        return not is_exact, kernel.key.dtype != "float64", not kernel.is_ours, bool(kernel.name)
 
     on_host = [k for k in op.kernels if k.key.backend == "CPU" and k.key.layout != Layout.NHWC]
     alike = [k for k in on_host if k.key.dtype in ("float64", checked.key.dtype)]
@@ -80,10 +80,6 @@ def kernel_reference(op: Op, checked: Kernel) -> Reference:
 
     itself = "its own result on contiguous input of full size"
     return Reference(itself if kernel is checked else name, dtype, compute)
-
-
-def is_ours(kernel: Kernel) -> bool:
-    return isinstance(kernel.function, PlannedKernel) or kernel.source.startswith("minphi.kernels.")
 
 
 def _broadcast(op: Op, values: Values, dtype: DType) -> Values:

@@ -25,7 +25,7 @@ from minphi.eager.by_name import bind_arguments, op_named
 from minphi.eager.spec import TensorSpec, with_stand_ins
 from minphi.eager.tensor import to_tensor
 from minphi.testing.harness import Fault, HostArray, Values, Watched, run_plan
-from minphi.testing.reference import compare, is_ours
+from minphi.testing.reference import compare
 
 _ROUNDS, _BATCH_SECONDS, _MOST_CALLS = 7, 0.005, 200
 
@@ -99,7 +99,7 @@ def _agreeing(
         return plan_call(replace(call, selection=selection.forced(kernel)), options)
 
     oldest_first = [kernel for kernel in selection.request.kernels if kernel in selection.eligible]
-    reference = next(filter(is_ours, oldest_first), oldest_first[0])
+    reference = next((kernel for kernel in oldest_first if kernel.is_ours), oldest_first[0])
     try:
         wanted = run_plan(plan_for(reference), values)
     except Fault as fault:
@@ -108,7 +108,7 @@ def _agreeing(
             f"the others must agree with, {fault}; mend it, or tune with other values"
         ) from fault
     plans, rejected = {}, {kernel.label: "its `when` is false" for kernel in selection.refused}
-    current = [kernel for kernel in selection.eligible if kernel in live(call.op.kernels)]
+    current = list(filter({*live(call.op.kernels)}.__contains__, selection.eligible))
     for label, kernel in {kernel.label: kernel for kernel in current[::-1]}.items():
         rejected.pop(label, None)
         try:

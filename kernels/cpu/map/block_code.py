@@ -11,7 +11,7 @@ from minphi.kernels.compile.cpu import ENTRY, Source, target
 from minphi.kernels.compile.formulas import call_formula, formula_modules
 from minphi.kernels.compile.scalar_code import from_word, storage_type
 from minphi.kernels.cpu.convert_code import CpuConverter
-from minphi.kernels.cpu.linking_code import link_math
+from minphi.kernels.cpu.linking_code import DIALECT, link_math
 from minphi.kernels.cpu.map.gathering import COLUMN_TILE
 from minphi.kernels.cpu.map.schedule import ANY, NONE, CpuVariant
 
@@ -26,7 +26,7 @@ def build(variant: CpuVariant) -> Source:
     """
     body, formula = variant.body, variant.body.formula
     compiler = "minphi.kernels.compile.cpu_toolchain:compile_formula"
-    modules, definitions = link_math(formula_modules(compiler, formula, target()))
+    modules, definitions = link_math(formula_modules(formula, DIALECT, compiler, target()))
     is_long = bool(definitions)
     kind = storage_type(body.dtype)
     f = Function(ir.Module(), ENTRY, [_WORDS, _WORDS, _WORDS, I64, I64, I64, kind.as_pointer()])

@@ -10,12 +10,13 @@ from minphi.backends.cpu import address_of
 from minphi.core.backend import Backend
 from minphi.core.dtypes import FLOAT32
 from minphi.core.kernel import Launch
-from minphi.kernels.compile.cpu import NativeKernel, load_kernel
+from minphi.kernels.compile.cpu import NativeKernel, assembly, load_kernel
 from minphi.kernels.cpu.entry import built_in
 from minphi.kernels.cpu.map import schedule
 from minphi.kernels.cpu.map.gathering import (
     COLUMN_TILE,
     NO_GATHERING,
+    Gathering,
     plan_gathering,
     runs_without_simd,
 )
@@ -25,8 +26,9 @@ from minphi.kernels.cpu.words import call_packer, pack_constants
 from minphi.kernels.plan.body import Body
 from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import ceil_div
-from minphi.kernels.plan.strips import bind_in_strips
+from minphi.kernels.plan.strips import bind_in_strips, in_strips
 
+_BLOCK = "minphi.kernels.cpu.map.block_code:build"
 _STRIP_BYTES = 256
 
 
@@ -42,30 +44,45 @@ def bind_loop(loop: Loop, backend: Backend) -> Launch:
     return _bind(loop, driver, tasks, _code(variant, False)[1])
 
 
-def _bind_rows(loop: Loop) -> Launch:
+def listing(loop: Loop) -> str:
+    """The assembly of the loop's block, which is all that depends on the formula."""
+    if tiled := schedule.plan_tiles(loop):
+        return assembly(_BLOCK, tiled[1])
+    _, variant, gathering = _plan_rows(in_strips(loop, _STRIP_BYTES)[0])
+    return assembly(_BLOCK, _gathered(variant) if gathering.inputs else variant)
+
+
+def _plan_rows(loop: Loop) -> tuple[Loop, CpuVariant, Gathering]:
     if runs_without_simd(loop):
         strides, gathering = (ANY,) * len(loop.positions), NO_GATHERING
     else:
         strides = tuple([UNIT if stride else NONE for stride in loop.inner.strides])
         loop, gathering = plan_gathering(loop)
-    driver, code = _code(CpuVariant(loop.body, strides, loop.inner_is_kept), gathering.inputs > 0)
-    tasks = schedule.plan_schedule(loop, gathering, has_simd=strides[0] is not ANY)
+    return loop, CpuVariant(loop.body, strides, loop.inner_is_kept), gathering
+
+
+def _bind_rows(loop: Loop) -> Launch:
+    loop, variant, gathering = _plan_rows(loop)
+    driver, code = _code(variant, gathering.inputs > 0)
+    tasks = schedule.plan_schedule(loop, gathering, has_simd=variant.strides[0] is not ANY)
     return _bind(loop, driver, tasks, code + gathering.table)
+
+
+def _gathered(variant: CpuVariant) -> CpuVariant:
+    body = variant.body
+    dense = [
+        UNIT if step is NONE and n in body.inputs and not body.operands[n].by_value else step
+        for n, step in enumerate(variant.strides)
+    ]
+    return variant._replace(strides=tuple(dense))
 
 
 @lru_cache(maxsize=1024)
 def _code(variant: CpuVariant, is_gathered: bool) -> tuple[NativeKernel, bytes]:
     """The driver, and the words that tell it of the block, the operands and the sums' stores."""
-    body, strides, _ = variant
-    dense = [
-        UNIT if step is NONE and n in body.inputs and not body.operands[n].by_value else step
-        for n, step in enumerate(strides)
-    ]
+    body = variant.body
     # Short rows are gathered and long ones not. Both are loaded, so a new size compiles nothing.
-    blocks = [
-        load_kernel("minphi.kernels.cpu.map.block_code:build", form, body.describe("CPU"))
-        for form in (variant, variant._replace(strides=tuple(dense)))
-    ]
+    blocks = [load_kernel(_BLOCK, v, body.describe("CPU")) for v in (variant, _gathered(variant))]
     stores = [
         load_kernel("minphi.kernels.cpu.convert_code:build_store", (body.dtype, dtype)).address
         for dtype in [body.operands[n].dtype for n in body.sums]

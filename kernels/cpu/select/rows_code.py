@@ -1,4 +1,4 @@
-"""The CPU kernels in which a task takes whole rows: kthvalue, and its gradient's scatter."""
+"""The CPU kernels in which a task takes whole rows: kthvalue, and its gradients."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -109,15 +109,20 @@ def build(dtype: DType) -> Callable[..., None]:
     return whole_rows
 
 
-def build_scatter(itemsize: int) -> Callable[..., None]:
+def build_copy(variant: tuple[int, bool]) -> Callable[..., None]:
+    """Between the indexed element of each row and that row's value: a gather, or a scatter."""
+    itemsize, gathers = variant
     zero = np.dtype(f"i{itemsize}").type(0)
 
-    def scatter(words: Pointer, task: int) -> None:
+    def copy(words: Pointer, task: int) -> None:
         length, step = words[AT.length], words[AT.step]
         for row in range(words[AT.rows]):
-            x_grad, indices, out_grad = row_cursor(words, row)
-            index = pointer_like(0, indices)[0]
-            if 0 <= index < length:
-                pointer_like(zero, x_grad + index * step)[0] = pointer_like(zero, out_grad)[0]
+            start, indices, value_at = row_cursor(words, row)
+            index, value = pointer_like(0, indices)[0], pointer_like(zero, value_at)
+            element = pointer_like(zero, start + index * step)
+            if gathers:
+                value[0] = element[0] if 0 <= index < length else zero
+            elif 0 <= index < length:
+                element[0] = value[0]
 
-    return scatter
+    return copy

@@ -28,7 +28,7 @@ class RowSchedule(NamedTuple):
     step: int  # in bytes
     rows: int
     space_rank: int
-    rank: int = 0  # of the answer in its row. The scatter reads neither this nor the rest
+    rank: int = 0  # of the answer in its row. A gradient reads neither this nor the rest
     shares_rows: bool = False
     tasks: int = 0
     tile: int = 0  # strided rows that a task gathers together; 0 when rows are read in place

@@ -5,25 +5,40 @@ from collections.abc import Callable
 from operator import itemgetter
 
 from minphi.backends.cuda.backend import CudaBackend
+from minphi.backends.cuda.install import gpu_backend
 from minphi.backends.cuda.launch import Launcher, launcher
+from minphi.core.devices import first_usable_gpu
+from minphi.core.errors import DeviceError
 from minphi.core.kernel import Launch
-from minphi.kernels.compile.cuda import load_cubin
+from minphi.kernels.compile.cuda import load_cubin, ptx
 from minphi.kernels.cuda.map import tiling, variants
 from minphi.kernels.cuda.map.partials import Joined, adding_loop, join_rows
 from minphi.kernels.cuda.map.tiling import THREADS, Tiling
 from minphi.kernels.cuda.map.variants import VECTOR, GpuVariant, Sizes, piece_length
 from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import ceil_div, count, divisor_words
-from minphi.kernels.plan.strips import bind_in_strips, shifted_launch
+from minphi.kernels.plan.strips import bind_in_strips, in_strips, shifted_launch
 
-__all__ = ["bind_loop", "piece_length"]
+__all__ = ["bind_loop", "listing", "piece_length"]
 
 BUILDER = "minphi.kernels.cuda.map.loop_code:build"
 _STRIP_BYTES = 32
+_LISTED_CAPABILITY = (9, 0)  # where there is no GPU to ask
 
 
 def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
     return bind_in_strips(loop, _STRIP_BYTES, lambda part: _bind(part, backend))
+
+
+def listing(loop: Loop) -> str:
+    """The PTX of the kernel that does the bulk of the loop, for aligned addresses."""
+    try:
+        capability = gpu_backend(first_usable_gpu()).capability
+    except DeviceError:
+        capability = _LISTED_CAPABILITY
+    loop = in_strips(loop, _STRIP_BYTES)[0]
+    joined = join_rows(loop)
+    return ptx(BUILDER, variants.plan_variant(joined[0] if joined else loop), capability)
 
 
 def _bind(whole: Loop, backend: CudaBackend, may_split: bool = True) -> Launch:

@@ -4,8 +4,10 @@ from minphi.kernels.compile import cuda_toolchain
 from minphi.kernels.compile.builder_code import I32, Expr, smaller
 from minphi.kernels.compile.cuda_toolchain import WrittenSource
 from minphi.kernels.compile.formulas import formula_modules
+from minphi.kernels.compile.graph_code import Dialect
 from minphi.kernels.compile.scalar_code import Total, storage_type
 from minphi.kernels.cuda.instructions_code import (
+    GLOBAL,
     barrier,
     register,
     shared_array,
@@ -16,10 +18,16 @@ from minphi.kernels.cuda.map.sum_code import write_sums
 from minphi.kernels.cuda.map.tiling import THREADS
 from minphi.kernels.cuda.map.variants import GpuVariant
 
+_DIALECT = Dialect(
+    cuda_toolchain.new_module,
+    lambda name, dtype: f"__nv_{name}{'f' * (dtype.itemsize == 4)}",
+    table_space=GLOBAL,
+)
+
 
 def build(variant: GpuVariant) -> WrittenSource:
     compiler, target = f"{cuda_toolchain.__name__}:compile_formula", cuda_toolchain.target()
-    modules = formula_modules(compiler, variant.body.formula, target)
+    modules = formula_modules(variant.body.formula, _DIALECT, compiler, target)
     f = Kernel(cuda_toolchain.new_module(), variant)
     (_short_rows if variant.short_rows else write_sums if variant.body.sums else _map)(f)
     f.leave()

@@ -1,4 +1,4 @@
-"""What the GPU kernels that work along rows share, and the scatter of kthvalue_grad."""
+"""What the GPU kernels that work along rows share, and kthvalue's gradients."""
 
 from numba import cuda
 
@@ -66,14 +66,15 @@ def selector(kernel: Jitted, variant: SelectVariant) -> Source:
     return Source(kernel, arguments, variant.threads)
 
 
-def build_scatter(variant: tuple[int, int]) -> Source:
-    itemsize, rank = variant
+def build_copy(variant: tuple[int, int, bool]) -> Source:
+    """Between the indexed element of each row and that row's value: a gather, or a scatter."""
+    itemsize, rank, gathers = variant
     values = types.CPointer(types.Integer.from_bitwidth(8 * itemsize))
 
     def kernel(
-        x_grad: Pointer,
+        whole: Pointer,
         indices: Pointer,
-        out_grad: Pointer,
+        per_row: Pointer,
         rows: int,
         length: int,
         step: int,
@@ -82,10 +83,13 @@ def build_scatter(variant: tuple[int, int]) -> Source:
         row = cuda.blockIdx.x * SCATTER_THREADS + cuda.threadIdx.x
         start, index_at, value_at = locate_row(geometry, row)
         wait_for_previous_kernel()
-        if row < rows:
-            index, value = indices[index_at], out_grad[value_at]
+        if row < rows and gathers:
+            index = indices[index_at]
+            per_row[value_at] = whole[start + index * step] if 0 <= index < length else 0
+        elif row < rows:
+            index, value = indices[index_at], per_row[value_at]
             if 0 <= index < length:
-                x_grad[start + index * step] = value
+                whole[start + index * step] = value
 
     arguments = values, _WORDS, values, *[types.int64] * 3, _geometry(rank)
     return Source(kernel, arguments, SCATTER_THREADS)

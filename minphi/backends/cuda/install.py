@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 INSTALL_HINT = "install minphi with its cuda13 extra (cuda12 for drivers before 580)"
 
 
-@cache
-def _driver() -> ModuleType:
+def check_installed() -> None:
     for package, module in (("numba-cuda", "numba_cuda"), ("cuda-bindings", "cuda.bindings")):
         try:
             found = importlib.util.find_spec(module)
@@ -27,6 +26,11 @@ def _driver() -> ModuleType:
             found = None
         if found is None:
             raise DeviceError(f"the GPU is unusable: {package} is missing; {INSTALL_HINT}")
+
+
+@cache
+def _driver() -> ModuleType:
+    check_installed()
     from minphi.backends.cuda import driver
 
     return driver

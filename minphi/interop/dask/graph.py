@@ -106,7 +106,7 @@ def _structure(plan: Plan, rank: int) -> tuple[Axes, Axes]:
     """The axes that the forward op removes, and those that a block must hold whole."""
     op = plan.op
     attributes = dict(zip(op.arguments[len(op.inputs) :], plan.attributes, strict=True))
-    family, every = op.forward or op.name, tuple(range(rank))
+    family, every = op.root.name, tuple(range(rank))
     if is_elementwise(op) or family == "cast" or not rank:
         return (), ()
     if family == "sum":

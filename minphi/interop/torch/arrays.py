@@ -10,7 +10,7 @@ from minphi.core.backend import Buffer, Memory
 from minphi.core.dtypes import DTYPES, as_dtype
 from minphi.core.meta import HOST, TensorMeta, device_index, gpu_device
 from minphi.core.op import Array
-from minphi.dispatch.arguments import Target
+from minphi.dispatch.arguments import Call, Target
 from minphi.dispatch.libraries import Imported
 from minphi.eager.tensor import Tensor
 from minphi.interop.foreign import ForeignLibrary
@@ -142,3 +142,9 @@ def is_abstract(array: Array) -> bool:
 
 def has_tangent(array: Array) -> bool:
     return torch.autograd.forward_ad.unpack_dual(array).tangent is not None
+
+
+def with_plain_numbers(call: Call) -> Call:
+    """For describing its operands: a zero stands for each symbolic number."""
+    zeros = {torch.SymInt: 0, torch.SymFloat: 0.0}
+    return call._replace(operands=tuple([zeros.get(type(one), one) for one in call.operands]))

@@ -13,6 +13,7 @@ from minphi.dispatch.call import dispatch
 from minphi.dispatch.gradient import GradientRecipe, picker
 from minphi.dispatch.libraries import describe
 from minphi.interop.torch import private
+from minphi.interop.torch.arrays import with_plain_numbers
 
 _BY_VALUE = (int, float, torch.SymInt, torch.SymFloat, type(None))
 
@@ -109,4 +110,4 @@ def recording(call: Call, run: Run, apply: Callable[..., Array]) -> Run:
 
 def recipe_for(call: Call) -> GradientRecipe:
     needed = [isinstance(value, torch.Tensor) and value.requires_grad for value in call.inputs]
-    return GradientRecipe(call.op, needed, like=torch.Tensor)
+    return GradientRecipe(with_plain_numbers(call), needed, like=torch.Tensor)

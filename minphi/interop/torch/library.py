@@ -13,6 +13,7 @@ from minphi.dispatch.arguments import Call
 from minphi.dispatch.call import bind_arrays, bind_importing, dispatch
 from minphi.dispatch.inplace import check_apart, check_fit
 from minphi.dispatch.libraries import library_of, metas_of, plain_operand, region_of
+from minphi.dispatch.prepare import check_call
 from minphi.eager.tensor import to_tensor
 from minphi.interop.torch import check_version, private
 from minphi.interop.torch.arrays import TorchArrays, check_memory, has_tangent, is_abstract
@@ -59,6 +60,8 @@ class _Torch(TorchArrays):
 def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
     """The results are computed apart, and `copy_` tells autograd or a tracer of the write."""
     op, options, targets = call.op, call.options, call.targets
+    if is_recorded and not is_traced:  # the recipe takes a valid call
+        check_call(op, metas_of(call), call.attributes)
     recipe = recipe_for(call) if is_recorded else None
 
     def run(operands: Sequence[Array], attributes: Attributes) -> Array:
@@ -133,7 +136,7 @@ def _refuse_transforms(name: str, tensors: list[Array]) -> None:
         raise NotImplementedError(f"{name}: torch.jit.trace is not supported; use torch.compile")
     if any(map(has_tangent, tensors)):
         raise NotImplementedError(
-            f"{name}: forward-mode gradients are not supported; use backward()"
+            f"{name}: torch's forward-mode gradients are not supported; use minphi.jvp"
         )
 
 

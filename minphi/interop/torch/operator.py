@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from minphi.core.cache import Cache
+from minphi.core.errors import UnknownOpError
 from minphi.core.factory import KernelFactory
 from minphi.core.modes import in_use, using
 from minphi.core.op import RESULT_TYPES, Array, Arrays, Function, Op, restore_result
@@ -21,10 +22,9 @@ from minphi.dispatch.libraries import metas_of, plain_operand
 from minphi.dispatch.prepare import Plan, prepare
 from minphi.infermeta import is_elementwise
 from minphi.interop.torch import private
-from minphi.interop.torch.arrays import TORCH_DTYPES
+from minphi.interop.torch.arrays import TORCH_DTYPES, with_plain_numbers
 
 _traced = Cache[str, Op](4096)  # the op behind each digest that this process has put in a graph
-_STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.0}
 _library = torch.library.Library("minphi", "DEF")
 # `form` is JSON: the op, and its arguments, where {"tensor": n} and {"size": n} index the lists.
 _library.define(
@@ -46,7 +46,7 @@ def call_operator(call: Call) -> Array:
     # torch keys its compile cache by the form, which must therefore show what the rule gave.
     outputs = _plan(call).outputs
     layouts = [meta and (meta.dtype, str([*meta.shape, *meta.strides])) for meta in outputs]
-    parts = op.name, call.operands, call.attributes, options.wanted, op.no_need_buffer
+    parts = op.name, call.operands, call.attributes, options.wanted, _unread(op)
     form = json.dumps(_encoded((*parts, options.order, digest, tuple(layouts)), tensors, sizes))
     results = iter(torch.ops.minphi.call(tensors, sizes, form))
     return op.result([meta and next(results) for meta in outputs])
@@ -82,12 +82,26 @@ def _with_autograd(tensors: list[Array], sizes: list[Array], form: str) -> list[
 @lru_cache(maxsize=4096)
 def _digest(op: Op, revision: str) -> str:
     """The same in every process, as torch's compile cache needs it to be."""
-    return hashlib.sha256(repr((op.name, op.identity())).encode()).hexdigest()[:16]
+    text = repr((op.name, op.identity(), *["built-in"] * op.root.yields))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _unread(op: Op) -> tuple[str, ...]:
+    """The inputs for which a graph may hold stand-ins. With "*", whichever the kernel omits."""
+    return op.no_need_buffer + ("*",) * op.saves_only_reads
 
 
 def _op_of(name: str, digest: str | None) -> Op:
     """A graph from another process knows its op by name. One from here runs no later op."""
-    op = _traced.get(digest or "") or KernelFactory.op(name)
+    alike = (op for op in KernelFactory.known_as(name) if _digest(op, op.revision) == digest)
+    if not (op := _traced.get(digest or "") or next(alike, None)):
+        op = KernelFactory.op(name)
+        if op.root.yields:
+            raise UnknownOpError(
+                f"{name}: the graph calls a user's op of this name; define it first"
+            )
+        if op.is_derived:  # from another formula, which may read what this graph did not save
+            raise _stale(name)
     if op.retirement and name in KernelFactory:
         newer = KernelFactory.op(name)
         return newer if _digest(newer, newer.revision) == digest else op
@@ -142,7 +156,7 @@ def _call_of(tensors: list[Array], sizes: list[Array], form: str, is_inner: bool
     name, operands, attributes, wanted, unread, order, digest = parts[:7]
     op = _op_of(name, digest)
     counts = len(op.inputs), len(op.attributes)
-    if op.retirement or unread != op.no_need_buffer or (len(operands), len(attributes)) != counts:
+    if op.retirement or unread != _unread(op) or (len(operands), len(attributes)) != counts:
         raise _stale(name)
     options = Options(wanted, order=order, like=torch.Tensor, is_inner=is_inner)
     return Call(op, operands, op.check_attributes(attributes), options)
@@ -153,8 +167,7 @@ _parsed = lru_cache(maxsize=4096)(json.loads)
 
 def _plan(call: Call) -> Plan:
     """By the op's own shape rule, which runs on symbolic sizes as it does on integers."""
-    operands = tuple(_STAND_INS.get(type(value), value) for value in call.operands)
-    inputs = metas_of(call._replace(operands=operands))
+    inputs = metas_of(with_plain_numbers(call))
     try:
         return prepare(call.op, inputs, call.attributes, call.options)
     except (

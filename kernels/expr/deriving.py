@@ -1,0 +1,202 @@
+"""Reverse-mode derivatives of nodes, which are nodes again, and so can be derived in turn.
+
+A contribution is kept apart from the conditions under which it counts, and is masked only when it
+is added to one with other conditions. So a branch that is not taken adds nothing, not even 0 x inf.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import add, and_, or_
+from typing import TypeAlias
+
+from minphi.core.dtypes import DType
+from minphi.kernels.expr.nodes import TRUE, Node, cast, select, walk
+from minphi.kernels.expr.operations import Untraceable, power
+
+Guard: TypeAlias = tuple[Node, ...]  # conditions that must all hold
+# A node, what it gains, and the conditions under which it does.
+Contribution: TypeAlias = tuple[Node, Node, *tuple[Node, ...]]
+# From a node's gradient, the node and its operands, to contributions for nodes below it.
+Rule: TypeAlias = Callable[..., Iterator[Contribution] | list[Contribution]]
+
+_FLAT = ("floor", "ceil", "trunc")
+_MOST_TERMS = 8  # of a sum in which an exponential is sought
+
+
+def _extreme(g: Node, x: Node, y: Node, takes_y: Node) -> list[Contribution]:
+    share = select(x.equals(y), 0.5 * g, g)
+    return [(x, share, ~takes_y), (y, share, takes_y | x.equals(y))]
+
+
+def _power(g: Node, out: Node, x: Node, y: Node) -> list[Contribution]:
+    is_flat = x.equals(0) & (y >= 0)
+    return [(x, g * (y * power(x, y - 1)), y.differs(0)), (y, g * (out * x.apply("log")), ~is_flat)]
+
+
+def _quotient(g: Node, out: Node, x: Node, y: Node) -> Iterator[Contribution]:
+    if not _has_exponential(y):
+        yield from ((x, g / y), (y, -(g / y * out)))
+    else:
+        yield x, g * (1 / y)
+        yield from _logarithm(-(g * (x * (1 / y))), y)
+
+
+def _logarithm(g: Node, total: Node) -> Iterator[Contribution]:
+    """The gradient of log(total). Where a term e^u overflows, e^u / total is 1 and not inf x 0."""
+    if not _has_exponential(total):
+        yield total, g / total
+        return
+    for term, others, guard in _terms(total):
+        if not (exponent := _exponent(term)):
+            yield term, g * (1 / total), *guard
+            continue
+        rest = reduce(add, others) if others else None
+        share = rest and select(abs(term) < abs(rest), term * (1 / total), 1 - rest * (1 / total))
+        yield exponent, g * share if share else g, *guard
+
+
+def _terms(total: Node) -> list[tuple[Node, tuple[Node, ...], Guard]]:
+    """Each term of a sum, with the others, and the conditions under which it is in the sum."""
+    waiting: list[tuple[Node, tuple[Node, ...], Guard]] = [(total, (), ())]
+    found: list[tuple[Node, tuple[Node, ...], Guard]] = []
+    while waiting:
+        term, others, guard = waiting.pop()
+        is_open = len(found) + len(waiting) < _MOST_TERMS
+        if is_open and term.op in ("add", "sub"):
+            a, b = term.args
+            if term.op == "add" or b.op == "constant":
+                b = b if term.op == "add" else -b
+                waiting += (b, (*others, a), guard), (a, (*others, b), guard)
+                continue
+        if is_open and term.op == "select":
+            condition, a, b = term.args
+            waiting += (b, others, (*guard, ~condition)), (a, others, (*guard, condition))
+        else:
+            found.append((term, others, guard))
+    return found
+
+
+def _exponent(term: Node) -> Node | None:
+    """The u of a constant times e^u."""
+    if term.op == "mul" and len(varying := [a for a in term.args if a.op != "constant"]) == 1:
+        term = varying[0]
+    return term.args[0] if term.op == "exp" else None
+
+
+def _has_exponential(total: Node) -> bool:
+    return any(others and _exponent(term) for term, others, _ in _terms(total))
+
+
+def _sign(x: Node) -> Node:
+    return select(x > 0, 1, select(x < 0, -1, x.like(0)))
+
+
+def _bell(x: Node) -> Node:
+    return 2 / math.sqrt(math.pi) * (-(x * x)).apply("exp")
+
+
+# The derivative of each function of one float, from its operand and its result.
+_SLOPES: dict[str, Callable[[Node, Node], Node]] = {
+    "abs": lambda x, out: _sign(x),
+    "exp": lambda x, out: out,
+    "exp2": lambda x, out: out * math.log(2),
+    "expm1": lambda x, out: x.apply("exp"),
+    "sqrt": lambda x, out: 0.5 / out,
+    "cbrt": lambda x, out: 1 / (3 * (out * out)),
+    "sin": lambda x, out: x.apply("cos"),
+    "cos": lambda x, out: -x.apply("sin"),
+    "tan": lambda x, out: 1 + out * out,
+    "asin": lambda x, out: 1 / ((1 - x) * (1 + x)).apply("sqrt"),
+    "acos": lambda x, out: -1 / ((1 - x) * (1 + x)).apply("sqrt"),
+    "atan": lambda x, out: 1 / (1 + x * x),
+    "sinh": lambda x, out: x.apply("cosh"),
+    "cosh": lambda x, out: x.apply("sinh"),
+    "tanh": lambda x, out: 1 - out * out,
+    "asinh": lambda x, out: 1 / x.apply("hypot", 1),
+    "acosh": lambda x, out: 1 / ((x - 1).apply("sqrt") * (x + 1).apply("sqrt")),
+    "atanh": lambda x, out: 1 / ((1 - x) * (1 + x)),
+    "erf": lambda x, out: _bell(x),
+    "erfc": lambda x, out: -_bell(x),
+}
+_RULES: dict[str, Rule] = {
+    "add": lambda g, out, x, y: [(x, g), (y, g)],
+    "sub": lambda g, out, x, y: [(x, g), (y, -g)],
+    "mul": lambda g, out, x, y: [(x, g * y), (y, g * x)],
+    "fma": lambda g, out, x, y, z: [(x, g * y), (y, g * x), (z, g)],
+    "neg": lambda g, out, x: [(x, -g)],
+    "cast": lambda g, out, x: [(x, cast(g, x.dtype))],
+    "select": lambda g, out, condition, x, y: [(x, g, condition), (y, g, ~condition)],
+    "max": lambda g, out, x, y: _extreme(g, x, y, y > x),
+    "min": lambda g, out, x, y: _extreme(g, x, y, y < x),
+    "truediv": _quotient,
+    "pow": _power,
+    "log": lambda g, out, x: _logarithm(g, x),
+    "log1p": lambda g, out, x: (
+        _logarithm(g, 1 + x) if _has_exponential(1 + x) else [(x, g / (1 + x))]
+    ),
+    "log2": lambda g, out, x: _logarithm(g * (1 / math.log(2)), x),
+    "log10": lambda g, out, x: _logarithm(g * (1 / math.log(10)), x),
+    "hypot": lambda g, out, x, y: [(x, g * (x / out)), (y, g * (y / out))],
+    "atan2": lambda g, out, y, x: [
+        (y, g * (x / x.apply("hypot", y) / x.apply("hypot", y))),
+        (x, -g * (y / x.apply("hypot", y) / x.apply("hypot", y))),
+    ],
+    "fmod": lambda g, out, x, y: [(x, g), (y, -g * ((x - out) / y + 0.5).apply("floor"))],
+    "copysign": lambda g, out, x, y: [(x, g * (_sign(x) * x.like(1).apply("copysign", y)))],
+}
+
+
+def gradients(
+    results: Sequence[Node], seeds: Sequence[Node], inputs: Sequence[Node], dtype: DType
+) -> list[Node]:
+    """Of the results, weighted by the seeds, for each of the inputs. It raises Untraceable."""
+    order, active = walk(results), set(inputs)
+    for node in order:
+        if node.is_float and node.op not in _FLAT and not active.isdisjoint(node.args):
+            active.add(node)
+    gained: dict[Node, dict[Guard, Node]] = {node: {} for node in active}
+
+    def gain(guard: Guard, node: Node, value: Node, *conditions: Node) -> None:
+        guard = tuple(dict.fromkeys([one for one in guard + conditions if one is not TRUE]))
+        if node in active and not any(~one in guard or ~one is TRUE for one in guard):
+            terms, value = gained[node], cast(value, node.dtype)
+            terms[guard] = terms[guard] + value if guard in terms else value
+
+    for result, seed in zip(results, seeds, strict=True):
+        gain((), result, seed)
+    for node in reversed(order):
+        if node.args and gained.get(node):
+            guard, g = _total(gained[node])
+            for contribution in _contributions(node, g, dtype):
+                gain(guard, *contribution)
+    return [_masked(*_total(gained[one])) if gained[one] else one.like(0) for one in inputs]
+
+
+def _contributions(node: Node, g: Node, dtype: DType) -> Iterator[Contribution]:
+    if node.op == "custom":
+        pairs = zip(node.args[1:], node.detail(node, g, dtype), strict=True)
+        yield from ((arg, value) for arg, value in pairs if value)
+    elif node.op in _SLOPES:
+        yield node.args[0], g * _SLOPES[node.op](node.args[0], node)
+    elif node.op in _RULES:
+        yield from _RULES[node.op](g, node, *node.args)
+    else:
+        raise Untraceable(f"{node.op} has no derivative here")
+
+
+def _total(terms: dict[Guard, Node]) -> tuple[Guard, Node]:
+    """Their sum, and the conditions under which any of them counts."""
+    first = next(iter(terms))
+    shared = tuple([one for one in first if all(one in guard for guard in terms)])
+    rests = [tuple([one for one in guard if one not in shared]) for guard in terms]
+    conditions, values = [reduce(and_, rest, TRUE) for rest in rests], list(terms.values())
+    if len(values) == 2 and conditions[0] is ~conditions[1]:
+        return shared, select(conditions[0], *values)
+    if len(values) == 1:
+        return shared, values[0]
+    return (*shared, reduce(or_, conditions)), reduce(add, map(_masked, rests, values))
+
+
+def _masked(guard: Guard, value: Node) -> Node:
+    return reduce(lambda inner, condition: select(condition, inner, 0), guard[::-1], value)
