@@ -12,14 +12,17 @@ import pytest
 import minphi as mp
 from minphi.bench import compiling, formulas, measure, timing
 from minphi.bench.calls import CALLS, measure_call
+from minphi.bench.expressions import through_autograd
 from minphi.bench.goals import goals
-from minphi.bench.peers import Peer, Torch, TorchCompile
+from minphi.bench.peers import MinphiOnTorch, Peer, Torch, TorchCompile
 from minphi.bench.programs import PROGRAMS
 from minphi.bench.sweep import sweep
 from minphi.bench.workloads import WrongResultError, load_workloads, math_workloads
 from tests.support import FLOATS, ROOT
 
 RECORDED = ("built-in", "formula")
+MAIN_FORMULAS = "Main formulas: geometric mean against torch"
+WORST_FORMULA = "Formulas: worst row against torch"
 
 
 def small(shape):
@@ -279,12 +282,69 @@ def test_formula_rows_run_beside_torch_and_its_compiler_alone(bench, torch_peer,
 
     monkeypatch.setattr(TorchCompile, "compiled", traced)
     printed, report = bench("formula-*", "--peers", "torch,torch.compile,numpy,formula")
-    names = [f"formula-{name}" for name in ("modulate", "modulate-mixed", "bias-gelu", "snake")]
+    targets = {"formula-swiglu": 0.98}
+    for name in ("bias-gelu", "snake", "modulate", "modulate-mixed"):
+        targets[f"formula-{name}"] = 1.1
+    targets |= {f"formula-{name}": 0.95 for name in ("mish", "geglu", "huber", "prelu")}
     ran = {row["id"]: (list(row["speedup"]), row["failed"]) for row in report["rows"]}
-    assert ran == {name: (["torch", "torch.compile"], {}) for name in names}
-    targets = {f"{name} against torch.compile": 1.1 for name in names if report["device"] == "gpu"}
-    assert {goal.name: goal.target for goal in goals(report)} == targets
-    assert all(name in printed for name in targets)
+    assert ran == {name: (["torch", "torch.compile"], {}) for name in targets}
+    if report["device"] == "gpu":
+        expected = {f"{name} against torch.compile": target for name, target in targets.items()}
+    else:
+        expected = {MAIN_FORMULAS: 2, WORST_FORMULA: 1}
+    assert {goal.name: goal.target for goal in goals(report)} == expected
+    assert all(name in printed for name in expected)
+
+
+def test_formula_rows_are_skipped_without_torch(bench):
+    printed, report = bench("formula-mish", "--peers", "")
+    assert not report["rows"]
+    assert "Skipped formula-mish: it needs the torch or torch.compile peer" in printed
+
+
+def test_liger_runs_swiglu_on_the_gpu_alone(bench, torch_peer):
+    _, report = bench("formula-swiglu", "formula-mish", "tiny", "--peers", "torch,liger")
+    runs = report["device"] == "gpu" and find_spec("liger_kernel") is not None
+    assert ["liger" in row["speedup"] for row in report["rows"]] == [runs, False, False]
+    assert ("liger" in report["skipped"]) != runs
+
+
+def test_a_step_through_autograd_leaves_no_graph_behind():
+    torch = pytest.importorskip("torch")
+    x, y, out_grad = torch.tensor([1.0, 2.0]), torch.tensor([3.0]), torch.tensor([1.0, 10.0])
+    results = through_autograd(torch, lambda x, y: (x * y,))(x, y, out_grad)
+    assert [result.tolist() for result in results] == [[3, 6], [3, 30], [21]]
+    assert not any(tensor.requires_grad for tensor in (x, y, *results))
+
+
+def test_only_formula_rows_are_smaller_on_the_cpu():
+    rows = {w.id: w for w in load_workloads()}
+    cut = {name: w.sized_for("cpu") for name, w in rows.items() if w.sized_for("cpu") != w}
+    assert set(cut) == {name for name in rows if name.startswith("formula")}
+    assert {w.dtype for w in cut.values()} == {"float32"}
+    mixed, snake = cut["formula-modulate-mixed"], cut["formula-snake"]
+    assert (mixed.x, mixed.y, mixed.z) == ((2, 1024, 1152), (2, 1, 1152), (1152,))
+    assert (snake.x, snake.y) == ((1, 512, 4096), (1, 512, 1))
+    assert all(w.sized_for("gpu") == w for w in rows.values())
+
+
+def test_formula_goals_in_a_saved_report(command, tmp_path):
+    def shown(device):
+        (tmp_path / "saved").write_text(json.dumps(report | {"device": device}))
+        return " ".join(command("bench", "--report", tmp_path / "saved").split())
+
+    report = json.loads((ROOT / "tests/data/report_format_1.json").read_text())
+    row = {k: v for k, v in report["rows"][0].items() if k not in ("launches", "extra_bytes")}
+    row["targets"] = {"torch": None, "best_torch": None}
+    report["rows"] = [
+        row | {"id": f"formula-{name}", "op": name, "speedup": {"torch": ratio, "torch.compile": 1}}
+        for name, ratio in {"swiglu": 2, "snake": 8, "mish": 0.5}.items()
+    ]
+    report["rows"][0]["targets"] = row["targets"] | {"torch.compile": 0.98}
+    assert f"{MAIN_FORMULAS} 4 2 met {WORST_FORMULA} 0.5 1 MISSED" in shown("cpu")
+    assert "All 3 formula rows: geometric mean against torch 2.00" in shown("cpu")
+    assert "formula-swiglu against torch.compile 1 0.98 met" in shown("gpu")
+    assert "formula-snake against torch.compile 1 1.1 MISSED" in shown("gpu")  # none stored
 
 
 def test_a_formula_row_counts_each_array_once_in_each_direction():
@@ -293,12 +353,17 @@ def test_a_formula_row_counts_each_array_once_in_each_direction():
     assert row.bytes_moved == 2 * (5 * x + 3 * y + 3 * z)
 
 
-def test_a_wrong_gradient_formula_is_not_timed(command, monkeypatch):
-    def wrong(x, y, out_grad):
-        return out_grad * (1 + y), out_grad * x, -out_grad
+@pytest.mark.parametrize("part", ["result", "gradient"])
+def test_a_wrong_formula_row_is_not_timed(part, command, monkeypatch):
+    def without_a_gradient(x, y, z):
+        return (x * (1 + y) + z.detach() + 0 * z,)
 
-    monkeypatch.setitem(formulas.FORMULAS, "modulate_grad", wrong)
-    printed = command("bench", "formula-modulate", "--device", "cpu", "--peers", "", status=1)
+    pytest.importorskip("torch")
+    if part == "result":
+        monkeypatch.setitem(formulas.FORMULAS, "modulate", lambda x, y, z: x * (1 + y) + z + 1)
+    else:
+        monkeypatch.setattr(MinphiOnTorch, "forward", lambda self, w: without_a_gradient)
+    printed = command("bench", "formula-modulate", "--device", "cpu", "--peers", "torch", status=1)
     assert "minphi gave a wrong result on formula-modulate" in printed
 
 
@@ -338,11 +403,12 @@ def test_every_compile_sample_is_a_new_formula_and_is_checked(monkeypatch):
     row = compiling.time_compilers(w := compiling.COMPILES[1], Torch("cpu"), True, 2)
     assert (list(row["seconds"]), len(set(seen))) == (["minphi", "torch.compile"], 3)
 
-    monkeypatch.setattr(torch, "compile", lambda f, **_: torch.add)
+    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda x, y: (x + y,))
     row = compiling.time_compilers(w, Torch("cpu"), True, 1)
     assert list(row["seconds"]) == ["minphi"] and "wrong result" in row["failed"]["torch.compile"]
-    with pytest.raises(WrongResultError, match="minphi gave a wrong result on compile-math"):
-        compiling.time_compilers(w._replace(gradient="out_grad, out_grad"), Torch("cpu"), False, 1)
+    monkeypatch.setattr(compiling, "define", lambda name, formula: lambda x, y: (x + y,))
+    with pytest.raises(WrongResultError, match="minphi gave a wrong result"):
+        compiling.time_compilers(w, Torch("cpu"), False, 1)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ _STYLES = {
     "torch.compile": ("#0072B2", "s"),
     "torch.topk": ("#56B4E9", "D"),
     "torch.contiguous": ("#E69F00", "P"),
+    "liger": ("#CC79A7", "X"),
     "jax": ("#009E73", "^"),
     "numpy": ("#777777", "v"),
 }

@@ -18,7 +18,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from minphi.bench.expressions import PeerArray, PeerArrays
+from minphi.bench.expressions import ArrayFunction, PeerArray, PeerArrays, through_autograd
 from minphi.bench.formulas import define
 from minphi.bench.peers import Torch, first_line
 from minphi.bench.schema import CompileRow
@@ -34,25 +34,13 @@ class CompileWorkload(NamedTuple):
 
     id: str
     formula: str
-    gradient: str
 
 
 COMPILES = (
-    CompileWorkload(
-        "compile-arithmetic",
-        "x * y + {c} * x * x",
-        "out_grad * (y + 2 * {c} * x), out_grad * x",
-    ),
-    CompileWorkload(
-        "compile-math",
-        "m.erf(x) * m.tanh({c} * y)",
-        "out_grad * 1.1283791671 * m.exp(-x * x) * m.tanh({c} * y),"
-        "out_grad * m.erf(x) * {c} * (1 - m.tanh({c} * y) ** 2)",
-    ),
+    CompileWorkload("compile-arithmetic", "x * y + {c} * x * x"),
+    CompileWorkload("compile-math", "m.erf(x) * m.tanh({c} * y)"),
 )
-_WARM_UP = CompileWorkload(
-    "the warm-up", "m.exp(-x * x) - {c} * y", "-2 * out_grad * x * m.exp(-x * x), -{c} * out_grad"
-)
+_WARM_UP = CompileWorkload("the warm-up", "m.exp(-x * x) - {c} * y")
 
 
 def measure_compile(w: CompileWorkload, device: str, with_peer: bool, rounds: int) -> CompileRow:
@@ -72,22 +60,23 @@ def _in_child(
 
 
 def time_compilers(w: CompileWorkload, peer: Torch, with_peer: bool, samples: int) -> CompileRow:
-    def ours(w: CompileWorkload, c: float) -> Callable[..., PeerArray]:
-        gradient = _function("x, y, out_grad", w.gradient, c, math)
-        return define("new", _function("x, y", w.formula, c, math), gradient)[0]
+    def ours(w: CompileWorkload, c: float) -> ArrayFunction:
+        return define("new", _function(w.formula, c, math))
+
+    def eager(w: CompileWorkload, c: float) -> ArrayFunction:
+        return _function(f"{w.formula},", c, torch)  # a tuple, as `define` gives
 
     def theirs(w: CompileWorkload, c: float) -> PeerArray:
-        return torch.compile(_function("x, y", w.formula, c, torch), dynamic=False, fullgraph=True)
+        return torch.compile(eager(w, c), dynamic=False, fullgraph=True)
 
-    def step(function: Callable[..., PeerArray], *inputs: PeerArray) -> PeerArrays:
-        out = function(*(leaves := [one.detach().requires_grad_() for one in inputs[:2]]))
-        results = out, *torch.autograd.grad(out, leaves, inputs[2])
+    def step(forward: ArrayFunction, *inputs: PeerArray) -> PeerArrays:
+        results = through_autograd(torch, forward)(*inputs)
         if peer.device != HOST:
-            torch.cuda.synchronize(out.device)
+            torch.cuda.synchronize(results[0].device)
         return results
 
     def sample(name: str, w: CompileWorkload, c: float) -> float:
-        expected = step(_function("x, y", w.formula, c, torch), *[t.double() for t in inputs])
+        expected = step(eager(w, c), *[t.double() for t in inputs])
         start = time.perf_counter()
         results = step(compilers[name](w, c), *inputs)
         seconds = time.perf_counter() - start
@@ -113,7 +102,7 @@ def time_compilers(w: CompileWorkload, peer: Torch, with_peer: bool, samples: in
     return {"id": w.id, "seconds": seconds, "failed": failed}
 
 
-def _function(parameters: str, text: str, c: float, m: ModuleType) -> Callable[..., PeerArray]:
+def _function(text: str, c: float, m: ModuleType) -> Callable[..., PeerArray]:
     """From source, since torch.compile treats a known code object as a recompilation."""
-    source = f"lambda {parameters}: ({text.format(c=c)})"
+    source = f"lambda x, y: ({text.format(c=c)})"
     return cast(Callable[..., PeerArray], eval(source, {"__name__": __name__, "m": m}))

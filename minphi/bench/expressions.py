@@ -47,8 +47,6 @@ EXPRESSIONS: dict[str, ArrayFunction] = {
     "elementwise_pow_grad": _pow_grad,
 }
 
-# Users' formulas, for torch and for NumPy's reference. Each gives its result and then any backward:
-# a function of `out_grad` and a `sum_to`, which keeps values from the forward, as autograd does.
 MATH = (
     "erf", "erfc", "sin", "cos", "tan", "atan", "atan2", "log1p", "expm1", "log2", "log10",
     "sinh", "cosh", "tanh",
@@ -66,45 +64,37 @@ def _math(name: str) -> ArrayFunction:
 
 def _gelu(xp: ModuleType, x: PeerArray) -> PeerArrays:
     if xp is not np:
-        return xp.nn.functional.gelu(x), lambda g, _: (xp.ops.aten.gelu_backward(g, x),)
-    share = _math("erfc")(np, -x / math.sqrt(2))[0] / 2
-    return x * share, lambda g, _: (g * (share + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)),)
+        return (xp.nn.functional.gelu(x),)
+    return (x * _math("erfc")(np, -x / math.sqrt(2))[0] / 2,)
 
 
-def _bias_gelu(xp: ModuleType, x: PeerArray, y: PeerArray) -> PeerArrays:
-    def backward(g: PeerArray, sum_to: Callable[..., PeerArray]) -> PeerArrays:
-        (x_grad,) = gelu_backward(g, sum_to)
-        return x_grad, sum_to(x_grad, y.shape)
-
-    out, gelu_backward = _gelu(xp, x + y)
-    return out, backward
-
-
-def _modulate(xp: ModuleType, x: PeerArray, y: PeerArray, z: PeerArray) -> PeerArrays:
-    scale = 1 + y
-    return x * scale + z, lambda g, sum_to: (g * scale, sum_to(g * x, y.shape), sum_to(g, z.shape))
-
-
-def _snake(xp: ModuleType, x: PeerArray, y: PeerArray) -> PeerArrays:
-    def backward(g: PeerArray, sum_to: Callable[..., PeerArray]) -> PeerArrays:
-        angle_grad = g / y * (2 * sine) * xp.cos(angle)
-        y_grad = sum_to(-g * (square / y / y), y.shape) + sum_to(angle_grad * x, y.shape)
-        return g + angle_grad * y, y_grad
-
-    angle = y * x
-    sine = xp.sin(angle)
-    square = sine**2
-    return x + square / y, backward
-
-
+# What a user would write in place of each formula. Those after `gelu` are for torch alone, whose
+# autograd supplies their gradients.
 FORMULA_EXPRESSIONS: dict[str, ArrayFunction] = {
     **{name: _math(name) for name in MATH},
     "atan2": lambda xp, x, y: (xp.atan2(x, y),),
     "gelu": _gelu,
-    "bias_gelu": _bias_gelu,
-    "modulate": _modulate,
-    "snake": _snake,
+    "swiglu": lambda xp, x, y: (xp.nn.functional.silu(x) * y,),
+    "bias_gelu": lambda xp, x, y: (xp.nn.functional.gelu(x + y),),
+    "snake": lambda xp, x, y: (x + xp.sin(y * x) ** 2 / y,),
+    "modulate": lambda xp, x, y, z: (x * (1 + y) + z,),
+    "mish": lambda xp, x: (xp.nn.functional.mish(x),),
+    "geglu": lambda xp, x, y: (xp.nn.functional.gelu(x, approximate="tanh") * y,),
+    "huber": lambda xp, x, y: (xp.nn.functional.huber_loss(x, y, reduction="none"),),
+    "prelu": lambda xp, x, y: (xp.nn.functional.prelu(x, y.flatten()),),
 }
+
+
+def through_autograd(torch: ModuleType, forward: ArrayFunction) -> ArrayFunction:
+    """From the inputs and `out_grad` to the result and every input's gradient."""
+
+    def step(*inputs: PeerArray) -> PeerArrays:
+        # A leaf's node keeps the stream of its first use, so an old one would break a capture.
+        leaves = [one.detach().requires_grad_() for one in inputs[:-1]]
+        (out,) = forward(*leaves)
+        return out.detach(), *torch.autograd.grad(out, leaves, inputs[-1])
+
+    return step
 
 
 def parameters(op: str) -> tuple[str, ...]:

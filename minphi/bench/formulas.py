@@ -3,26 +3,26 @@
 import math
 from collections.abc import Callable
 
-from minphi.bench.expressions import MATH, PeerArray
-from minphi.extension.formulas import Formula, elementwise
+from minphi.bench.expressions import MATH, ArrayFunction
+from minphi.extension.formula_kernels import Formula
+from minphi.extension.formulas import elementwise
 
-_ROOT_HALF, _NORMAL_PEAK = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
+_ROOT_HALF, _ROOT_TWO_OVER_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
 
 
 def _gelu(x: float) -> float:
     return 0.5 * x * (1 + math.erf(x * _ROOT_HALF))
 
 
-def _bias_gelu_grad(x: float, y: float, out_grad: float) -> tuple[float, float]:
-    u = x + y
-    slope = 0.5 * (1 + math.erf(u * _ROOT_HALF)) + u * _NORMAL_PEAK * math.exp(-0.5 * u * u)
-    return out_grad * slope, out_grad * slope
+def _geglu(x: float, y: float) -> float:
+    return 0.5 * x * (1 + math.tanh(_ROOT_TWO_OVER_PI * (x + 0.044715 * x**3))) * y
 
 
-def _snake_grad(x: float, y: float, out_grad: float) -> tuple[float, float]:
-    sine = math.sin(y * x)
-    slope = 2 * sine * math.cos(y * x)
-    return out_grad * (1 + slope), out_grad * (x * slope - sine * sine / y) / y
+def _huber(x: float, y: float) -> float:
+    error = abs(x - y)
+    if error < 1:
+        return 0.5 * error * error
+    return error - 0.5
 
 
 def _calling(function: Callable[[float], float]) -> Formula:
@@ -33,17 +33,19 @@ FORMULAS: dict[str, Formula] = {
     **{name: _calling(getattr(math, name)) for name in MATH},
     "atan2": lambda x, y: math.atan2(x, y),
     "gelu": _gelu,
-    "modulate": lambda x, y, z: x * (1 + y) + z,
-    "modulate_grad": lambda x, y, out_grad: (out_grad * (1 + y), out_grad * x, out_grad),
+    "swiglu": lambda x, y: x / (1 + math.exp(-x)) * y,
     "bias_gelu": lambda x, y: _gelu(x + y),
-    "bias_gelu_grad": _bias_gelu_grad,
     "snake": lambda x, y: x + math.sin(y * x) ** 2 / y,
-    "snake_grad": _snake_grad,
+    "modulate": lambda x, y, z: x * (1 + y) + z,
+    "mish": lambda x: x * math.tanh(math.log1p(math.exp(x))),
+    "geglu": _geglu,
+    "huber": _huber,
+    "prelu": lambda x, y: max(x, 0) + y * min(x, 0),
 }
 
 
-def define(name: str, formula: Formula, *gradient: Formula) -> list[Callable[..., PeerArray]]:
-    """The op, and its gradient if one is given."""
+def define(name: str, formula: Formula) -> ArrayFunction:
+    """The formula as an op, whose result comes in a tuple as a peer's does."""
     formula.__name__ = f"bench_{name}"
     op = elementwise(formula)
-    return [op, *map(op.gradient, gradient)]
+    return lambda *inputs: (op(*inputs),)

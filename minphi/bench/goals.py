@@ -9,6 +9,7 @@ from minphi.core.meta import HOST
 
 _LAUNCH_US, _LARGE_BYTES = 2, 30e6
 _LAYOUT_PEERS = {"add-transposed": "torch.contiguous", "add-transposed-order-k": "torch"}
+_MAIN_FORMULAS = "formula-swiglu", "formula-bias-gelu", "formula-snake", "formula-modulate"
 _STARTUP_SECONDS = {"import": 0.3, "first lerp, cold cache": 4, "first lerp, warm cache": 1}
 
 
@@ -48,13 +49,21 @@ def meets_its_targets(row: KernelRow) -> bool | None:
     return bool(torch["torch"] >= eager and min(torch.values()) >= (best or 0))
 
 
+def formula_speedups(report: BenchReport) -> dict[str, float]:
+    """Over torch eager, by the row's id."""
+    rows = (row for row in report["rows"] if row["id"].startswith("formula"))
+    return {row["id"]: row["speedup"]["torch"] for row in rows if "torch" in row["speedup"]}
+
+
 def _gpu_goals(report: BenchReport) -> Iterator[Goal]:
     verdicts = [v for v in map(meets_its_targets, report["rows"]) if v is not None]
     if verdicts:
         yield Goal("Rows that reach their own targets", sum(verdicts), len(verdicts))
     for row in report["rows"]:
         if row["id"].startswith("formula") and "torch.compile" in row["speedup"]:
-            yield Goal(f"{row['id']} against torch.compile", row["speedup"]["torch.compile"], 1.1)
+            target = row["targets"].get("torch.compile") or 1.1  # older reports hold none
+            name = f"{row['id']} against torch.compile"
+            yield Goal(name, row["speedup"]["torch.compile"], target)
     fastest, shares = [], []
     for row in (row for row in report["rows"] if row["id"].startswith(("lerp", "mul"))):
         # A user's formula runs on our own engine, so it is no rival.
@@ -75,6 +84,10 @@ def _cpu_goals(report: BenchReport) -> Iterator[Goal]:
     for op, name, target in (("lerp", "lerp", 1.2), ("multiply_grad", "Broadcast gradients", 2)):
         if ratios := [row["speedup"]["torch"] for row in rows if row["op"].startswith(op)]:
             yield Goal(f"{name}: geometric mean against torch", geometric_mean(ratios), target)
+    if formulas := formula_speedups(report):
+        if ratios := [formulas[name] for name in _MAIN_FORMULAS if name in formulas]:
+            yield Goal("Main formulas: geometric mean against torch", geometric_mean(ratios), 2)
+        yield Goal("Formulas: worst row against torch", min(formulas.values()), 1)
     for row in rows:
         if row["id"] == f"math-{row['op']}" and row["op"] != "gelu":  # a function, in float32
             yield Goal(f"{row['id']} against torch", row["speedup"]["torch"], 0.9)

@@ -11,7 +11,7 @@ import numpy as np
 
 from minphi.bench.calls import CallWorkload, measure_call
 from minphi.bench.compiling import CompileWorkload, measure_compile
-from minphi.bench.peers import PEERS, Minphi, Peer, Torch, first_line
+from minphi.bench.peers import PEERS, Minphi, MinphiOnTorch, Peer, Torch, first_line
 from minphi.bench.programs import ProgramWorkload, measure_program
 from minphi.bench.schema import REPORT_FORMAT, BenchReport, KernelRow
 from minphi.bench.startup import measure_startup
@@ -54,6 +54,7 @@ class Benchmark:
                 skipped[name] = first_line(error)
         torch = next((peer for peer in peers if type(peer) is Torch), None)
         eager = [peers[0], torch] if torch else peers[:1]
+        rivals = [peer.name for peer in peers if peer.name in ("torch", "torch.compile")]
         versions = {"python": platform.python_version(), "numpy": np.__version__}
         versions |= {"numba": importlib.metadata.version("numba")}
         versions |= {peer.name.partition(".")[0]: peer.version for peer in peers if peer.version}
@@ -87,12 +88,11 @@ class Benchmark:
                         report["calls"].append(calls)
                     else:
                         skipped[name] = "it needs the torch peer"
+                elif not rivals and _needs_torch(w):
+                    skipped[name] = "it needs the torch or torch.compile peer"
                 elif isinstance(w, CompileWorkload):
-                    if rivals := [p.name for p in peers if p.name in ("torch", "torch.compile")]:
-                        timed = measure_compile(w, device, "torch.compile" in rivals, self.rounds)
-                        report.setdefault("compiles", []).append(timed)
-                    else:
-                        skipped[name] = "it needs the torch or torch.compile peer"
+                    timed = measure_compile(w, device, "torch.compile" in rivals, self.rounds)
+                    report.setdefault("compiles", []).append(timed)
                 elif w is None:
                     report["startup"] = measure_startup(device, self.rounds)
                 elif name.startswith("math") and device != HOST:
@@ -100,7 +100,7 @@ class Benchmark:
                 elif name.startswith("sweep"):
                     report["sweep"].append(self.measure(w, eager) | {"call": str(w)})
                 else:
-                    report["rows"].append(row := self.measure(w, peers))
+                    report["rows"].append(row := self.measure(w.sized_for(device), peers))
                     seconds = row["device_us"]["minphi"] / 1e6
                     row["bandwidth_share"] = row["bytes"] / bandwidth / seconds
                     if self.stress and w.op == "kthvalue":
@@ -109,6 +109,8 @@ class Benchmark:
         return report
 
     def measure(self, w: Workload, peers: Sequence[Peer]) -> KernelRow:
+        if w.uses_autograd:
+            peers = [MinphiOnTorch(self.device), *peers[1:]]
         inputs, trials, failed = w.inputs(), {}, {}
         is_right = w.checker(inputs)
         for peer in (p for p in peers if not w.peers or p.name in ("minphi", *w.peers)):
@@ -130,8 +132,11 @@ class Benchmark:
             "failed": failed,
         }
         if self.device != HOST:
-            row["launches"], row["extra_bytes"] = _footprint(w, peers[0], inputs)
             row["targets"] = {"torch": w.gpu_vs_eager, "best_torch": w.gpu_vs_best}
+            if w.uses_autograd:  # on torch's stream and memory, which `_footprint` cannot see
+                row["targets"]["torch.compile"] = w.gpu_vs_compile
+            else:
+                row["launches"], row["extra_bytes"] = _footprint(w, peers[0], inputs)
         return row
 
     def measure_stress(self, w: Workload) -> dict[str, float]:
@@ -171,6 +176,10 @@ class Benchmark:
         from minphi.bench.gpu_timing import GraphTrial, QueuedTrial
 
         return (GraphTrial if self.graph else QueuedTrial)(peer, function, sets)
+
+
+def _needs_torch(w: AnyWorkload) -> bool:
+    return isinstance(w, CompileWorkload) or (isinstance(w, Workload) and w.uses_autograd)
 
 
 def _footprint(w: Workload, ours: Peer, inputs: list[HostArray]) -> tuple[int, int]:

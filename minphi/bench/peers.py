@@ -1,5 +1,6 @@
 """Each library's way to run a workload. A forward op and its gradient are never fused."""
 
+import importlib.metadata
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,7 +12,13 @@ from typing import cast
 import numpy as np
 
 from minphi import api
-from minphi.bench.expressions import ArrayFunction, PeerArray, PeerArrays, parameters
+from minphi.bench.expressions import (
+    ArrayFunction,
+    PeerArray,
+    PeerArrays,
+    parameters,
+    through_autograd,
+)
 from minphi.bench.formulas import FORMULAS, define
 from minphi.bench.workloads import HostArray, Workload, scatter, strided_view
 from minphi.core.backend import Memory
@@ -100,10 +107,7 @@ class Minphi(Peer):
         if w.op == "kthvalue_grad":
             return lambda x, indices, g: (api.kthvalue_grad(x, indices, g, w.k, w.axis),)
         if w.is_formula:
-            forward, *gradient = define(w.steps[0], *[FORMULAS[op] for op in w.steps])
-            if gradient:
-                return lambda *inputs: (forward(*inputs[:-1]), *gradient[0](*inputs))
-            return lambda *inputs: (forward(*inputs),)
+            return define(w.op, FORMULAS[w.op])
         # Only the shape of `out` matters to our gradients. The weight may be the number, put last.
         places = {"weight": -1} | {name: i for i, name in enumerate(w.input_shapes)}
         places["out"] = places.get("out_grad", 0)
@@ -144,7 +148,7 @@ class UserFormula(Minphi):
 
 
 class Torch(Peer):
-    """Gradients are the ops that autograd would run, without autograd's own host time."""
+    """A built-in op's gradient is the ops that autograd would run, without its host time."""
 
     name = "torch"
 
@@ -174,6 +178,10 @@ class Torch(Peer):
     def sum_to(self, array: PeerArray, shape: Shape) -> PeerArray:
         return array.sum_to_size(shape)
 
+    def forward(self, w: Workload) -> ArrayFunction:
+        """Of a row that autograd differentiates."""
+        return self.compiled(w.expression(self.xp))
+
     def function(self, w: Workload) -> ArrayFunction | None:
         def gradient(x: PeerArray, indices: PeerArray, g: PeerArray) -> PeerArrays:
             return (torch.zeros_like(x).scatter_(axis, indices.unsqueeze(axis), g.unsqueeze(axis)),)
@@ -181,9 +189,18 @@ class Torch(Peer):
         torch, axis = self.xp, w.axis
         if w.op == "kthvalue":
             return lambda x: torch.kthvalue(x, w.k, axis)
-        if w.is_formula:  # in one call, so that the gradient has the forward's saved values
-            return lambda *inputs: w.evaluate_formula(w.steps, torch, inputs, self.sum_to)
+        if w.uses_autograd:
+            return through_autograd(torch, self.forward(w))
         return gradient if w.op == "kthvalue_grad" else super().function(w)
+
+
+class MinphiOnTorch(Torch):
+    """A user's formula on torch's tensors, so that autograd runs its derived gradient."""
+
+    name = "minphi"
+
+    def forward(self, w: Workload) -> ArrayFunction:
+        return define(w.steps[0], FORMULAS[w.steps[0]])
 
 
 class TorchCompile(Torch):
@@ -193,7 +210,8 @@ class TorchCompile(Torch):
         self.xp.compiler.reset()  # or it would reach its recompile limit, and run eagerly
         return cast(ArrayFunction, self.xp.compile(function, dynamic=False, fullgraph=True))
 
-    function = Peer.function  # only the elementwise rows
+    def function(self, w: Workload) -> ArrayFunction | None:
+        return None if w.op.startswith("kthvalue") else super().function(w)
 
 
 class TorchTopk(Torch):
@@ -217,6 +235,25 @@ class TorchContiguous(Torch):
     def function(self, w: Workload) -> ArrayFunction | None:
         is_reordered = w.op == "add" and w.view == "transposed" and not w.order
         return (lambda x, y: ((x + y).contiguous(),)) if is_reordered else None
+
+
+class Liger(Torch):
+    """Its backward writes over its inputs, so only a set's first call has the row's values."""
+
+    name = "liger"
+
+    def __init__(self, device: str) -> None:
+        if device == HOST:
+            raise ImportError("Liger runs on the GPU only")
+        super().__init__(device)
+        self._swiglu = importlib.import_module("liger_kernel.ops.swiglu").LigerSiLUMulFunction
+        self.version = importlib.metadata.version("liger_kernel")
+
+    def forward(self, w: Workload) -> ArrayFunction:
+        return lambda x, y: (self._swiglu.apply(x, y),)
+
+    def function(self, w: Workload) -> ArrayFunction | None:
+        return super().function(w) if w.steps[0] == "swiglu" else None
 
 
 class Jax(Peer):
@@ -283,5 +320,5 @@ def first_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
-_PEERS = Torch, TorchCompile, TorchTopk, TorchContiguous, Jax, NumPy, UserFormula
+_PEERS = Torch, TorchCompile, TorchTopk, TorchContiguous, Liger, Jax, NumPy, UserFormula
 PEERS: dict[str, Callable[[str], Peer]] = {peer.name: peer for peer in _PEERS}

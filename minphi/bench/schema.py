@@ -16,9 +16,9 @@ class KernelRow(TypedDict):
     call: NotRequired[str]  # in the sweep
     bandwidth_share: NotRequired[float]  # outside the sweep
     stress: NotRequired[dict[str, float]]
-    launches: NotRequired[int]  # this and the rest, on the GPU
+    targets: NotRequired[dict[str, float | None]]  # on the GPU
+    launches: NotRequired[int]  # this and the next, on the GPU and outside autograd
     extra_bytes: NotRequired[int]
-    targets: NotRequired[dict[str, float | None]]
 
 
 class ProgramRow(TypedDict):

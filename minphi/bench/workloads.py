@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -15,9 +15,11 @@ from minphi.bench.expressions import (
     EXPRESSIONS,
     FORMULA_EXPRESSIONS,
     MATH,
+    ArrayFunction,
     PeerArray,
     PeerArrays,
     parameters,
+    through_autograd,
 )
 from minphi.core.dtypes import DTYPES
 from minphi.core.keys import Layout
@@ -59,9 +61,10 @@ class Workload:
     view: str = "dense"  # or each input is misaligned, sliced, channels-last or transposed
     order: str | None = None  # passed to minphi's op
     peers: tuple[str, ...] | None = None  # the only ones that it is timed beside
-    # Targets: torch eager's time over ours, and the fastest torch variant's over ours.
+    # Targets: the time of torch eager, the fastest torch variant and torch.compile, over ours.
     gpu_vs_eager: float | None = None
     gpu_vs_best: float | None = None
+    gpu_vs_compile: float | None = None
 
     @property
     def result_shape(self) -> Shape:
@@ -79,6 +82,11 @@ class Workload:
     def is_formula(self) -> bool:
         """A user's op, as opposed to a built-in one."""
         return self.steps[0] in FORMULA_EXPRESSIONS
+
+    @property
+    def uses_autograd(self) -> bool:
+        """A user's op with its gradient, which every peer leaves to torch's autograd."""
+        return self.is_formula and len(self.steps) > 1
 
     @property
     def input_shapes(self) -> dict[str, Shape]:
@@ -105,6 +113,17 @@ class Workload:
         text = " ".join(str(list(s)).replace(" ", "") for s in shapes if isinstance(s, tuple))
         text += f" axis {self.axis}" * (self.op == "kthvalue")
         return f"{self.op} {self.dtype} {text} {self.view}"
+
+    def sized_for(self, device: str) -> "Workload":
+        """On the CPU, a row under autograd is float32, with a sixteenth of the leading axis."""
+
+        def cut(shape: Shape) -> Shape:
+            has_axis = len(shape) == len(self.result_shape)
+            return (max(shape[0] // 16, 1), *shape[1:]) if has_axis else shape
+
+        if device != HOST or not self.uses_autograd:
+            return self
+        return replace(self, dtype="float32", x=cut(self.x), y=cut(self.y), z=cut(self.z))
 
     def inputs(self) -> list[HostArray]:
         random, dtype = np.random.default_rng(0), DTYPES[self.dtype]
@@ -147,27 +166,26 @@ class Workload:
     ) -> PeerArrays:
         arguments = [named.get(name, self.weight) for name in parameters(op)]
         if self.is_formula:
-            return self.evaluate_formula([op], xp, arguments, sum_to)
+            return self.expression(xp)(*arguments)
         results = EXPRESSIONS[op](xp, *arguments)
         return (sum_to(results[0], self.x), sum_to(results[1], self.y)) if "grad" in op else results
 
-    def evaluate_formula(
-        self, ops: list[str], xp: ModuleType, inputs: PeerArrays, sum_to: Callable[..., PeerArray]
-    ) -> PeerArrays:
-        """The forward, the gradient, or both. Alone, the gradient runs the forward again."""
-        name = self.steps[0]
-        out, *backward = FORMULA_EXPRESSIONS[name](xp, *inputs[: len(parameters(name))])
-        gradients = backward[0](inputs[-1], sum_to) if ops[-1] != name else ()
-        return (out, *gradients) if name in ops else gradients
+    def expression(self, xp: ModuleType) -> ArrayFunction:
+        """A formula's forward, in the library's own ops."""
+        expression = FORMULA_EXPRESSIONS[self.steps[0]]
+        return lambda *inputs: expression(xp, *inputs)
 
     def checker(self, inputs: list[HostArray]) -> Checker:
         if self.op == "kthvalue":
             return lambda outputs, stable: self._is_kth(inputs[0], outputs[0], outputs[1], stable)
         if self.op == "kthvalue_grad":
             expected = [scatter(inputs[0], inputs[1], inputs[2], self.axis).astype(np.float64)]
-        elif self.is_formula:
-            wide = [array.astype(np.float64) for array in inputs]
-            expected = list(self.evaluate_formula(self.steps, np, wide, sum_to))
+        elif self.uses_autograd:
+            import torch
+
+            wide = [torch.from_numpy(array.astype(np.float64)) for array in inputs]
+            step = through_autograd(torch, self.expression(torch))
+            expected = [result.numpy() for result in step(*wide)]
         else:
             arrays = dict(zip(self.input_shapes, inputs, strict=True))
             expected = [result for op in self.steps for result in self._reference(op, arrays)]

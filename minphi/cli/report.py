@@ -1,8 +1,9 @@
 """A benchmark's report as tables."""
 
 from itertools import groupby
+from statistics import geometric_mean
 
-from minphi.bench.goals import goals, meets_its_targets
+from minphi.bench.goals import formula_speedups, goals, meets_its_targets
 from minphi.bench.peers import PEERS
 from minphi.bench.schema import BenchReport, CallRow, CompileRow, KernelRow, ProgramRow
 from minphi.cli.output import console, print_table
@@ -23,6 +24,9 @@ def print_report(report: BenchReport) -> None:
     headers = ["row", "µs", "of bandwidth", *peers]
     headers += ["host µs", "torch host µs", "extra KB", "targets"] if on_gpu else []
     _section("", headers, [_cells(row, peers, on_gpu) for row in rows])
+    if len(formulas := formula_speedups(report)) > 1:
+        mean = geometric_mean(formulas.values())
+        say(f"\nAll {len(formulas)} formula rows: geometric mean against torch {mean:.2f}")
     if sweep := report["sweep"]:
         title = f"Random shapes from seed {report['seed']}, beside torch alone."
         _section(title, ["row", "µs", "torch"], [_cells(row, ["torch"], False) for row in sweep])
@@ -74,7 +78,8 @@ def _cells(row: KernelRow, peers: list[str], on_gpu: bool) -> list[str]:
     cells += [f"{speedup[name]:.2f}" if name in speedup else "" for name in peers]
     if on_gpu:
         cells += [f"{host[name]:.1f}" if name in host else "" for name in ("minphi", "torch")]
-        cells += [f"{row['extra_bytes'] / 1024:.0f}", _VERDICTS[meets_its_targets(row)]]
+        cells += [f"{row['extra_bytes'] / 1024:.0f}" if "extra_bytes" in row else ""]
+        cells += [_VERDICTS[meets_its_targets(row)]]
     return cells
 
 
