@@ -58,7 +58,8 @@ class GradientRecipe:
         given = [name for names in self._gives.values() for name in names]
         self._arrange = picker([given.index(n) + 1 if n in given else 0 for n in op.inputs])
         self._uncovered = self._wanted - {*given} - {*(op.no_need_buffer if op.derived else ())}
-        self._untaken = [i for i, name in enumerate(op.outputs) if (name, True) not in taken]
+        outputs = op.outputs if self._gives else ()
+        self._untaken = [i for i, name in enumerate(outputs) if (name, True) not in taken]
 
     def _read_by(self, one: Op, call: Call) -> Collection[str]:
         """A derived op takes every input, but needs the values of only some."""

@@ -49,8 +49,12 @@ def check_by_differences(
     values = with_dtype(forward, _off_ties(forward, values), dtype)
     arguments = with_dtype(backward, backward_values(forward, backward, values, reference), dtype)
     values = with_dtype(forward, values, reference.dtype)
-    weights = {backward.source_of(name): arguments[name] for name in backward.inputs}
     centre = reference.compute(values)
+    for name in backward.inputs:  # a result that is not finite shows no slope, so gets no weight
+        source, is_gradient = backward.source_of(name)
+        if is_gradient and source in centre:
+            arguments[name][~np.isfinite(centre[source])] = 0
+    weights = {backward.source_of(name): arguments[name] for name in backward.inputs}
     # Outside the function's domain, a slope reads 0, and any gradient will do.
     is_defined = all(np.isfinite(output).all() for output in centre.values())
     # The outputs' own rounding, over the step, blurs each slope.
