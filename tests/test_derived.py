@@ -155,7 +155,7 @@ def test_a_gradient_shares_its_terms_and_computes_only_what_is_wanted():
     def text(wanted):
         return mp.explain("swiglu_grad", 1.0, 1.0, 1.0, wanted=wanted).code("formula")
 
-    assert text((True, True)).count("exp(") == 1
+    assert text((True, True)).count("exp(") == text((True, True)).count("/") == 1
     assert text((False, True)).startswith("def swiglu_grad(x, out_grad):")
     assert mp.call("swiglu_grad", 0.0, 2.0, 1.0, wanted=(True, False)) == (1, None)
 

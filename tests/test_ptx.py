@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+import minphi as mp
 from minphi.core.dtypes import DTYPES
 from minphi.core.meta import dense_meta
 from minphi.kernels.compile.captures import FormulaError
@@ -14,6 +15,7 @@ from minphi.kernels.cuda.map.partials import join_rows
 from minphi.kernels.cuda.select import schedule as selection
 from tests.references import ELEMENTWISE
 from tests.support import run_python
+from tests.test_formula_built_ins import CALLS
 from tests.test_formula_ops import FORMULAS
 from tests.test_formula_semantics import CLOSE, EXACT, packed
 from tests.test_planners import formula_kernel, gradient_loops, loops_of, planned
@@ -23,12 +25,19 @@ HOPPER, TURING = (9, 0), (7, 5)
 KINDS = ["map", "rows", "short rows", "columns"]
 
 
+def assembled(ptx):
+    from minphi.kernels.compile.cuda_toolchain import assemble
+
+    capability = divmod(int(re.search(r"sm_(\d+)", ptx)[1]), 10)
+    assert assemble(ptx, capability).startswith(b"\x7fELF") and ".local" not in ptx
+    return ptx
+
+
 def compiled(builder, variant, capability=HOPPER, doubles=False):
     from minphi.kernels.compile import cuda_toolchain as toolchain
 
     ptx = toolchain.compile_ptx(lambda: pkgutil.resolve_name(builder)(variant), capability)
-    assert toolchain.assemble(ptx, capability).startswith(b"\x7fELF")
-    assert ".local" not in ptx
+    assembled(ptx)
     assert doubles or ".f64" not in ptx
     assert not re.search(r"(atom|red)\.\S*\.f(16|32|64)", ptx)
     assert ("griddepcontrol.wait" in ptx) == (capability >= HOPPER)
@@ -119,6 +128,24 @@ def test_a_users_formula_stays_in_float32(name):
 def test_pythons_arithmetic_compiles(group, dtype):
     formula = packed([text for text, _ in (EXACT | CLOSE)[group]])
     assert ".entry" in _formula_ptx(lambda x: formula(x, x * 3, x), dtype)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_derived_gradient_stays_in_float32(name):
+    op, x = mp.KernelFactory.op(name), mp.TensorSpec((8, 64), "bfloat16", "gpu")
+    for explained in (
+        mp.explain(name, *[x] * len(op.inputs)),
+        mp.explain(f"{name}_grad", *[x] * len(op.inputs + op.outputs)),
+    ):
+        assert not re.search(r"(add|mul|div|fma)\S*\.f64", assembled(explained.code("ptx")))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "uint64"])
+def test_bool_and_integer_operands(dtype):
+    x, mask, real = (mp.TensorSpec((8, 64), one, "gpu") for one in (dtype, "bool", "float16"))
+    calls = [("where", mask, x, x), ("clip", x, x, None), ("sum", x, 0), ("multiply", real, x)]
+    for call in [*calls, ("where_grad", x, real, real, real)]:
+        assert ".f64" not in assembled(mp.explain(*call).code("ptx"))
 
 
 def test_a_table_is_in_global_memory_since_constant_memory_is_small():

@@ -49,6 +49,7 @@ def lower(graph: Graph, name: str, kind: ir.FunctionType, dialect: Dialect) -> s
     """A module that defines the function, which returns a struct. A bool is a byte in both."""
     f = Function(dialect.new_module(), name, kind.args, kind.return_type)
     f.definition.attributes.add("alwaysinline")
+    f.definition.linkage = "linkonce_odr"  # so that it is dropped once it is inlined
     values = {
         node: _loaded(value, node.dtype)
         for node, value in zip(graph.parameters, f.arguments, strict=True)

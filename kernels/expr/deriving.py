@@ -11,7 +11,7 @@ from operator import add, and_, or_
 from typing import TypeAlias
 
 from minphi.core.dtypes import DType
-from minphi.kernels.expr.nodes import TRUE, Node, cast, select, walk
+from minphi.kernels.expr.nodes import TRUE, Node, cast, select, substitute, walk
 from minphi.kernels.expr.operations import Untraceable, power
 
 Guard: TypeAlias = tuple[Node, ...]  # conditions that must all hold
@@ -170,7 +170,14 @@ def gradients(
             guard, g = _total(gained[node])
             for contribution in _contributions(node, g, dtype):
                 gain(guard, *contribution)
-    return [_masked(*_total(gained[one])) if gained[one] else one.like(0) for one in inputs]
+    found = [_masked(*_total(gained[one])) if gained[one] else one.like(0) for one in inputs]
+    return substitute(found, _sharing_reciprocals(order, set(walk(found))))
+
+
+def _sharing_reciprocals(forward: list[Node], derived: set[Node]) -> dict[Node, Node]:
+    """A product for each quotient whose reciprocal `_quotient` has used. Division is slow."""
+    quotients = [(node, *node.args) for node in forward if node.op == "truediv"]
+    return {out: x * (1 / y) for out, x, y in quotients if _has_exponential(y) and 1 / y in derived}
 
 
 def _contributions(node: Node, g: Node, dtype: DType) -> Iterator[Contribution]:
