@@ -15,13 +15,6 @@ def softgate(x: float, y: float, slope: float) -> float:
     return y / (1 + math.exp(-slope * x))
 
 
-@softgate.gradient
-def _(x: float, y: float, slope: float, out_grad: float) -> tuple[float, float, float]:
-    s = 1 / (1 + math.exp(-slope * x))
-    inner = out_grad * y * s * (1 - s)
-    return inner * slope, out_grad * s, inner * x  # the last is summed to slope's shape
-
-
 def softgate_in_torch(x: torch.Tensor, y: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
     return y * torch.sigmoid(slope * x)
 
