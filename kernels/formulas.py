@@ -145,7 +145,7 @@ def tanh(x: float) -> float:
 
 @open_formula
 def sigmoid(x: float) -> float:
-    return 1 / (1 + math.exp(-x))
+    return 1 / (1 + math.exp(-float(x)))  # an integer would wrap
 
 
 @open_formula
@@ -155,7 +155,7 @@ def relu(x: float) -> float:
 
 @open_formula
 def silu(x: float) -> float:
-    return x / (1 + math.exp(-x))
+    return x / (1 + math.exp(-float(x)))
 
 
 @open_formula
@@ -167,7 +167,7 @@ def gelu(x: float, approximate: bool = False) -> float:
 
 @open_formula
 def swiglu(x: float, y: float) -> float:
-    return x / (1 + math.exp(-x)) * y
+    return x / (1 + math.exp(-float(x))) * y
 
 
 @open_formula

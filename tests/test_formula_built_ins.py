@@ -1,5 +1,6 @@
 """The built-in ops that are only a formula and a spec entry, and how they yield their names."""
 
+import math
 import pickle
 
 import numpy as np
@@ -160,3 +161,36 @@ def test_a_users_kernel_takes_a_newer_key_but_no_released_one():
 def test_a_star_import_hides_nothing_new_of_pythons():
     code = "import builtins, minphi; print(sorted({*minphi.__all__} & {*dir(builtins)}))"
     assert run_python(code) == "['abs', 'sum']"
+
+
+def test_an_unsigned_operand_is_not_negated_as_one():
+    for name in ("sigmoid", "silu", "swiglu", "gelu"):
+        assert_same(call(name, np.uint64([3]), 1.0), call(name, np.float64([3]), 1.0))
+    assert_same(mp.where(300, np.uint8([1]), 7), np.uint8([1]))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_numbers_that_change_under_torch_compile():
+    torch = pytest.importorskip("torch")
+
+    @mp.elementwise
+    def double(x):
+        return 2 * x
+
+    def f(x, number):
+        step = mp.adamw(x, x, x, x, 1, beta1=number).moment1
+        return mp.where(x > 1, number, 0.0), double.inplace(step)
+
+    x, compiled = torch.tensor([1.0, 2]), torch.compile(f, fullgraph=True, backend="aot_eager")
+    for number in (0.1, 0.2, 0.3):
+        torch.testing.assert_close(compiled(x, number), f(x, number))
+
+
+def test_check_op_outside_a_domain_and_with_a_gradient_of_none():
+    @mp.elementwise
+    def shifted_root(x, y):
+        return x + math.sqrt(y)
+
+    assert mp.testing.check_op(shifted_root, backend="cpu")
+    shifted_root.gradient(lambda out_grad: (out_grad, None))
+    assert mp.testing.check_op(shifted_root, backend="cpu")

@@ -242,7 +242,8 @@ def test_a_backward_entry_that_lacks_what_the_derivative_needs(load):
     ops = load(SQUASH)
     mp.register_formula("squash")(lambda x: math.sin(x))
     with pytest.raises(NotImplementedError, match="needs the values of x, which squash_grad lacks"):
-        mp.grad(ops.squash)(1.0)
+        ops.squash_grad(1.0, 1.0, 1, False)
+    assert mp.grad(mp.grad(ops.squash))(1.0) == pytest.approx(-math.sin(1))
 
 
 def test_a_backward_entry_keeps_its_own_kernel(load):
@@ -286,3 +287,60 @@ def test_a_spec_may_list_several_in_place_pairs(load, device):
     x, y = place(np.zeros(99), device), place(np.ones(99), device)
     ops.swap_(x, y)
     assert (np.asarray(x).sum(), np.asarray(y).sum()) == (99, 0)
+
+
+@pytest.mark.parametrize("entry", ["squash_grad", "floored_grad"])
+def test_a_written_gradient_is_what_higher_orders_follow(entry, load):
+    @mp.elementwise
+    def floored(x):
+        return math.floor(x)
+
+    op = floored
+    if entry == "squash_grad":
+        op = load(SQUASH.replace("Tensor out,", "Tensor x,").replace("[out]", "[x]")).squash
+        mp.register_formula("squash")(floored.formula)
+    assert mp.jvp(op, (1.5,), (1.0,)) == (1, 0)
+
+    def written(x, out_grad):
+        return 2 * x * out_grad
+
+    mp.register_formula(entry)(written)
+    assert (mp.grad(op)(1.5), mp.jvp(op, (1.5,), (1.0,))[1], mp.grad(mp.grad(op))(1.5)) == (3, 3, 2)
+    mp.unregister_kernel(written)
+    mp.register_kernel(entry, dtypes="float64")(lambda ctx, *arguments: arguments[-1].fill(7))
+    assert mp.grad(op)(1.5) == 7
+    with pytest.raises(NotImplementedError, match="forward mode"):
+        mp.jvp(op, (1.5,), (1.0,))
+
+
+def test_the_gradient_follows_a_formula_that_takes_a_built_in_key():
+    assert mp.grad(mp.relu)(-1.0) == 0
+    mp.register_formula("relu")(lambda x: 3 * x)
+    assert mp.value_and_grad(mp.relu)(-1.0) == (-3, 3)
+
+
+def test_a_pending_gradient_outlives_an_unchanged_reload(load):
+    ops = load(SQUASH)
+    mp.register_formula("squash")(lambda x: x * x)
+    _, pullback = mp.vjp(ops.squash, 3.0)
+    load(SQUASH)
+    assert pullback(1.0) == (6,)
+
+
+def test_no_operand_at_all():
+    @mp.elementwise
+    def maybe(x=None):
+        return 1.0
+
+    with pytest.raises(TypeError, match="maybe: every operand is None"):
+        maybe()
+
+
+def test_a_bool_result_that_is_written_into_a_float_passes_no_gradient():
+    @mp.elementwise(outputs={"x": None, "y": "bool"})
+    def mark(x, y):
+        return x * y, y > 0
+
+    assert mp.grad(lambda x, y: mp.add(*mark.inplace(x * 1, y * 1)), (0, 1))(
+        *np.full((2, 1), 3.0)
+    ) == (3, 3)

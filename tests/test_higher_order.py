@@ -1,5 +1,7 @@
 """Second and higher orders, and forward mode."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -112,6 +114,15 @@ def test_trees_constants_and_absent_tangents():
     out, tangent = mp.jvp(f, ((2.0, np.array([3.0])), 10), ((1.0, None), None))
     assert (out["product"].tolist(), tangent["product"].tolist()) == ([60], [30])
     assert tangent["fixed"].tolist() == [0, 0]
+
+
+def test_an_argument_without_a_tangent_needs_no_derivative():
+    @mp.elementwise
+    def scaled(x, y):
+        return math.lgamma(x) * y
+
+    found = mp.jvp(lambda given, y: scaled(given["x"], y), ({"x": 3.0}, 1.0), (None, 1.0))
+    assert found[1] == pytest.approx(math.log(2))
 
 
 def test_nested_tangents_are_not_confused():

@@ -16,8 +16,11 @@ class ForwardTape(Tape):
         super().__init__(name)
         self.tangents = WeakKeyDictionary[Node, Array]()  # a node that has none has zeros
 
+    def needs(self, node: Node | None) -> bool:
+        return node is not None and node in self.tangents
+
     def record(self, record: Record) -> None:
-        if not any(node in self.tangents for node in record.inputs if node):
+        if not any(map(self.needs, record.inputs)):
             return
         inner = Tape(self.name)
         zeros = [node and Variable(inner, convert(0, node.meta)) for node in record.outputs]

@@ -96,14 +96,14 @@ class Tape(Trace):
                     f"{target.caller}: writing a traced value into {target.name}, which is not "
                     f"traced, would lose its gradient; {target.alternative}"
                 )
-        inputs, needed, recipe = inner.inputs, list(map(bool, nodes)), None
+        inputs, needed, recipe = inner.inputs, list(map(self.needs, nodes)), None
         if call.targets:
             check_call(op, metas_of(inner), call.attributes)  # the recipe takes a valid call
             recipe = GradientRecipe(inner, needed)
             inputs = recipe.apart_from_targets(inner, _shares_memory, _copy)
         results = op.outputs_of(apply_checked(*inner))
         outputs = list(map(self._traced, results))
-        if any(nodes) and any(ends := list(map(self.node_of, outputs))):
+        if any(needed) and any(ends := list(map(self.node_of, outputs))):
             recipe = recipe or GradientRecipe(inner, needed)
             self.record(Record(nodes, ends, _saving(recipe, [*inputs, *results], call.attributes)))
         for output, array in written.items():
@@ -119,6 +119,10 @@ class Tape(Trace):
 
         self.record(Record([node], [self.node_of(result)], backward))
         return result
+
+    def needs(self, node: Node | None) -> bool:
+        """Whether a gradient is to be found for it."""
+        return node is not None
 
     def record(self, record: Record) -> None:
         self._records.append(record)

@@ -41,8 +41,10 @@ def jvp(f: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple
     check_function("jvp", f)
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise TypeError("jvp: primals and tangents must be tuples; write jvp(f, (x,), (v,))")
-    args = tuple(primals)
-    if (given := leaves_like(nesting_of(args), tuple(tangents))) is None:
+    args, filled = tuple(primals), list(tangents)
+    for i, (primal, tangent) in enumerate(zip(args, tangents, strict=False)):
+        filled[i] = nesting_of(primal) if tangent is None else tangent
+    if (given := leaves_like(nesting_of(args), tuple(filled))) is None:
         raise ValueError("jvp: tangents is not nested like primals; pass one, or None, for each")
     arrays = leaves(args)
     check_labels("jvp", ((f"array {i}", leaf) for i, leaf in enumerate(arrays + given)), False)

@@ -9,15 +9,16 @@ from minphi.core.op import Op
 
 
 def gradient_ops(op: Op) -> tuple[Op, ...]:
-    """Those that its definition names, or else the derived one."""
-    if op.backward:
-        return op.gradient_ops
-    return (derived,) if (derived := derived_gradient(op)) else ()
+    """The derived one, or else those that its definition names."""
+    return (derived,) if (derived := derived_gradient(op)) else op.gradient_ops
 
 
 def derived_gradient(op: Op) -> Op | None:
-    """`<op>_grad`, which belongs to the op and holds no name in the registry."""
-    if op.backward or not op.code:
+    """`<op>_grad`, which belongs to the op and holds no name in the registry.
+
+    It also stands in for entries that are only filled, which may not take all that it needs.
+    """
+    if not (all(one.is_filled for one in op.gradient_ops) and op.derivable):
         return None
     if op.derived is None and (new := _backward_op(op)):
         new.kernels = _derived_kernels(new)
@@ -37,7 +38,7 @@ def fill_gradients(op: Op, also: Collection[Op] = ()) -> None:
         written = tuple(kernel for kernel in gradient.kernels if not kernel.is_derived)
         was_filled = len(written) < len(gradient.kernels)
         if was_filled or not written or gradient in also:
-            derived = _derived_kernels(gradient) if op.code and op.code.is_users else ()
+            derived = _derived_kernels(gradient) if (code := op.derivable) and code.is_users else ()
             if derived or was_filled:
                 gradient.kernels, gradient.derived = derived + written, None
                 gradient.revise()
@@ -79,7 +80,7 @@ def fresh_name(name: str, taken: Collection[str]) -> str:
 
 
 def _derived_kernels(op: Op) -> tuple[Kernel, ...]:
-    """One for each float key, from the forward op's oldest kernel of ours for that key."""
+    """One for each float key, from the forward op's newest formula, or oldest kernel of ours."""
     forward = op.forward_op
     assert forward
     own = {op.source_of(name): name for name in op.arguments}
@@ -95,7 +96,8 @@ def _derived_kernels(op: Op) -> tuple[Kernel, ...]:
     )
     derivative = cache(lambda code: isinstance(code, PlannedKernel) and code.derivative(wiring))
     kernels: dict[object, Kernel] = {}
-    for kernel in forward.kernels:
+    chosen = forward.derivable
+    for kernel in sorted(forward.kernels, key=lambda kernel: kernel.function is not chosen):
         key = kernel.key
         if kernel.is_ours and DTYPES[key.dtype] in FLOATS and (code := derivative(kernel.load())):
             source = f"derived from {kernel.source.removeprefix('derived from ')}"

@@ -84,10 +84,12 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
             gone -= {*self.built_in.values()}
             while gradients := {op for op in self.ops() if op.forward_op in gone} - gone:
                 gone |= gradients
+            revisions = {op.revision for op in self.ops()}
             standing = list(map(self._merged, ops))
             link(standing)
             for op in standing:
-                fill_gradients(op)
+                if any(one.revision not in revisions for one in (op, *op.gradient_ops)):
+                    fill_gradients(op)
             for op in gone.difference(standing):
                 op.retirement = "dropped when its forward op or its file was defined again"
                 if newer := by_name.get(op.name):
@@ -115,16 +117,17 @@ class Factory(Mapping[str, Mapping[KernelKey, Kernel]]):
             self.set_kernels(op, stacked(others, tuple(kernels), override))
 
     def set_kernels(self, op: Op, kernels: tuple[Kernel, ...]) -> None:
-        code, saved_less, op.kernels = op.code, op.saves_only_reads, kernels
+        code, saving = op.derivable, (op.saves_only_reads, op.is_filled)
+        op.kernels = kernels
         op.invalidate()
-        if op.code is not code:  # so whatever was derived from it is out of date
+        if op.derivable is not code:  # so whatever was derived from it is out of date
             for stale in (op, *descendants(op)):
                 stale.revise()
             op.derived = None
             fill_gradients(op)
-        if saved_less != op.saves_only_reads:  # calls so far have saved other inputs
+        if saving != (op.saves_only_reads, op.is_filled):  # calls so far have saved other inputs
             op.revise()
-            while op.is_derived and op.forward_op:
+            while op.forward_op and (op.is_derived or op.forward_op.derived):
                 (op := op.forward_op).revise()
 
     def remove(self, is_unwanted: Callable[[Kernel], bool]) -> int:

@@ -156,6 +156,22 @@ class Op:
         return next((code for code in codes if isinstance(code, PlannedKernel)), None)
 
     @property
+    def derivable(self) -> PlannedKernel | None:
+        """The code whose derivative is the op's. A user's formula has the last word."""
+        for kernel in reversed(self.kernels):
+            if kernel.is_users_formula:
+                return cast(PlannedKernel, kernel.function)
+        # A plain kernel in the place of a derived one may give another gradient on purpose.
+        code, has_plain = self.code, any(not (k.is_ours or k.name) for k in self.kernels)
+        return None if code and code.is_derived and code.is_users and has_plain else code
+
+    @property
+    def is_filled(self) -> bool:
+        """Of a backward op: whether it has only derived kernels, as have any after it."""
+        later = [op.is_filled for op in self.gradient_ops if op.kernels]
+        return bool(self.kernels) and all([k.is_derived for k in self.kernels] + later)
+
+    @property
     def formula(self) -> PlannedKernel | None:
         """The code that defines it, if no spec does."""
         return self.code if self.is_formula or self.is_derived else None

@@ -57,9 +57,10 @@ class GradientRecipe:
         self.described = [at for at, n in enumerate(self._names) if (n, False) in taken - read]
         given = [name for names in self._gives.values() for name in names]
         self._arrange = picker([given.index(n) + 1 if n in given else 0 for n in op.inputs])
-        self._uncovered = self._wanted - {*given} - {*(op.no_need_buffer if op.derived else ())}
-        outputs = op.outputs if self._gives else ()
-        self._untaken = [i for i, name in enumerate(outputs) if (name, True) not in taken]
+        is_derived = any(one.is_derived for one in backward)
+        self._uncovered = self._wanted - {*given} - {*(op.no_need_buffer if is_derived else ())}
+        outputs = op.float_outputs if self._gives else ()
+        self._untaken = [op.outputs.index(name) for name in outputs if (name, True) not in taken]
 
     def _read_by(self, one: Op, call: Call) -> Collection[str]:
         """A derived op takes every input, but needs the values of only some."""

@@ -40,8 +40,9 @@ def instrumented(run: Run, call: Call, plan: Plan, metas: Metas) -> Run:
 
 def range_checker(plan: Plan) -> Check:
     """A Python int that the call's dtype cannot hold is refused, not wrapped."""
+    wide = {*plan.op.uncast_inputs, *(plan.call.integers if plan.dtype in FLOATS else ())}
     dtypes = {
-        i: INT64 if name in plan.call.integers and plan.dtype in FLOATS else plan.dtype
+        i: INT64 if name in wide and name in plan.call.integers else plan.dtype
         for i, name in enumerate(plan.op.inputs)
         if plan.inputs[i] == NUMBERS[int]
     }

@@ -113,6 +113,8 @@ def check_call(op: Op, inputs: Metas, attributes: Attributes) -> CheckedCall:
     for name in op.inputs:
         if name not in tensors and name not in op.optional:
             raise TypeError(f"{op.name}: {name} is None; pass an array or a number")
+    if not tensors:
+        raise TypeError(f"{op.name}: every operand is None; pass at least one array or number")
 
     (dtypes, promoted, integers), device = promote(op, tensors), _device(op.name, tensors)
     arguments = dict(zip(op.arguments, inputs + attributes, strict=True))

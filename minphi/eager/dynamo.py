@@ -33,7 +33,8 @@ def _outside_the_graph(*arguments: Array) -> Array:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _call(revisions: tuple[str, ...], operands: Arrays, *rest: Array) -> Array:
+def _call(revisions: tuple[str, ...], operands: Arrays, attributes: Array, *rest: Array) -> Array:
     """Dynamo keeps this whole. The next stage runs it on fake tensors, and sees the operator."""
-    result = dispatch(*checked_call(op_at(revisions[0]), tuple(operands), *rest))
+    fixed = tuple([float(one) if isinstance(one, torch.SymFloat) else one for one in attributes])
+    result = dispatch(*checked_call(op_at(revisions[0]), tuple(operands), fixed, *rest))
     return tuple(result) if isinstance(result, tuple) else result

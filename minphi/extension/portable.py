@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import sys
 from contextlib import suppress
-from functools import partial, update_wrapper
+from functools import update_wrapper
 from types import ModuleType
 from typing import Any, Self
 
@@ -18,11 +18,20 @@ from minphi.eager.by_name import apply_visible, bind_arguments, op_named
 from minphi.extension.shipping import pack, unpack
 
 
-class OpFunction(partial[Array]):
-    """Pickle can only name a plain function, and another process may not know the name."""
+class OpFunction:
+    """Pickle can only name a plain function, and another process may not know the name.
+
+    It is no `partial`, whose attributes `torch.compile` cannot see.
+    """
 
     __name__: str
     op: Op | None  # None for one that an op's own kernel held when it was pickled
+
+    def __init__(self, function: Function) -> None:
+        self.func = function
+
+    def __call__(self, /, *args: Array, **kwargs: Array) -> Array:
+        return self.func(*args, **kwargs)
 
     @classmethod
     def of(cls, op: Op, function: Function, like: Function | None = None) -> Self:
@@ -78,6 +87,8 @@ def restore_op(
     restored = _restored(function, op, holder)
     if function == op and (holder is None or holder.is_formula):
         vars(restored).update(inplace=_restored(f"{op}_", op, holder))
+        if holder and (code := holder.formula):
+            vars(restored).update(formula=code.source)
     return restored
 
 

@@ -119,7 +119,7 @@ def _adopt(entries: list[Entry], packed: bytes) -> list[Op]:
 
 
 def _local_kernels(holder: Op, packed: PlannedKernel | None) -> list[Kernel]:
-    """Gradients come from the oldest formula, so one that differs from the packed must go."""
+    """The oldest formula defines the op, so one that differs from the packed must go."""
     kernels, own = [k for k in holder.kernels if not k.replaceable], holder.code
     if not (own and packed and own.is_users):
         return kernels

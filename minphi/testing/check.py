@@ -134,7 +134,7 @@ class _Checker:
         if forward is None:
             shapes = cases.shape_cases(op, example or cases.made_up_example(op))
             self._check_kernels(op, shapes, given)
-            for gradient in () if self.faults else gradient_ops(op):
+            for gradient in () if self.faults else op.gradient_ops or gradient_ops(op):
                 self._check_gradient(op, gradient, shapes, given, None)
             return
         behind = forward_values(forward, op, example) if example else None

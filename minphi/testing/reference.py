@@ -76,7 +76,7 @@ def kernel_reference(op: Op, checked: Kernel) -> Reference:
             if kernel is checked:
                 raise
             raise ReferenceFailed(f"the reference, {name}, {fault}") from fault
-        return {n: np.asarray(sum_to(results[n], shapes[n], FLOAT64)) for n in shapes}
+        return {n: np.asarray(sum_to(results[n], shapes[n], FLOAT64)) for n in results}
 
     itself = "its own result on contiguous input of full size"
     return Reference(itself if kernel is checked else name, dtype, compute)

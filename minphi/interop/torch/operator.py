@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from minphi.core.cache import Cache
+from minphi.core.dtypes import FLOATS
 from minphi.core.errors import UnknownOpError
 from minphi.core.factory import KernelFactory
 from minphi.core.modes import in_use, using
@@ -124,7 +125,8 @@ def _as_argument(operand: Array, where: str) -> Array:
 def _without_symbolic_floats(call: Call) -> Arrays:
     """A 0-d tensor serves every value, where it computes the same. Otherwise the value is fixed."""
     plan = _plan(call)
-    ranked = [meta for meta in plan.inputs if meta and meta.shape]
+    promoted = map(plan.call.tensors.__getitem__, plan.call.promoted)
+    ranked = [meta for meta in promoted if meta.shape and meta.dtype in FLOATS]
     is_alike = plan.kernel.is_elementwise and is_elementwise(call.op) and ranked
 
     one = partial(torch.ones, (), dtype=torch.float64, device="cpu")
