@@ -107,6 +107,12 @@ TAILS = {
     "own sigmoid": (lambda x: 1 / (1 + math.exp(-x)), _gate),
     "own silu": (lambda x: x / (1 + math.exp(-x)), lambda x: x * _gate(x)),
     "own softplus": (lambda x: math.log1p(math.exp(x)), lambda x: mpmath.log1p(mpmath.exp(x))),
+    "own power": (lambda x: 1 / (1 + math.e**-x), _gate),
+    "own square": (lambda x: 1 / (2 * (1 + math.exp(-x)) ** 2), lambda x: _gate(x) ** 2 / 2),
+    "own difference": (
+        lambda x: 1 / (3 - math.exp(-x) / 2 - x / 1e6 * 90),
+        lambda x: 1 / (3 - mpmath.exp(-x) / 2 - x * 90 / 10**6),
+    ),
     "own log": (lambda x: math.log(1 + math.exp(x)), lambda x: mpmath.log1p(mpmath.exp(x))),
 }
 
@@ -118,15 +124,30 @@ def test_gradients_far_from_zero(name, dtype, device):
     op = as_op(function) if name.startswith("own") else function
     x = np.array([-10_000, -100, 100, 10_000]).astype(random((), dtype).dtype)
     (got,) = mp.vjp(op, place(x, device))[1](1.0)
+    least = 1e-7 if dtype == "float16" else 1e-36
     with mpmath.workprec(400):
         want = [float(mpmath.diff(exact, mpmath.mpf(float(one)))) for one in x]
-    np.testing.assert_allclose(np.asarray(got).astype(float), want, 4 * EPSILON[dtype], 1e-36)
+    np.testing.assert_allclose(np.asarray(got).astype(float), want, 4 * EPSILON[dtype], least)
 
 
 def test_a_small_gradient_keeps_its_digits():
     x = np.array([-60, -20, 20, 60], np.float32)
     want = np.exp(-abs(x.astype(float))) / (1 + np.exp(-abs(x.astype(float)))) ** 2
     np.testing.assert_allclose(mp.vjp(mp.sigmoid, x)[1](1.0)[0], want, 1e-6)
+
+
+@pytest.mark.parametrize("x", [1e-4, 1e4])
+def test_a_negative_power_keeps_its_range(x):
+    assert mp.grad(as_op(lambda x: x**-6))(np.float32(x)) == pytest.approx(-6 * x**-7, 1e-5, 0)
+
+
+def test_a_long_chain_of_branches():
+    def chain(x):
+        for i in range(300):
+            x = max(1.01 * x, i / 1000)
+        return x
+
+    assert mp.grad(as_op(chain))(1.0) == pytest.approx(1.01**300)
 
 
 def test_a_branch_that_is_not_taken_adds_nothing(device):

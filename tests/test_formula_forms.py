@@ -344,3 +344,14 @@ def test_a_bool_result_that_is_written_into_a_float_passes_no_gradient():
     assert mp.grad(lambda x, y: mp.add(*mark.inplace(x * 1, y * 1)), (0, 1))(
         *np.full((2, 1), 3.0)
     ) == (3, 3)
+
+
+def test_a_lookup_leaves_integer_results_exact():
+    table = np.array([2**53 + 1, 3])
+
+    @mp.elementwise(outputs={"whole": "int64", "real": None, "is_inside": "bool"})
+    def look(i):
+        return table[i], table[i], i < 2
+
+    whole, real, is_inside = look(np.int8([0, 7]))
+    assert whole[0] == 2**53 + 1 and np.isnan(real[1]) and is_inside.tolist() == [True, False]

@@ -268,3 +268,42 @@ def with_default(x, slope="steep"): ...
 def test_what_cannot_be_an_op(formula, message):
     with pytest.raises(TypeError, match=message):
         mp.elementwise(formula)
+
+
+def nested_ranges(x):
+    steps, total = range(3), 0.0
+    for i in steps:
+        for j in steps:
+            total += x * i + j
+    return total
+
+
+def weighted(pairs, x):
+    total = 0.0
+    for i, weight in pairs:
+        total += x * weight if x > i else 1.0
+    return total
+
+
+def inverted(x):
+    flags = False
+    if x > 0:
+        flags = 3
+    return ~flags
+
+
+@pytest.mark.parametrize(
+    ("formula", "x"),
+    [
+        (nested_ranges, 1.0),
+        (lambda x: weighted(enumerate((2.0, 3.0, 4.0)), x), 0.5),
+        (lambda x: int(x) ** 2, 5e9),
+        (inverted, -1.0),
+    ],
+)
+def test_what_one_path_could_get_wrong(formula, x):
+    assert as_op(formula)(x) == float(formula(x))
+
+
+def test_a_guarded_remainder_keeps_its_nan():
+    assert np.isnan(as_op(lambda y: 1.0 if abs(y) > 0 else math.floor(y) % 1)(np.nan))

@@ -267,19 +267,13 @@ def _rewrite(
             return None
 
         def retype_operator(self, node: Node, function: Jitted) -> Node:
-            left, right, exponent = node.lhs, node.rhs, node.static_rhs
+            left, right = node.lhs, node.rhs
             is_power, helper = function is operator.pow, python_code.OPERATORS.get(function)
             divisor = self.constant(right) if function in (operator.mod, operator.floordiv) else 0
             if isinstance(divisor, int | np.integer) and 0 < divisor < 1 << 32:
                 right = self.assign(ir.Const(np.uint32(divisor), self.loc))  # a uint64 stays one
             node.lhs = self.cast(left, self.model() if function is operator.truediv else right)
             node.rhs = self.cast(right, right if is_power else node.lhs)  # an exponent stays whole
-            if is_power and isinstance(exponent, int | np.integer) and exponent >= 0:
-                base, exponent = self.constant(left), int(exponent)
-                is_integer = isinstance(base, int | np.integer)
-                if not (is_integer and abs(int(base)) ** min(exponent, 64) >= 1 << 63):
-                    is_low = python_code.is_multiplied_out(exponent)
-                    helper = None if is_low else python_code.natural_power
             if helper is None or _is_ours(self.func_ir.func_id.func):
                 return None
             return self.call(ours(helper, self.dtype), node.lhs, node.rhs)

@@ -17,6 +17,7 @@ from minphi.kernels.expr.graph import Graph
 from minphi.kernels.expr.nodes import Node, walk
 
 Scope = dict[tuple[Node, bool], None]  # conditions, each with the side on which a node is needed
+_DEEPEST_SCOPE = 8
 
 
 class Dialect(NamedTuple):
@@ -81,7 +82,7 @@ def _scopes(graph: Graph) -> dict[Node, Scope]:
     for node in reversed(walk(graph.results)):
         for i, arg in enumerate(node.args):
             scope = scopes[node]
-            if node.op == "select" and i:
+            if node.op == "select" and i and len(scope) < _DEEPEST_SCOPE:
                 scope = scope | {(node.args[0], i == 1): None}
             scopes[arg] = {side: None for side in scopes.get(arg, scope) if side in scope}
     return scopes
@@ -107,7 +108,12 @@ def _emit(f: Function, node: Node, operands: Sequence[Expr], dialect: Dialect) -
         data = Expr(f.builder, table_data(f.module, node.detail.array, space))
         return _loaded(data.cast("bitcast", stored.as_pointer(space))[first], node.dtype)
     name = {"abs": "fabs", "gamma": "tgamma"}.get(op, op)
-    return f.call(dialect.function_name(name, node.dtype), kind, *operands)
+    callee = dialect.function_name(name, node.dtype)
+    result = f.call(callee, kind, *operands)
+    # LLVM would turn 8^y into 2^(3y), which rounds twice, and lose the NaN that fmod is given.
+    if callee.removesuffix("f") in ("pow", "fmod"):
+        f.module.globals[callee].attributes.add("nobuiltin")
+    return result
 
 
 def _compared(x: Expr, test: str, y: Expr, dtype: DType) -> Expr:

@@ -96,19 +96,17 @@ def _numpy_round(a: float, decimals: int = 0) -> float:
     return _rounded(a, decimals, _is_single())  # NumPy scales in float64, and ignores the loss
 
 
+def _reciprocal_power(x: float, n: int) -> float:
+    product = x ** (n & 15)
+    return 1.0 / product if abs(product) < math.inf else (1.0 / x) ** (n & 15)
+
+
 def _whole_power(x: float, n: int) -> float:
     if -_MOST_FACTORS <= n <= _MOST_FACTORS:
         factors = abs(n) & 15  # the mask lets LLVM drop Numba's path for huge exponents, in float64
-        product = x**factors
-        if n >= 0:
-            return product
-        return 1.0 / product if abs(product) < math.inf else (1.0 / x) ** factors
+        return x**factors if n >= 0 else _reciprocal_power(x, factors)
     odd = n & 1 if abs(n) > 1 << 24 else 0  # as a float, it would lose the bit that gives the sign
     return math.pow(x, n - odd) * (x if odd else 1.0)
-
-
-def _plain_power(x: float, y: float) -> Any:
-    return x**y
 
 
 def _real_power(x: float, y: float) -> float:
@@ -117,15 +115,6 @@ def _real_power(x: float, y: float) -> float:
 
 def power(x: float, y: float) -> Any:
     return pick(y, y, _whole_power, _real_power)(x * 1.0, y)
-
-
-def natural_power(x: float, n: int) -> Any:
-    """For an exponent known not to be negative, with which an integer stays one."""
-    return pick(x, x, _plain_power, _whole_power)(x, n)
-
-
-def is_multiplied_out(exponent: int) -> bool:
-    return 0 <= exponent <= _MOST_FACTORS
 
 
 def _real_divmod(x: float, y: float) -> Pair:
@@ -168,6 +157,7 @@ OPERATORS: dict[object, Jitted] = {
 GRADIENTS: dict[object, tuple[Jitted, tuple[int, ...]]] = {
     _sign: (lambda g: None, (2,)),
     _rounded: (lambda g: (None, None, None), (4,)),
+    _reciprocal_power: (lambda x, n, out, g: (-g * n * (out / x), None), (0, 1, 2, 3)),
     _real_divmod: (lambda whole, _, g: (g, -g * whole), (2, 4, 5)),
 }
 FUNCTIONS: dict[object, Jitted] = {

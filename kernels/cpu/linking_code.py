@@ -1,6 +1,7 @@
 """Gives a formula our own math functions, which vectorise, in place of the C library's."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from llvmlite import ir
@@ -16,6 +17,7 @@ _NAME = "|".join(map(re.escape, sorted(NAMES)))
 _CALLEE = re.compile(rf'@"?(?:llvm\.({_NAME})\.f(32|64)|({_NAME})(f?))"?\(')
 _WRAPPED = re.compile(r"@numba_((?:gamma|ldexp|frexp|nextafter)f?)\(")
 _DECLARATION = re.compile(r"declare .*?@([^(]+)\(")
+_MOST_INLINED_CALLS = 64  # beyond which a loop goes without SIMD, and does not take minutes
 
 
 def _function_name(name: str, dtype: DType) -> str:
@@ -27,13 +29,13 @@ def _function_name(name: str, dtype: DType) -> str:
 DIALECT = Dialect(ir.Module, _function_name, table_space=0)
 
 
-def link_math(modules: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    """The modules with their calls renamed, and a module for each function that they call."""
-    used: dict[tuple[str, DType], None] = {}
+def link_math(modules: tuple[str, ...]) -> tuple[list[str], list[str], int]:
+    """The modules with calls renamed, a module for each function called, and how many calls."""
+    used = Counter[tuple[str, DType]]()
 
     def ours(call: re.Match[str]) -> str:
         name, is_single = call[1] or call[3], call[2] == "32" or call[4] == "f"
-        used[name, FLOAT32 if is_single else FLOAT64] = None
+        used[name, FLOAT32 if is_single else FLOAT64] += 1
         return f"@minphi.{name}.f{32 if is_single else 64}("
 
     def renamed(text: str) -> Iterator[str]:
@@ -54,4 +56,10 @@ def link_math(modules: tuple[str, ...]) -> tuple[list[str], list[str]]:
             yield line
 
     texts = ["\n".join(renamed(text)) for text in modules]
-    return texts, [definition(*key) for key in used]
+    definitions, calls = (
+        [definition(*key) for key in used],
+        used.total() - len(used),
+    )  # declarations
+    if calls > _MOST_INLINED_CALLS:
+        definitions = [text.replace("alwaysinline", "noinline") for text in definitions]
+    return texts, definitions, calls

@@ -21,7 +21,8 @@ Contribution: TypeAlias = tuple[Node, Node, *tuple[Node, ...]]
 Rule: TypeAlias = Callable[..., Iterator[Contribution] | list[Contribution]]
 
 _FLAT = ("floor", "ceil", "trunc")
-_MOST_TERMS = 8  # of a sum in which an exponential is sought
+_MOST_TERMS, _DEEPEST_PRODUCT = 8, 2  # in which an exponential is sought
+_LONGEST_GUARD = 8
 
 
 def _extreme(g: Node, x: Node, y: Node, takes_y: Node) -> list[Contribution]:
@@ -34,6 +35,14 @@ def _power(g: Node, out: Node, x: Node, y: Node) -> list[Contribution]:
     return [(x, g * (y * power(x, y - 1)), y.differs(0)), (y, g * (out * x.apply("log")), ~is_flat)]
 
 
+def _angle(g: Node, out: Node, y: Node, x: Node) -> list[Contribution]:
+    size = x.apply("hypot", y)
+    return [
+        (y, g * (x / size / size), size.differs(0)),
+        (x, -g * (y / size / size), size.differs(0)),
+    ]
+
+
 def _quotient(g: Node, out: Node, x: Node, y: Node) -> Iterator[Contribution]:
     if not _has_exponential(y):
         yield from ((x, g / y), (y, -(g / y * out)))
@@ -42,18 +51,25 @@ def _quotient(g: Node, out: Node, x: Node, y: Node) -> Iterator[Contribution]:
         yield from _logarithm(-(g * (x * (1 / y))), y)
 
 
-def _logarithm(g: Node, total: Node) -> Iterator[Contribution]:
+def _logarithm(g: Node, total: Node, depth: int = 0) -> Iterator[Contribution]:
     """The gradient of log(total). Where a term e^u overflows, e^u / total is 1 and not inf x 0."""
-    if not _has_exponential(total):
+    if not _has_exponential(total, depth):
         yield total, g / total
-        return
-    for term, others, guard in _terms(total):
-        if not (exponent := _exponent(term)):
-            yield term, g * (1 / total), *guard
-            continue
-        rest = reduce(add, others) if others else None
-        share = rest and select(abs(term) < abs(rest), term * (1 / total), 1 - rest * (1 / total))
-        yield exponent, g * share if share else g, *guard
+    elif total.op == "mul":
+        for factor in total.args:
+            yield from _logarithm(g, factor, depth + 1)
+    else:
+        for term, others, guard in _terms(total):
+            if not (found := _exponent(term)):
+                is_negated = term.op == "neg"  # perhaps by `_terms`, and so not in the formula
+                share = g * (1 / total)
+                yield term.args[0] if is_negated else term, -share if is_negated else share, *guard
+                continue
+            (exponent, rate), share = found, term.like(1)
+            if others:
+                rest = reduce(add, others)
+                share = select(abs(term) < abs(rest), term * (1 / total), 1 - rest * (1 / total))
+            yield exponent, g * share * rate, *guard
 
 
 def _terms(total: Node) -> list[tuple[Node, tuple[Node, ...], Guard]]:
@@ -65,11 +81,9 @@ def _terms(total: Node) -> list[tuple[Node, tuple[Node, ...], Guard]]:
         is_open = len(found) + len(waiting) < _MOST_TERMS
         if is_open and term.op in ("add", "sub"):
             a, b = term.args
-            if term.op == "add" or b.op == "constant":
-                b = b if term.op == "add" else -b
-                waiting += (b, (*others, a), guard), (a, (*others, b), guard)
-                continue
-        if is_open and term.op == "select":
+            b = b if term.op == "add" else -b
+            waiting += (b, (*others, a), guard), (a, (*others, b), guard)
+        elif is_open and term.op == "select":
             condition, a, b = term.args
             waiting += (b, others, (*guard, ~condition)), (a, others, (*guard, condition))
         else:
@@ -77,14 +91,22 @@ def _terms(total: Node) -> list[tuple[Node, tuple[Node, ...], Guard]]:
     return found
 
 
-def _exponent(term: Node) -> Node | None:
-    """The u of a constant times e^u."""
-    if term.op == "mul" and len(varying := [a for a in term.args if a.op != "constant"]) == 1:
-        term = varying[0]
-    return term.args[0] if term.op == "exp" else None
+def _exponent(term: Node) -> tuple[Node, float] | None:
+    """The u and k of a constant times e^(k u)."""
+    while term.op in ("neg", "mul", "truediv"):
+        varying = [arg for arg in term.args if arg.op != "constant"]
+        if len(varying) > 1 or (term.op == "truediv" and varying[0] is not term.args[0]):
+            return None
+        (term,) = varying
+    base = {"exp": math.e, "exp2": 2}.get(term.op, 0)
+    if term.op == "pow" and term.args[0].op == "constant":
+        base = term.args[0].detail
+    return (term.args[-1], math.log(base)) if 0 < base < math.inf else None
 
 
-def _has_exponential(total: Node) -> bool:
+def _has_exponential(total: Node, depth: int = 0) -> bool:
+    if total.op == "mul":
+        return depth < _DEEPEST_PRODUCT and any(_has_exponential(a, depth + 1) for a in total.args)
     return any(others and _exponent(term) for term, others, _ in _terms(total))
 
 
@@ -138,10 +160,7 @@ _RULES: dict[str, Rule] = {
     "log2": lambda g, out, x: _logarithm(g * (1 / math.log(2)), x),
     "log10": lambda g, out, x: _logarithm(g * (1 / math.log(10)), x),
     "hypot": lambda g, out, x, y: [(x, g * (x / out)), (y, g * (y / out))],
-    "atan2": lambda g, out, y, x: [
-        (y, g * (x / x.apply("hypot", y) / x.apply("hypot", y))),
-        (x, -g * (y / x.apply("hypot", y) / x.apply("hypot", y))),
-    ],
+    "atan2": _angle,
     "fmod": lambda g, out, x, y: [(x, g), (y, -g * ((x - out) / y + 0.5).apply("floor"))],
     "copysign": lambda g, out, x, y: [(x, g * (_sign(x) * x.like(1).apply("copysign", y)))],
 }
@@ -159,6 +178,7 @@ def gradients(
 
     def gain(guard: Guard, node: Node, value: Node, *conditions: Node) -> None:
         guard = tuple(dict.fromkeys([one for one in guard + conditions if one is not TRUE]))
+        guard = _shortened(guard)
         if node in active and not any(~one in guard or ~one is TRUE for one in guard):
             terms, value = gained[node], cast(value, node.dtype)
             terms[guard] = terms[guard] + value if guard in terms else value
@@ -190,6 +210,15 @@ def _contributions(node: Node, g: Node, dtype: DType) -> Iterator[Contribution]:
         yield from _RULES[node.op](g, node, *node.args)
     else:
         raise Untraceable(f"{node.op} has no derivative here")
+
+
+def _shortened(guard: Guard) -> Guard:
+    """Its oldest conditions as one, or a long chain of branches would take quadratic time."""
+    if len(guard) <= _LONGEST_GUARD:
+        return guard
+    old, recent = guard[: -_LONGEST_GUARD // 2], guard[-_LONGEST_GUARD // 2 :]
+    levels = dict.fromkeys([one.level for one in old])
+    return *[reduce(and_, [one for one in old if one.level is level]) for level in levels], *recent
 
 
 def _total(terms: dict[Guard, Node]) -> tuple[Guard, Node]:

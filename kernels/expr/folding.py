@@ -42,7 +42,7 @@ _EXACT: dict[str, Callable[..., Number]] = {
 _SPECIAL: dict[str, Callable[..., Number]] = {
     "truediv": np.divide,
     "fma": lambda x, y, z: x * y + z,
-    "gamma": lambda x: math.copysign(math.inf, x) if x >= 0 or x % 1 else math.nan,
+    "gamma": lambda x: math.copysign(math.inf, x) if x >= 0 or x % 1 > 0 else math.nan,
     "lgamma": lambda x: math.inf,
 }
 

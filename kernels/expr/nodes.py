@@ -1,6 +1,7 @@
 """The IR's one node type. Equal expressions are one object, so whatever repeats is shared."""
 
 import hashlib
+import math
 import struct
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from enum import IntEnum
@@ -139,6 +140,9 @@ def _simplified(op: str, dtype: DType, args: tuple[Node, ...]) -> Node | None:
 
 
 def cast(node: Node, dtype: DType) -> Node:
+    if node.op == "checked":  # a result that is to be NaN on some condition, if its output can be
+        failed, value = node.args[0], cast(node.args[1], dtype)
+        return select(failed, math.nan, value) if value.is_float else value
     return make("cast", dtype, node)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from minphi.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType
 from minphi.kernels.compile import python_code
 from minphi.kernels.expr.folding import INSTRUCTIONS, LIBRARY
-from minphi.kernels.expr.nodes import Level, Node, cast, make, select
+from minphi.kernels.expr.nodes import FALSE, TRUE, Level, Node, cast, make, select
 
 Operation: TypeAlias = Callable[..., Node]
 
@@ -77,6 +77,8 @@ def _real(op: str, dtype: DType, *nodes: Node) -> Node:
 
 
 def _bitwise(op: str, dtype: DType, *nodes: Node) -> Node:
+    if op == "invert" and nodes[0] in (TRUE, FALSE):  # which another path may make an integer
+        raise Untraceable("it applies ~ to True or False")
     first, *others = nodes if all(node.dtype == BOOL for node in nodes) else _integers(*nodes)
     return first.apply(op, *others) if others else ~first
 

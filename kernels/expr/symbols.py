@@ -10,6 +10,8 @@ from minphi.core.dtypes import BOOL, DTYPES, FLOAT64, FLOATS, INT64, UINT64, DTy
 from minphi.kernels.expr.nodes import Node, Table, cast, constant, make, select
 from minphi.kernels.expr.operations import Untraceable
 
+_LONGEST_ITERATED = 5_000
+
 
 class Tracer(Protocol):
     dtype: DType
@@ -32,17 +34,17 @@ def _method(function: Callable[..., object], swap: bool = False) -> Callable[...
 class Symbol:
     """A number. A float that the code names keeps all its digits until it is used."""
 
-    __slots__ = ("is_literal", "node", "tracer")
+    __slots__ = ("node", "tracer")
     __array_ufunc__ = None
 
-    def __init__(self, tracer: Tracer, node: Node, is_literal: bool = False) -> None:
-        self.tracer, self.node, self.is_literal = tracer, node, is_literal
+    def __init__(self, tracer: Tracer, node: Node) -> None:
+        self.tracer, self.node = tracer, node
 
     def __bool__(self) -> bool:
         return self.tracer.decide(self.node)
 
     def __index__(self) -> int:
-        if self.node.op != "constant" or self.node.is_float:
+        if self.node.op != "constant" or self.node.detail % 1:
             raise Untraceable("a loop's length or a tuple's index depends on its operands")
         return int(self.node.detail)
 
@@ -87,6 +89,17 @@ class Refused:
     __hash__ = object.__hash__
 
 
+class Range:
+    def __init__(self, tracer: Tracer, *limits: Any) -> None:
+        self._tracer, self._range = tracer, range(*limits)
+
+    def __len__(self) -> int:
+        return len(self._range)
+
+    def __iter__(self) -> Iterator[Symbol]:
+        return (Symbol(self._tracer, node_of(i)) for i in self._range)
+
+
 class Array:
     """A captured array, or the part of one that some indices have chosen."""
 
@@ -103,6 +116,8 @@ class Array:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
+        if len(self) > _LONGEST_ITERATED:
+            raise Untraceable(f"it loops over an array of more than {_LONGEST_ITERATED:,} items")
         return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> NoReturn:
@@ -132,8 +147,7 @@ class Constants(tuple[Any, ...]):
 
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, Symbol) or key.node.op == "constant":
-            found = super().__getitem__(key)
-            return Symbol(found.tracer, found.node) if isinstance(found, Symbol) else found
+            return super().__getitem__(key)
         nodes = list(map(node_of, self))
         if len({node.dtype for node in nodes}) != 1:
             raise Untraceable("an operand indexes a tuple of several types")

@@ -6,7 +6,6 @@ its caller's and do not multiply them.
 
 import dis
 import math
-import operator
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,7 @@ from minphi.core.dtypes import DType
 from minphi.kernels.compile import captures, python_code
 from minphi.kernels.compile.captures import FormulaError, Gradient, Unusable, gradient_of, map_tuple
 from minphi.kernels.expr.merging import cost, merge
-from minphi.kernels.expr.nodes import FALSE, Node, cast, make, select
+from minphi.kernels.expr.nodes import FALSE, TRUE, Node, cast, make, select
 from minphi.kernels.expr.operations import (
     MACHINE_OPERATIONS,
     OPERATIONS,
@@ -31,7 +30,15 @@ from minphi.kernels.expr.operations import (
     reals,
     truth,
 )
-from minphi.kernels.expr.symbols import Array, Constants, Refused, Symbol, arithmetic_dtype, node_of
+from minphi.kernels.expr.symbols import (
+    Array,
+    Constants,
+    Range,
+    Refused,
+    Symbol,
+    arithmetic_dtype,
+    node_of,
+)
 
 # Counts, not a clock, so that whether a formula has a gradient is the same on every run.
 MOST_PATHS, MOST_STEPS, MOST_INSTRUCTIONS = 1024, 100_000, 5_000
@@ -72,7 +79,9 @@ def trace(function: FunctionType, arguments: Sequence[Argument], dtype: DType) -
 def _failing(condition: Node, result: Node, dtype: DType) -> Node:
     if condition is FALSE:
         return result
-    return select(condition, math.nan, cast(result, dtype))
+    if result.is_float or condition is TRUE:
+        return select(condition, math.nan, cast(result, dtype))
+    return make("checked", result.dtype, condition, result)
 
 
 def _reason(error: Exception) -> str:
@@ -131,8 +140,6 @@ class _Tracer:
             return self.symbolic(float(args[0]))
         if function is math.log and len(args) == 2:
             return self.run(python_code.log_to_base, *args)
-        if function is operator.pow and not self._is_ours and _stays_whole(*args):
-            return self.run(python_code.natural_power, *args)
         operation = OPERATIONS.get(function) or (self._is_ours and MACHINE_OPERATIONS.get(function))
         if operation:
             return Symbol(self, operation(self.dtype, *map(node_of, args), **named))
@@ -156,7 +163,8 @@ class _Tracer:
     def run(self, function: Any, /, *args: Value, **named: Value) -> Value:
         """A Python function, on all of its paths."""
         copy = self._copies.get(function) or self._copy(function)
-        args = tuple([Symbol(self, a.node) if isinstance(a, Symbol) else a for a in args])
+        if _holds_iterator((*args, *named.values())):  # which the first path would use up
+            raise Untraceable(f"it passes an iterator to {function.__name__}")
 
         def follow(decided: dict[Node, bool]) -> Value:
             path = self._path = dict(decided)
@@ -202,7 +210,7 @@ class _Tracer:
         if isinstance(value, Unusable):
             return Refused(value)
         if isinstance(value, int | float | np.integer | np.floating | np.bool_):
-            return Symbol(self, node_of(value), is_literal=True)
+            return Symbol(self, node_of(value))
         if isinstance(value, np.ndarray) and value.ndim:
             return Array.of(self, value)
         if isinstance(value, tuple | frozenset) and not any(type(one) is str for one in value):
@@ -222,7 +230,7 @@ class _Tracer:
             if captures.is_helper(value):
                 return partial(self.run, value)
             if value is range:
-                return lambda *limits: (Symbol(self, node_of(i)) for i in range(*limits))
+                return partial(Range, self)
             if value in (len, enumerate, zip, sum):
                 return value
         return Refused(f"{name or value} is not among what can be traced")
@@ -277,14 +285,10 @@ def _checked_opcodes(code: CodeType) -> frozenset[str]:
     return frozenset(step.opname for step in steps)
 
 
-def _stays_whole(base: Value, exponent: Value) -> bool:
-    """An integer to a power that the code names is an integer, unless it is known not to fit."""
-    if not (isinstance(exponent, Symbol) and exponent.is_literal):
-        return False
-    x, n = node_of(base), exponent.node
-    if x.is_float or n.is_float or n.detail < 0:
-        return False
-    return not (x.op == "constant" and abs(x.detail) ** min(n.detail, 64) >= 1 << 63)
+def _holds_iterator(value: Value) -> bool:
+    return isinstance(value, Iterator) or (
+        isinstance(value, tuple) and any(map(_holds_iterator, value))
+    )
 
 
 def _positional(function: FunctionType, args: Sequence[Value], named: dict[str, Value]) -> Value:

@@ -16,6 +16,7 @@ from minphi.kernels.cpu.map.gathering import COLUMN_TILE
 from minphi.kernels.cpu.map.schedule import ANY, NONE, CpuVariant
 
 _WORDS = I64.as_pointer()
+_MOST_INTERLEAVED_CALLS = 12  # more keep the processor busy by themselves, and are slow to compile
 
 
 def build(variant: CpuVariant) -> Source:
@@ -26,11 +27,11 @@ def build(variant: CpuVariant) -> Source:
     """
     body, formula = variant.body, variant.body.formula
     compiler = "minphi.kernels.compile.cpu_toolchain:compile_formula"
-    modules, definitions = link_math(formula_modules(formula, DIALECT, compiler, target()))
-    is_long = bool(definitions)
+    modules, definitions, calls = link_math(formula_modules(formula, DIALECT, compiler, target()))
+    is_long = 0 < calls <= _MOST_INTERLEAVED_CALLS
     kind = storage_type(body.dtype)
     f = Function(ir.Module(), ENTRY, [_WORDS, _WORDS, _WORDS, I64, I64, I64, kind.as_pointer()])
-    if is_long:  # on Intel's CPUs, LLVM would use half of each vector register
+    if calls:  # on Intel's CPUs, LLVM would use half of each vector register
         set.add(f.definition.attributes, '"prefer-vector-width"="512"')  # llvmlite has no such one
     rows, start, stop, sums = f.arguments[3:]
     addresses, across, down = (
