@@ -436,3 +436,47 @@
   register :
     - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:adamw"}
   inplace : (param -> param_out), (moment1 -> moment1_out), (moment2 -> moment2_out)
+
+- op : softmax
+  doc : exp(x), divided by its sum along the axis.
+  args : (Tensor x, int axis = -1)
+  output : Tensor(out)
+  infer_meta : {func : "minphi.infermeta.rows:row"}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:softmax"}
+
+- op : log_softmax
+  doc : The logarithm of softmax, which stays finite where that would round to 0.
+  args : (Tensor x, int axis = -1)
+  output : Tensor(out)
+  infer_meta : {func : "minphi.infermeta.rows:row"}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:log_softmax"}
+
+- op : rms_norm
+  doc : x / sqrt(mean(x * x) + eps) * weight, with the mean along the last axis.
+  args : (Tensor x, Tensor weight, float eps = 1e-6)
+  output : Tensor(out)
+  infer_meta : {func : "minphi.infermeta.rows:row", param : [x, weight]}
+  optional : weight
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:rms_norm"}
+
+- op : layer_norm
+  doc : (x - mean) / sqrt(variance + eps) * weight + bias, along the last axis.
+  args : (Tensor x, Tensor weight, Tensor bias, float eps = 1e-5)
+  output : Tensor(out)
+  infer_meta : {func : "minphi.infermeta.rows:row", param : [x, weight, bias]}
+  optional : weight, bias
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:layer_norm"}
+
+- op : cross_entropy
+  doc : >-
+    Minus log_softmax of each row of logits at its label, in float32 for half types. label lacks the
+    last axis. A label of ignore_index gives 0, and any other outside the row gives NaN.
+  args : (Tensor logits, Tensor label, int64_t ignore_index = -100)
+  output : Tensor(out)
+  infer_meta : {func : "minphi.infermeta.rows:cross_entropy", param : [logits, label]}
+  register :
+    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:cross_entropy"}

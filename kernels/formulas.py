@@ -1,4 +1,4 @@
-"""The arithmetic of every elementwise op, once, for both CPU and GPU.
+"""The arithmetic of every elementwise and row op, once, for both CPU and GPU.
 
 A formula's parameters name the op's arguments that it reads, and it returns one value for each
 output. Its floats all have the compute dtype. The engine broadcasts the inputs, and sums any result
@@ -6,9 +6,11 @@ whose output is smaller than they are. A gradient is derived unless its special 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from minphi import row
 from minphi.core.dtypes import DTYPES, HALVES
 from minphi.core.kernel import Signature
 from minphi.core.meta import TensorMeta
@@ -17,6 +19,7 @@ from minphi.kernels.functions import FunctionKernel as formula
 
 # Like a user's formula, it takes bool and integer tensors as they are.
 open_formula = partial(formula, keeps_kinds=True)
+row_formula = partial(open_formula, along_rows=True)
 Pair = tuple[float, float]
 
 
@@ -205,6 +208,47 @@ def adamw(
     return param * (1 - lr * weight_decay) - lr / bias1 * (moment1 / scale), moment1, moment2
 
 
+@row_formula
+def softmax(x: float) -> float:
+    weight = math.exp(x - row.max(float(x)))
+    return weight / row.sum(weight)
+
+
+@row_formula
+def log_softmax(x: float) -> float:
+    shifted = x - row.max(float(x))
+    return shifted - math.log(row.sum(math.exp(shifted)))
+
+
+@row_formula
+def rms_norm(x: float, weight: float | None = None, eps: float = 1e-6) -> float:
+    x = x * (1 / math.sqrt(row.mean(float(x) * x) + eps))
+    return x if weight is None else x * weight
+
+
+@row_formula
+def layer_norm(
+    x: float, weight: float | None = None, bias: float | None = None, eps: float = 1e-5
+) -> float:
+    x -= row.mean(x)
+    x *= 1 / math.sqrt(row.mean(x * x) + eps)
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _with_row_axis(signature: Signature) -> Signature:
+    return _with_axes(signature, "logits", (-1,))
+
+
+@partial(row_formula, align=_with_row_axis)
+def cross_entropy(logits: float, label: int, ignore_index: int = -100) -> float:
+    top, chosen = row.max(float(logits)), row.sum(logits if row.index() == label else 0.0)
+    loss = math.log(row.sum(math.exp(logits - top))) + (top - chosen)
+    if label == ignore_index:
+        return 0.0
+    return loss * (1.0 if 0 <= label < row.length() else math.nan)  # so its gradient is NaN too
+
+
 def identity(x: float) -> float:
     return x
 
@@ -225,8 +269,12 @@ def _copy_halves_as_bits(signature: Signature) -> Signature:
 
 
 def _with_summed_axes(signature: Signature) -> Signature:
-    """Each tensor that is shaped like a sum of x gets back the dropped axes, at length 1."""
-    x, axes = signature.inputs["x"], signature.attributes["axis"]
+    return _with_axes(signature, "x", signature.attributes["axis"])
+
+
+def _with_axes(signature: Signature, name: str, axes: Sequence[int]) -> Signature:
+    """Each tensor that is shaped like a sum of the named one gets back its axes, at length 1."""
+    x = signature.inputs[name]
     assert x
 
     def restored(meta: TensorMeta | None) -> TensorMeta | None:

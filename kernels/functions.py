@@ -13,19 +13,19 @@ from minphi.core.kernel import Launch, PlannedKernel, Signature, Usage, Wiring
 from minphi.core.meta import number_meta
 from minphi.kernels.compile.cache import compile_lock, fingerprint
 from minphi.kernels.compile.captures import FormulaError, Snapshot, frozen
-from minphi.kernels.elementwise import (
+from minphi.kernels.derived import DerivedKernel
+from minphi.kernels.expr.graph import host_function
+from minphi.kernels.expr.nodes import Level, Node, cast
+from minphi.kernels.expr.operations import Untraceable
+from minphi.kernels.expr.tracing import trace
+from minphi.kernels.formula_kernel import (
     Align,
     Arguments,
-    DerivedKernel,
     Form,
     FormulaKernel,
     Results,
     result_dtypes,
 )
-from minphi.kernels.expr.graph import host_function
-from minphi.kernels.expr.nodes import Level, Node, cast
-from minphi.kernels.expr.operations import Untraceable
-from minphi.kernels.expr.tracing import trace
 from minphi.kernels.plan.body import Formula, Opaque
 
 
@@ -40,17 +40,21 @@ class FunctionKernel(FormulaKernel):
         align: Align | None = None,
         keeps_kinds: bool = False,
         names: Sequence[str] = (),
+        along_rows: bool = False,
     ) -> None:
         """`names` are the arguments behind the parameters, where those have other names."""
         assert isinstance(source, FunctionType)
         code, annotations = source.__code__, source.__annotations__
         super().__init__(source.__name__, names or code.co_varnames[: code.co_argcount])
         self.source, self.align, self.keeps_kinds = source, align, keeps_kinds
-        self.is_gradient = self.name.endswith("_grad")
+        self.is_gradient, self.along_rows = self.name.endswith("_grad"), along_rows
         self.conditions = frozenset(name for name in annotations if annotations[name] is bool)
 
     def function(self) -> FunctionType:
         return self.source
+
+    def derivative(self, wiring: Wiring) -> PlannedKernel | None:
+        return DerivedKernel(self, wiring)
 
     def derived(self, name: str) -> FormulaKernel:
         """The kernel of a backward entry that takes the same inputs and `out_grad`."""
@@ -60,12 +64,18 @@ class FunctionKernel(FormulaKernel):
         )
 
     def results(self, arguments: Arguments, dtype: DType, wanted: Sequence[bool]) -> Results:
-        found = trace(self.function(), [arguments[name] for name in self.names], dtype)
+        try:
+            function = self.function()
+        except FormulaError as error:
+            raise Untraceable(str(error)) from None
+        found = trace(function, [arguments[name] for name in self.names], dtype, self.along_rows)
         if len(found) != len(wanted) or (None in found and not self.is_gradient):
             raise Untraceable("it does not return one number for each output")
         return found
 
     def untraced(self, reason: str, signature: Signature, arguments: Arguments) -> Form:
+        if self.along_rows:
+            raise FormulaError(f"a row formula must be traced, but {reason}")
         computed, inputs = compute_dtype(signature.dtype), list(signature.inputs)
         nodes = {name: node for name in self.names if isinstance(node := arguments[name], Node)}
         numbers = [node for node in nodes.values() if node.level is Level.CALL]
@@ -101,9 +111,14 @@ class UserFormulaKernel(FunctionKernel):
     is_users = True
 
     def __init__(
-        self, op: str, source: FunctionType, names: Sequence[str], is_gradient: bool = False
+        self,
+        op: str,
+        source: FunctionType,
+        names: Sequence[str],
+        is_gradient: bool = False,
+        along_rows: bool = False,
     ) -> None:
-        super().__init__(source, keeps_kinds=True, names=names)
+        super().__init__(source, keeps_kinds=True, names=names, along_rows=along_rows)
         self.name, self.is_gradient, self.conditions = op, is_gradient, frozenset()
         self.forward: UserFormulaKernel | None = None
         self.gradient: UserFormulaKernel | None = None
@@ -146,15 +161,9 @@ class UserFormulaKernel(FunctionKernel):
         except FormulaError:  # it names something that is not yet defined
             return fingerprint(self.source.__code__)
 
-    def results(self, arguments: Arguments, dtype: DType, wanted: Sequence[bool]) -> Results:
-        try:
-            return super().results(arguments, dtype, wanted)
-        except FormulaError as error:
-            raise Untraceable(str(error)) from None
-
     def usage(self, signature: Signature) -> Usage | None:
         with suppress(FormulaError):
-            return self.form(signature).usage if self.is_gradient else None
+            return super().usage(signature)
         return None
 
     def listing(self, signature: Signature, kind: str) -> str:

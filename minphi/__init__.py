@@ -1,6 +1,6 @@
 """minphi: an op spec, a kernel registry, a dispatcher, and Numba kernels for CPU and GPU."""
 
-from minphi import api, op_table, testing
+from minphi import api, op_table, row, testing
 from minphi.api import *  # noqa: F403
 from minphi.autodiff.transforms import grad, jvp, value_and_grad, vjp
 from minphi.codegen.errors import SpecError
@@ -19,7 +19,7 @@ from minphi.eager.by_name import call
 from minphi.eager.spec import TensorSpec
 from minphi.eager.tensor import Tensor, to_tensor
 from minphi.extension.formula_kernels import register_formula
-from minphi.extension.formulas import elementwise
+from minphi.extension.formulas import elementwise, rowwise
 from minphi.extension.kernels import register_kernel, unregister_kernel
 from minphi.extension.rules import register_infer_meta
 from minphi.extension.specs import load_ops
@@ -62,6 +62,8 @@ __all__ = [
     "register_infer_meta",
     "register_kernel",
     "release_memory",
+    "row",
+    "rowwise",
     "save_tuning",
     "synchronize",
     "testing",

@@ -22,6 +22,7 @@ __all__ = [
     'cast',
     'cast_grad',
     'clip',
+    'cross_entropy',
     'divide',
     'divide_',
     'divide_grad',
@@ -35,11 +36,13 @@ __all__ = [
     'gelu',
     'kthvalue',
     'kthvalue_grad',
+    'layer_norm',
     'lerp',
     'lerp_',
     'lerp_grad',
     'lerp_weight_grad',
     'log',
+    'log_softmax',
     'maximum',
     'maximum_grad',
     'minimum',
@@ -48,8 +51,10 @@ __all__ = [
     'multiply_',
     'multiply_grad',
     'relu',
+    'rms_norm',
     'sigmoid',
     'silu',
+    'softmax',
     'sqrt',
     'subtract',
     'subtract_',
@@ -323,6 +328,33 @@ def adamw(param: Operand, grad: Operand, moment1: Operand, moment2: Operand, ste
     return _call(_adamw_594a01, (param, grad, moment1, moment2, step, lr), (beta1, beta2, eps, weight_decay), out, order, None)
 
 
+def softmax(x: Operand, axis: int = -1, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """exp(x), divided by its sum along the axis."""
+    return _call(_softmax_949d80, (x,), (axis,), out, None, None)
+
+
+def log_softmax(x: Operand, axis: int = -1, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """The logarithm of softmax, which stays finite where that would round to 0."""
+    return _call(_log_softmax_949d80, (x,), (axis,), out, None, None)
+
+
+def rms_norm(x: Operand, weight: Operand | None = None, eps: float = 1e-06, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """x / sqrt(mean(x * x) + eps) * weight, with the mean along the last axis."""
+    return _call(_rms_norm_f0305e, (x, weight), (eps,), out, None, None)
+
+
+def layer_norm(x: Operand, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-05, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, along the last axis."""
+    return _call(_layer_norm_c80fc6, (x, weight, bias), (eps,), out, None, None)
+
+
+def cross_entropy(logits: Operand, label: Operand, ignore_index: int = -100, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """Minus log_softmax of each row of logits at its label, in float32 for half types. label lacks
+    the last axis. A label of ignore_index gives 0, and any other outside the row gives NaN.
+    """
+    return _call(_cross_entropy_8a25c5, (logits, label), (ignore_index,), out, None, None)
+
+
 def lerp_(x: Operand, y: Operand, weight: Operand) -> Array:
     """Like `lerp`, but writes the result into x and returns x."""
     return _call(_lerp_9af1f8, (x, y, weight), (), None, None, None, True)
@@ -395,4 +427,9 @@ def adamw_(param: Operand, grad: Operand, moment1: Operand, moment2: Operand, st
     _clip_cdb77e,
     _where_31238f,
     _adamw_594a01,
+    _softmax_949d80,
+    _log_softmax_949d80,
+    _rms_norm_f0305e,
+    _layer_norm_c80fc6,
+    _cross_entropy_8a25c5,
 ) = _OPS

@@ -412,6 +412,63 @@ OPS = (
             _Attribute('weight_decay', 'float', 0.01),
         ),
     ),
+    _OpDef(
+        name='softmax',
+        inputs=('x',),
+        outputs=('out',),
+        infer_meta='minphi.infermeta.rows:row',
+        infer_meta_params=('x', 'axis'),
+        dtype_from=('x',),
+        attributes=(
+            _Attribute('axis', 'int', -1),
+        ),
+    ),
+    _OpDef(
+        name='log_softmax',
+        inputs=('x',),
+        outputs=('out',),
+        infer_meta='minphi.infermeta.rows:row',
+        infer_meta_params=('x', 'axis'),
+        dtype_from=('x',),
+        attributes=(
+            _Attribute('axis', 'int', -1),
+        ),
+    ),
+    _OpDef(
+        name='rms_norm',
+        inputs=('x', 'weight'),
+        outputs=('out',),
+        infer_meta='minphi.infermeta.rows:row',
+        infer_meta_params=('x', 'weight'),
+        dtype_from=('x',),
+        optional=('weight',),
+        attributes=(
+            _Attribute('eps', 'float', 1e-06),
+        ),
+    ),
+    _OpDef(
+        name='layer_norm',
+        inputs=('x', 'weight', 'bias'),
+        outputs=('out',),
+        infer_meta='minphi.infermeta.rows:row',
+        infer_meta_params=('x', 'weight', 'bias'),
+        dtype_from=('x',),
+        optional=('weight', 'bias'),
+        attributes=(
+            _Attribute('eps', 'float', 1e-05),
+        ),
+    ),
+    _OpDef(
+        name='cross_entropy',
+        inputs=('logits', 'label'),
+        outputs=('out',),
+        infer_meta='minphi.infermeta.rows:cross_entropy',
+        infer_meta_params=('logits', 'label'),
+        dtype_from=('logits',),
+        attributes=(
+            _Attribute('ignore_index', 'int64_t', -100),
+        ),
+    ),
 )
 
 KERNELS = (
@@ -501,4 +558,14 @@ KERNELS = (
     ('where', 'GPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64', 'bool', 'int8', 'int16', 'int32', 'int64', 'uint8', 'uint16', 'uint32', 'uint64'), 'minphi.kernels.formulas:where'),
     ('adamw', 'CPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:adamw'),
     ('adamw', 'GPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:adamw'),
+    ('softmax', 'CPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:softmax'),
+    ('softmax', 'GPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:softmax'),
+    ('log_softmax', 'CPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:log_softmax'),
+    ('log_softmax', 'GPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:log_softmax'),
+    ('rms_norm', 'CPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:rms_norm'),
+    ('rms_norm', 'GPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:rms_norm'),
+    ('layer_norm', 'CPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:layer_norm'),
+    ('layer_norm', 'GPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:layer_norm'),
+    ('cross_entropy', 'CPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:cross_entropy'),
+    ('cross_entropy', 'GPU', 'STRIDED', ('float16', 'bfloat16', 'float32', 'float64'), 'minphi.kernels.formulas:cross_entropy'),
 )

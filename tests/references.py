@@ -53,6 +53,8 @@ ELEMENTWISE = {
 # These take attributes or operands of other kinds, and have tests of their own.
 TESTED_ELSEWHERE = {"sum", "sum_grad", "cast", "cast_grad", "kthvalue", "kthvalue_grad"}
 TESTED_ELSEWHERE |= {"relu", "clip", "where", "adamw"}
+ROW_OPS = ["softmax", "log_softmax", "rms_norm", "layer_norm", "cross_entropy"]
+TESTED_ELSEWHERE |= {*ROW_OPS}
 
 
 def make_inputs(op, dtype, shapes):

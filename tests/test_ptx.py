@@ -148,6 +148,26 @@ def test_bool_and_integer_operands(dtype):
         assert ".f64" not in assembled(mp.explain(*call).code("ptx"))
 
 
+ROWS = {
+    "held": ((8192, 4096), -1),
+    "several to a warp": ((9999, 128), -1),
+    "ragged": ((9999, 385), -1),
+    "streamed": ((2048, 50257), -1),
+    "in pieces": ((1, 1 << 24), -1),
+    "by columns": ((4096, 4096), 0),
+}
+
+
+@pytest.mark.parametrize("layout", ROWS)
+def test_row_kernels_keep_their_values_in_registers(layout):
+    shape, axis = ROWS[layout]
+    x, weight = (mp.TensorSpec(one, "bfloat16", "gpu") for one in (shape, shape[1:]))
+    ptx = assembled(mp.explain("softmax_grad", x, x, axis).code("ptx"))
+    assert ("ld.global.v4" in ptx) == (axis == -1) and ".f64" not in ptx
+    summing = assembled(mp.explain("layer_norm_grad", x, weight, weight, x).code("ptx"))
+    assert not re.search(r"\b(atom|red)\.", summing)
+
+
 def test_a_table_is_in_global_memory_since_constant_memory_is_small():
     table = np.arange(300_000.0)
     ptx = _formula_ptx(lambda x: table[int(x)] + table[int(-x)])

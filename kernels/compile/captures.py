@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
+from minphi import row
 from minphi.core.factory import KernelFactory
 
 _LIBRARIES = ("builtins", "math", "cmath", "operator", "_operator", "numpy", "numba")
@@ -159,6 +160,16 @@ def functions_called(formula: FunctionType) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
+def calls_rows(formula: FunctionType) -> bool:
+    """Whether a frozen formula names a row function, itself or through its helpers."""
+    found: list[object] = []
+    with_captures(formula, lambda value, _: found.append(value))
+    return any(
+        calls_rows(value) if is_helper(value) else getattr(value, "__module__", "") == row.__name__
+        for value in found
+    )
+
+
 def map_tuple(values: tuple[object, ...], convert: Callable[[Any], object]) -> object:
     return getattr(values, "_make", tuple)(map(convert, values))
 
@@ -179,7 +190,7 @@ def _is_from_library(value: object) -> bool:
     if isinstance(value, FunctionType):  # `functools.wraps` may have lent it a library's module
         module = value.__globals__.get("__name__") or ""
     is_compiled = inspect.isbuiltin(value) or isinstance(value, np.ufunc)
-    return is_compiled or module.partition(".")[0] in _LIBRARIES
+    return is_compiled or module == row.__name__ or module.partition(".")[0] in _LIBRARIES
 
 
 @lru_cache(maxsize=256)

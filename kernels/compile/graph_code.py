@@ -1,5 +1,6 @@
 """Lowers a formula's graph to LLVM IR, for either backend."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import and_
@@ -14,8 +15,9 @@ from minphi.kernels.compile.scalar_code import Converter, storage_type
 from minphi.kernels.compile.tables_code import table_data
 from minphi.kernels.expr.folding import LIBRARY
 from minphi.kernels.expr.graph import Graph
-from minphi.kernels.expr.nodes import Node, walk
+from minphi.kernels.expr.nodes import REDUCTIONS, Level, Node, walk
 
+Values = dict[Node, Expr]  # a bool is one bit
 Scope = dict[tuple[Node, bool], None]  # conditions, each with the side on which a node is needed
 _DEEPEST_SCOPE = 8
 
@@ -24,6 +26,7 @@ class Dialect(NamedTuple):
     new_module: Callable[[], ir.Module]
     function_name: Callable[[str, DType], str]  # of a math function
     table_space: int
+    unguarded: frozenset[str] = frozenset()  # functions that a branch would not spare
 
 
 _PLAIN: dict[str, Callable[..., Expr]] = {
@@ -51,29 +54,66 @@ def lower(graph: Graph, name: str, kind: ir.FunctionType, dialect: Dialect) -> s
     f = Function(dialect.new_module(), name, kind.args, kind.return_type)
     f.definition.attributes.add("alwaysinline")
     f.definition.linkage = "linkonce_odr"  # so that it is dropped once it is inlined
-    values = {
-        node: _loaded(value, node.dtype)
-        for node, value in zip(graph.parameters, f.arguments, strict=True)
-    }
-    scopes = _scopes(graph)
-    guards = {node: scopes[node] for node in scopes if node.op in LIBRARY}
-    for node in walk(graph.results, lambda n: [*[c for c, _ in guards.get(n, ())], *n.args]):
-        if node in values:
-            continue
-        operands = [values[arg] for arg in node.args]
-        if not guards.get(node):
-            values[node] = _emit(f, node, operands, dialect)
-            continue
-        sides = [values[c] if side else values[c] ^ 1 for c, side in guards[node]]
-        held = f.variable(f.constant(0, storage_type(node.dtype)))
-        with f.when(reduce(and_, sides)):
-            held.set(_emit(f, node, operands, dialect))
-        values[node] = held.get()
+    pairs = zip(graph.parameters, f.arguments, strict=True)
+    values = {node: loaded(value, node.dtype) for node, value in pairs}
     returned = kind.return_type(None)
-    for i, node in enumerate(graph.results):
-        returned = f.builder.insert_value(returned, _stored(values[node]).value, i)
+    for i, result in enumerate(Lowering(f, graph, dialect)(graph.results, values)):
+        returned = f.builder.insert_value(returned, stored(result).value, i)
     f.builder.ret(returned)
     return str(f.module)
+
+
+class Lowering:
+    """Writes a graph's nodes into a function. It branches around a long call that is not needed."""
+
+    def __init__(self, f: Function, graph: Graph, dialect: Dialect) -> None:
+        self._f, self._dialect = f, dialect
+        self._guards = {
+            node: scope
+            for node, scope in _scopes(graph).items()
+            if node.op in {*LIBRARY} - dialect.unguarded and node.level is Level.ELEMENT
+        }
+
+    def needs(self, roots: Sequence[Node], is_given: Callable[[Node], bool]) -> list[Node]:
+        """In the order of writing, down to those that are given."""
+
+        def below(node: Node) -> list[Node]:
+            return (
+                [] if is_given(node) else [*[c for c, _ in self._guards.get(node, ())], *node.args]
+            )
+
+        return walk(roots, below)
+
+    def __call__(self, roots: Sequence[Node], values: Values) -> list[Expr]:
+        """`values` has the parameters and reductions that they need, and gains the rest."""
+        f = self._f
+        for node in self.needs(roots, values.__contains__):
+            if node in values:
+                continue
+            operands = [values[arg] for arg in node.args]
+            if not (guard := self._guards.get(node)):
+                values[node] = _emit(f, node, operands, self._dialect)
+                continue
+            held = f.variable(f.constant(0, storage_type(node.dtype)))
+            with f.when(reduce(and_, [values[c] if side else values[c] ^ 1 for c, side in guard])):
+                held.set(_emit(f, node, operands, self._dialect))
+            values[node] = held.get()
+        return [values[root] for root in roots]
+
+
+def combined(reduction: Node, total: Expr, term: Expr) -> Expr:
+    if reduction.op == "row_sum":
+        return total + term
+    wins = term > total if reduction.op == "row_max" else term < total
+    return where(wins | (term != term), term, total)
+
+
+def identity(reduction: Node) -> float:
+    """Its value for an empty row."""
+    if reduction.op == "row_sum":
+        return 0
+    low, high = (-math.inf, math.inf) if reduction.is_float else (-(1 << 63), (1 << 63) - 1)
+    return low if reduction.op == "row_max" else high
 
 
 def _scopes(graph: Graph) -> dict[Node, Scope]:
@@ -81,7 +121,7 @@ def _scopes(graph: Graph) -> dict[Node, Scope]:
     scopes: dict[Node, Scope] = {node: {} for node in graph.results}
     for node in reversed(walk(graph.results)):
         for i, arg in enumerate(node.args):
-            scope = scopes[node]
+            scope = {} if node.op in REDUCTIONS else scopes[node]
             if node.op == "select" and i and len(scope) < _DEEPEST_SCOPE:
                 scope = scope | {(node.args[0], i == 1): None}
             scopes[arg] = {side: None for side in scopes.get(arg, scope) if side in scope}
@@ -102,11 +142,11 @@ def _emit(f: Function, node: Node, operands: Sequence[Expr], dialect: Dialect) -
     if op == "abs" and not node.is_float:
         return where(first < 0, -first, first)
     if op == "cast":
-        return _loaded(Converter(f.builder)(_stored(first), given, node.dtype), node.dtype)
+        return loaded(Converter(f.builder)(stored(first), given, node.dtype), node.dtype)
     if op == "lookup":
-        space, stored = dialect.table_space, storage_type(node.dtype)
+        space, element = dialect.table_space, storage_type(node.dtype)
         data = Expr(f.builder, table_data(f.module, node.detail.array, space))
-        return _loaded(data.cast("bitcast", stored.as_pointer(space))[first], node.dtype)
+        return loaded(data.cast("bitcast", element.as_pointer(space))[first], node.dtype)
     name = {"abs": "fabs", "gamma": "tgamma"}.get(op, op)
     callee = dialect.function_name(name, node.dtype)
     result = f.call(callee, kind, *operands)
@@ -126,9 +166,9 @@ def _register_type(dtype: DType) -> IrType:
     return I1 if dtype == BOOL else storage_type(dtype)
 
 
-def _loaded(value: Expr, dtype: DType) -> Expr:
+def loaded(value: Expr, dtype: DType) -> Expr:
     return value != 0 if dtype == BOOL else value
 
 
-def _stored(value: Expr) -> Expr:
+def stored(value: Expr) -> Expr:
     return value.cast("zext", I8) if value.type == I1 else value

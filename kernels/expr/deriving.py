@@ -11,8 +11,19 @@ from operator import add, and_, or_
 from typing import TypeAlias
 
 from minphi.core.dtypes import DType
-from minphi.kernels.expr.nodes import TRUE, Node, cast, select, substitute, walk
+from minphi.kernels.expr.nodes import (
+    REDUCTIONS,
+    TRUE,
+    Level,
+    Node,
+    cast,
+    make,
+    select,
+    substitute,
+    walk,
+)
 from minphi.kernels.expr.operations import Untraceable, power
+from minphi.kernels.expr.row_sums import cancels, row_total
 
 Guard: TypeAlias = tuple[Node, ...]  # conditions that must all hold
 # A node, what it gains, and the conditions under which it does.
@@ -30,6 +41,11 @@ def _extreme(g: Node, x: Node, y: Node, takes_y: Node) -> list[Contribution]:
     return [(x, share, ~takes_y), (y, share, takes_y | x.equals(y))]
 
 
+def _row_extreme(g: Node, out: Node, x: Node) -> list[Contribution]:
+    is_tied = x.equals(out) | x.differs(x)
+    return [(x, g / make("row_sum", g.dtype, cast(is_tied, g.dtype)), is_tied)]
+
+
 def _power(g: Node, out: Node, x: Node, y: Node) -> list[Contribution]:
     is_flat = x.equals(0) & (y >= 0)
     return [(x, g * (y * power(x, y - 1)), y.differs(0)), (y, g * (out * x.apply("log")), ~is_flat)]
@@ -44,7 +60,9 @@ def _angle(g: Node, out: Node, y: Node, x: Node) -> list[Contribution]:
 
 
 def _quotient(g: Node, out: Node, x: Node, y: Node) -> Iterator[Contribution]:
-    if not _has_exponential(y):
+    if (y.level, out.level) == (Level.ROW, Level.ELEMENT):  # one division serves a row
+        yield from ((x, g * (1 / y)), (y, -(g * (1 / y) * out)))
+    elif not _has_exponential(y):
         yield from ((x, g / y), (y, -(g / y * out)))
     else:
         yield x, g * (1 / y)
@@ -151,6 +169,8 @@ _RULES: dict[str, Rule] = {
     "select": lambda g, out, condition, x, y: [(x, g, condition), (y, g, ~condition)],
     "max": lambda g, out, x, y: _extreme(g, x, y, y > x),
     "min": lambda g, out, x, y: _extreme(g, x, y, y < x),
+    "row_sum": lambda g, out, x: [(x, g)],
+    **dict.fromkeys(("row_max", "row_min"), _row_extreme),
     "truediv": _quotient,
     "pow": _power,
     "log": lambda g, out, x: _logarithm(g, x),
@@ -172,32 +192,48 @@ def gradients(
     """Of the results, weighted by the seeds, for each of the inputs. It raises Untraceable."""
     order, active = walk(results), set(inputs)
     for node in order:
-        if node.is_float and node.op not in _FLAT and not active.isdisjoint(node.args):
+        is_flat = node.op in _FLAT or (node.op in REDUCTIONS[1:] and cancels(node, results))
+        if node.is_float and not is_flat and not active.isdisjoint(node.args):
             active.add(node)
     gained: dict[Node, dict[Guard, Node]] = {node: {} for node in active}
+    # What each element of a row gives to a value that the row shares.
+    gathered: dict[Node, dict[Guard, Node]] = {node: {} for node in active}
 
-    def gain(guard: Guard, node: Node, value: Node, *conditions: Node) -> None:
+    def gain(level: Level, guard: Guard, node: Node, value: Node, *conditions: Node) -> None:
         guard = tuple(dict.fromkeys([one for one in guard + conditions if one is not TRUE]))
         guard = _shortened(guard)
         if node in active and not any(~one in guard or ~one is TRUE for one in guard):
-            terms, value = gained[node], cast(value, node.dtype)
+            terms = (gathered if node.level < level is Level.ELEMENT else gained)[node]
+            value = cast(value, node.dtype)
             terms[guard] = terms[guard] + value if guard in terms else value
 
+    def total(node: Node) -> tuple[Guard, Node] | None:
+        for guard, value in gathered[node].items():
+            shared = tuple([one for one in guard if one.level is not Level.ELEMENT])
+            own = tuple([one for one in guard if one not in shared])
+            gain(Level.ROW, shared, node, row_total(_masked(own, value), written))
+        return _total(gained[node]) if gained[node] else None
+
+    written = set(order)
     for result, seed in zip(results, seeds, strict=True):
-        gain((), result, seed)
+        gain(seed.level, (), result, seed)
     for node in reversed(order):
-        if node.args and gained.get(node):
-            guard, g = _total(gained[node])
-            for contribution in _contributions(node, g, dtype):
-                gain(guard, *contribution)
-    found = [_masked(*_total(gained[one])) if gained[one] else one.like(0) for one in inputs]
+        if node.args and node in active and (summed := total(node)):
+            level = Level.ELEMENT if node.op in REDUCTIONS else node.level
+            for contribution in _contributions(node, summed[1], dtype):
+                gain(level, summed[0], *contribution)
+    found = [_masked(*summed) if (summed := total(one)) else one.like(0) for one in inputs]
     return substitute(found, _sharing_reciprocals(order, set(walk(found))))
 
 
 def _sharing_reciprocals(forward: list[Node], derived: set[Node]) -> dict[Node, Node]:
     """A product for each quotient whose reciprocal `_quotient` has used. Division is slow."""
+
+    def is_shared(out: Node, y: Node) -> bool:
+        return (y.level, out.level) == (Level.ROW, Level.ELEMENT) or _has_exponential(y)
+
     quotients = [(node, *node.args) for node in forward if node.op == "truediv"]
-    return {out: x * (1 / y) for out, x, y in quotients if _has_exponential(y) and 1 / y in derived}
+    return {out: x * (1 / y) for out, x, y in quotients if is_shared(out, y) and 1 / y in derived}
 
 
 def _contributions(node: Node, g: Node, dtype: DType) -> Iterator[Contribution]:

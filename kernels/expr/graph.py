@@ -40,7 +40,13 @@ class Graph:
         self.calls = tuple(sorted({node.op for node in self.nodes}.intersection(LIBRARY)))
         at = {node: i for i, node in enumerate(self.nodes)}
         rows = [
-            (node.op, node.dtype.name, [at[arg] for arg in node.args], _detail(node))
+            (
+                node.op,
+                node.dtype.name,
+                int(node.level),
+                [at[arg] for arg in node.args],
+                _detail(node),
+            )
             for node in self.nodes
         ]
         text = repr((len(parameters), rows, [at[result] for result in results]))
@@ -66,7 +72,9 @@ def hoisted(results: Sequence[Node]) -> tuple[dict[Node, Node], list[Node]]:
     """A parameter for each value that the host is to compute, and the results in terms of those."""
     order = walk(results, lambda node: () if node.level is Level.CALL else node.args)
     on_host = [node for node in order if node.level is Level.CALL]
-    parameters = {node: parameter(f"number {i}", node.dtype) for i, node in enumerate(on_host)}
+    parameters = {
+        node: parameter(f"number {i}", node.dtype, Level.ROW) for i, node in enumerate(on_host)
+    }
     return parameters, substitute(results, parameters)
 
 
@@ -124,7 +132,8 @@ def _term(node: Node, args: list[str]) -> str:
         return _FORMS[node.op].format(*args)
     if node.op == "lookup":
         return f"{node.detail}[{_bare(args[0])}]"
-    return f"{node.dtype if node.op == 'cast' else node.op}({', '.join(map(_bare, args))})"
+    name = node.dtype if node.op == "cast" else node.op.replace("row_", "row.")
+    return f"{name}({', '.join(map(_bare, args))})"
 
 
 def _bare(term: str) -> str:

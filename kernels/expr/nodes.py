@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from minphi.core.dtypes import BOOL, FLOATS, DType
+from minphi.core.dtypes import BOOL, FLOATS, INT64, DType
 from minphi.kernels.expr.folding import Number, evaluate, rounded
 
 Term: TypeAlias = "Node | float"  # a Python number takes the dtype of the other operand
@@ -22,7 +22,11 @@ class Level(IntEnum):
 
     CONSTANT = 0
     CALL = 1  # it follows from attributes alone, so the host computes it
-    ELEMENT = 2
+    ROW = 2  # it is the same along a row formula's row
+    ELEMENT = 3
+
+
+REDUCTIONS = ("row_sum", "row_max", "row_min")  # each has its operand's dtype
 
 
 class Table:
@@ -45,7 +49,10 @@ def _binary(op: str, swap: bool = False, dtype: DType | None = None) -> Callable
 
 
 class Node:
-    """`op` is "constant", "parameter", or a primitive of `folding`. Operands have one dtype."""
+    """`op` is "constant", "parameter", a reduction, or a primitive of `folding`.
+
+    A primitive's operands have one dtype.
+    """
 
     __slots__ = ("__weakref__", "args", "detail", "dtype", "level", "op")
     op: str
@@ -107,10 +114,11 @@ def parameter(name: str, dtype: DType, level: Level = Level.ELEMENT) -> Node:
 
 
 TRUE, FALSE = constant(True, BOOL), constant(False, BOOL)
+INDEX, LENGTH = parameter("row.index()", INT64), parameter("row.length()", INT64, Level.ROW)
 
 
 def make(op: str, dtype: DType, *args: Node, detail: Any = None) -> Node:
-    level = max([arg.level for arg in args])
+    level = Level.ROW if op in REDUCTIONS else max([arg.level for arg in args])
     if level is Level.CONSTANT:
         return constant(evaluate(op, dtype, [arg.detail for arg in args], detail), dtype)
     return _simplified(op, dtype, args) or _interned(op, dtype, args, detail, level)

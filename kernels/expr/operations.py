@@ -64,6 +64,11 @@ def choose(dtype: DType, condition: Node, chosen: Node, otherwise: Node) -> Node
     return select(truth(dtype, condition), *alike(dtype, chosen, otherwise, level=condition.level))
 
 
+def term(dtype: DType, x: Node) -> Node:
+    """As a reduction takes it."""
+    return cast(x, dtype) if x.is_float else _integers(x)[0]
+
+
 def _arithmetic(op: str, dtype: DType, *nodes: Node) -> Node:
     first, *others = _numbers(dtype, *nodes)
     return first.apply(op, *others)

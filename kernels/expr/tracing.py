@@ -4,32 +4,35 @@ It needs neither source text nor Numba. A helper's paths are joined when it retu
 its caller's and do not multiply them.
 """
 
-import dis
+import inspect
 import math
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
-from itertools import pairwise
+from functools import partial
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from minphi.core.dtypes import DType
+from minphi import row
+from minphi.core.dtypes import INT64, DType
 from minphi.kernels.compile import captures, python_code
 from minphi.kernels.compile.captures import FormulaError, Gradient, Unusable, gradient_of, map_tuple
+from minphi.kernels.expr.bytecode import checked_opcodes
 from minphi.kernels.expr.merging import cost, merge
-from minphi.kernels.expr.nodes import FALSE, TRUE, Node, cast, make, select
+from minphi.kernels.expr.nodes import FALSE, INDEX, LENGTH, TRUE, Level, Node, cast, make, select
 from minphi.kernels.expr.operations import (
     MACHINE_OPERATIONS,
     OPERATIONS,
     Untraceable,
     alike,
     reals,
+    term,
     truth,
 )
+from minphi.kernels.expr.row_calls import Operands, RowCalls, formula_frames, joined, place_of
 from minphi.kernels.expr.symbols import (
     Array,
     Constants,
@@ -45,18 +48,15 @@ MOST_PATHS, MOST_STEPS, MOST_INSTRUCTIONS = 1024, 100_000, 5_000
 Value: TypeAlias = Any  # a symbol, a tuple of values, or whatever else the formula handles
 Argument: TypeAlias = Node | bool | None
 
-# These could keep something from one path to the next, or tell a symbol from a number.
-_REFUSED = {
-    **dict.fromkeys(("BUILD_LIST", "BUILD_SET", "BUILD_MAP", "BUILD_CONST_KEY_MAP"), "a container"),
-    **dict.fromkeys(("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR"), "an assignment to outside"),
-    **{"RAISE_VARARGS": "raise", "PUSH_EXC_INFO": "try", "IMPORT_NAME": "import"},
-}
+_ROW_FUNCTIONS = frozenset(map(vars(row).get, row.__all__))
 _GIVE_BOOLS = {"UNARY_NOT", "CONTAINS_OP", "IS_OP"}  # Python's own, which `~` takes for integers
 
 
-def trace(function: FunctionType, arguments: Sequence[Argument], dtype: DType) -> list[Node | None]:
+def trace(
+    function: FunctionType, arguments: Sequence[Argument], dtype: DType, along_rows: bool = False
+) -> list[Node | None]:
     """The results of a frozen function, in float dtype `dtype`. It raises Untraceable."""
-    tracer = _Tracer(dtype)
+    tracer = _Tracer(dtype, along_rows)
     values = [
         Symbol(tracer, cast(one, arithmetic_dtype(one.dtype, one.dtype)))
         if isinstance(one, Node)
@@ -65,15 +65,25 @@ def trace(function: FunctionType, arguments: Sequence[Argument], dtype: DType) -
     ]
     try:
         returned = tracer.run(function, *values)
+        while tracer.row_calls.widen(tracer.reduced, dtype):
+            tracer.reduced, tracer.failure = {}, FALSE
+            returned = tracer.run(function, *values)
         parts = returned if isinstance(returned, tuple) else (returned,)
         results = [None if part is None else alike(dtype, node_of(part))[0] for part in parts]
         if {"UNARY_INVERT"} <= tracer.opcodes and _GIVE_BOOLS & tracer.opcodes:
             raise Untraceable("it has ~ beside not, in or is")
+    except FormulaError:
+        raise
     except Exception as error:  # Numba has the last word on whether it is a fault
         raise Untraceable(_reason(error)) from None
-    if cost([node for node in results if node]) > MOST_INSTRUCTIONS:
+    failure, *found = tracer.row_calls.resolved(
+        [tracer.failure, *filter(None, results)], tracer.reduced
+    )
+    if tracer.reduced and failure.level is Level.ELEMENT:  # which may have spoilt a reduction
+        failure = make("row_max", INT64, cast(failure, INT64)).differs(0)
+    if cost(found) > MOST_INSTRUCTIONS:
         raise Untraceable(f"it is longer than {MOST_INSTRUCTIONS:,} instructions")
-    return [node and _failing(tracer.failure, node, dtype) for node in results]
+    return [node and _failing(failure, found.pop(0), dtype) for node in results]
 
 
 def _failing(condition: Node, result: Node, dtype: DType) -> Node:
@@ -102,15 +112,18 @@ class CustomGradient(NamedTuple):
     helper: Any  # a FunctionType, which mypy would take for a method
     result: int
     fixed: tuple[tuple[int, bool | None], ...]  # the arguments that are not nodes, by position
+    calls_rows: bool
 
     def __call__(self, node: Node, out_grad: Node, dtype: DType) -> list[Node | None]:
+        if self.calls_rows:
+            raise Untraceable(f"it calls {self.helper.__name__}, a row op with a written gradient")
         inputs: list[Argument] = list(node.args[1:])
         for position, value in self.fixed:
             inputs.insert(position, value)
         gradient, positions = _gradient(self.helper)
         if isinstance(gradient, str):
             raise Untraceable(f"in the gradient of {self.helper.__name__}, {gradient}")
-        outputs = trace(self.helper, inputs, dtype)
+        outputs = trace(self.helper, inputs, dtype, along_rows=True)
         given = [out_grad if i == self.result else out_grad.like(0) for i in range(len(outputs))]
         known = [*inputs, *outputs, *given]
         found = trace(gradient, [known[at] for at in positions], dtype)
@@ -124,7 +137,9 @@ def _gradient(helper: FunctionType) -> Gradient:
 
 
 class _Tracer:
-    def __init__(self, dtype: DType) -> None:
+    def __init__(self, dtype: DType, along_rows: bool) -> None:
+        self.along_rows, self.row_calls = along_rows, RowCalls()
+        self.reduced: Operands = {}  # on the path that is being followed
         self.dtype, self.failure, self.opcodes = dtype, FALSE, set[str]()
         self._copies: dict[FunctionType, FunctionType] = {}
         self._path: dict[Node, bool] = {}
@@ -134,6 +149,8 @@ class _Tracer:
     def call(self, function: Any, /, *args: Value, **named: Value) -> Value:
         """An operator, or a function of a library."""
         self._step()
+        if function in _ROW_FUNCTIONS:
+            return Symbol(self, self._row_call(function, *args, **named))
         if function is python_code.pick:
             return args[2 if not (node_of(args[0]).is_float or node_of(args[1]).is_float) else 3]
         if function is float and isinstance(args[0], str):
@@ -145,6 +162,19 @@ class _Tracer:
             return Symbol(self, operation(self.dtype, *map(node_of, args), **named))
         ours = python_code.FUNCTIONS[function]
         return (self.run if captures.is_helper(ours) else self.call)(ours, *args, **named)
+
+    def _row_call(self, function: Any, /, *args: Value, **named: Value) -> Node:
+        if not self.along_rows:
+            problem = f"row.{function.__name__} needs a row; define the op with @minphi.rowwise"
+            raise FormulaError(problem, place_of(formula_frames()))
+        given = inspect.signature(function).bind(*args, **named).args
+        if not given:
+            return INDEX if function is row.index else LENGTH
+        x = node_of(given[0])
+        if function is not row.mean:
+            return self.row_calls.add(f"row_{function.__name__}", term(self.dtype, x), self.reduced)
+        total = self.row_calls.add("row_sum", cast(x, self.dtype), self.reduced)
+        return total / cast(LENGTH, self.dtype)
 
     def decide(self, value: Node) -> bool:
         self._step()
@@ -168,21 +198,26 @@ class _Tracer:
 
         def follow(decided: dict[Node, bool]) -> Value:
             path = self._path = dict(decided)
-            self.failure = FALSE
+            self.failure, self.reduced = FALSE, dict(earlier)
             with self._counting_lines(function.__code__):
                 result = copy(*args, **named), Symbol(self, self.failure)
             for condition in list(path)[len(decided) :][::-1]:
                 del path[condition]
+                reduced = self.reduced
                 result = self._merged(condition, result, follow(path | {condition: False}))
+                self.reduced = joined(
+                    condition, reduced, self.reduced, partial(self._either, condition)
+                )
             return result
 
-        outer = self._path, self._forks, self._is_ours, self.failure
+        outer, earlier = (self._path, self._forks, self._is_ours, self.failure), self.reduced
         self._forks, self._is_ours = 0, python_code.owns(function.__code__)
         result, failure = follow({})
         self._path, self._forks, self._is_ours, self.failure = outer
         self.fail_if(failure.node)
         if gradient_of(function) or function in python_code.GRADIENTS:
-            return self._with_gradient(function, result, _positional(copy, args, named))
+            given = _positional(copy, args, named)
+            return self._with_gradient(function, result, given, self.reduced != earlier)
         return result
 
     def _merged(self, condition: Node, chosen: Value, otherwise: Value) -> Value:
@@ -194,14 +229,22 @@ class _Tracer:
         self._step(cost(nodes) // 8)
         return _rebuilt(chosen, otherwise, (Symbol(self, node) for node in nodes))
 
-    def _with_gradient(self, helper: FunctionType, result: Value, args: Sequence[Value]) -> Value:
+    def _either(self, condition: Node, a: Node, b: Node) -> Node:
+        return term(self.dtype, self._merged(condition, Symbol(self, a), Symbol(self, b)).node)
+
+    def _with_gradient(
+        self, helper: FunctionType, result: Value, args: Sequence[Value], calls_rows: bool
+    ) -> Value:
         fixed = tuple((i, a) for i, a in enumerate(args) if a is None or type(a) is bool)
         inputs = [node_of(a) for i, a in enumerate(args) if i not in dict(fixed)]
         parts = list(result) if isinstance(result, tuple) else [result]
         for i, part in enumerate(parts):
             if len(args) + len(parts) + i in _gradient(helper).positions:
                 # A step function may return a bool, through which no gradient would pass.
-                (node,), rule = reals(self.dtype, node_of(part)), CustomGradient(helper, i, fixed)
+                (node,), rule = (
+                    reals(self.dtype, node_of(part)),
+                    CustomGradient(helper, i, fixed, calls_rows),
+                )
                 parts[i] = Symbol(self, make("custom", node.dtype, node, *inputs, detail=rule))
         return tuple(parts) if isinstance(result, tuple) else parts[0]
 
@@ -225,7 +268,10 @@ class _Tracer:
         if not (callable(value) or isinstance(value, np.ndarray | np.generic | complex)):
             return value
         if callable(value):
-            if value in OPERATIONS or value in python_code.FUNCTIONS or value is python_code.pick:
+            is_known = any(
+                value in one for one in (OPERATIONS, python_code.FUNCTIONS, _ROW_FUNCTIONS)
+            )
+            if is_known or value is python_code.pick:
                 return partial(self.call, value)
             if captures.is_helper(value):
                 return partial(self.run, value)
@@ -236,7 +282,7 @@ class _Tracer:
         return Refused(f"{name or value} is not among what can be traced")
 
     def _copy(self, function: FunctionType) -> FunctionType:
-        opcodes = _checked_opcodes(function.__code__)
+        opcodes = checked_opcodes(function.__code__)
         self.opcodes |= set() if python_code.owns(function.__code__) else opcodes
         try:
             copy = self._copies[function] = captures.with_captures(function, self.symbolic)
@@ -260,7 +306,7 @@ class _Tracer:
                 return count
             return None
 
-        if not any("BACKWARD" in name for name in _checked_opcodes(code)):
+        if not any("BACKWARD" in name for name in checked_opcodes(code)):
             yield
             return
         previous = sys.gettrace()
@@ -269,20 +315,6 @@ class _Tracer:
             yield
         finally:
             sys.settrace(previous)
-
-
-@lru_cache(maxsize=256)
-def _checked_opcodes(code: CodeType) -> frozenset[str]:
-    steps: list[dis.Instruction] = list(captures.instructions(code))
-    for before, step in pairwise(steps):
-        found = _REFUSED.get(step.opname)
-        if step.opname == "STORE_DEREF" and step.argval in code.co_freevars:
-            found = _REFUSED["STORE_GLOBAL"]
-        if step.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None):
-            found = "an `is` that tests for something other than None"
-        if found:
-            raise Untraceable(f"{code.co_name} has {found}")
-    return frozenset(step.opname for step in steps)
 
 
 def _holds_iterator(value: Value) -> bool:

@@ -87,9 +87,11 @@ def body_of(formula: Formula, operands: tuple[Operand, ...]) -> Body:
 
 
 @lru_cache(maxsize=256)
+def adding_formula(dtype: DType, count: int) -> Formula:
+    """For a loop that adds up partial sums, with an input for each of its outputs."""
+    dtypes, partials = (dtype,) * count, [parameter(f"partial {i}", dtype) for i in range(count)]
+    return Formula(Graph("a sum", partials, partials), dtype, dtypes, dtypes)
+
+
 def adding_body(dtype: DType, outputs: tuple[Operand, ...]) -> Body:
-    """For a loop that adds up partial sums, with an input for each of these outputs."""
-    dtypes = (dtype,) * len(outputs)
-    partials = [parameter(f"partial {i}", dtype) for i in range(len(outputs))]
-    formula = Formula(Graph("a sum", partials, partials), dtype, dtypes, dtypes)
-    return body_of(formula, (*map(Operand, dtypes), *outputs))
+    return body_of(adding_formula(dtype, len(outputs)), (Operand(dtype),) * len(outputs) + outputs)

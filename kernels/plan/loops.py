@@ -51,7 +51,7 @@ def plan_loops(
 ) -> list[Loop] | None:
     """`reads` has the input behind each parameter. None means that the shapes do not broadcast."""
     tensors = inputs + [meta if meta and 0 not in meta.shape else None for meta in outputs]
-    if not (found := _broadcast(tensors)):
+    if not (found := broadcast(tensors)):
         return None
     shape, strides = found
     size = math.prod(shape)
@@ -64,9 +64,9 @@ def plan_loops(
     return [_loop(body, at, _lead(body, at, tensors), shape, [strides[p] for p in at])]
 
 
-def _broadcast(tensors: Tensors) -> tuple[list[int], Strides] | None:
+def broadcast(tensors: Tensors, rank: int = 0) -> tuple[list[int], Strides] | None:
     """The common shape, and each tensor's strides along it, both innermost first."""
-    rank = max([len(meta.shape) if meta else 0 for meta in tensors])
+    rank = max(rank, *[len(meta.shape) if meta else 0 for meta in tensors])
     shape, strides = [1] * rank, [[0] * rank for _ in tensors]
     for n, meta in enumerate(tensors):
         if meta:
@@ -85,7 +85,7 @@ def _whole_body(
     """The body of one loop that gives every result, and its operands' positions."""
     first = len(kinds) - len(formula.results)
     pairs = zip(reads, formula.parameters, strict=True)
-    operands = {p: _input(kind, dtype) for p, dtype in pairs if (kind := kinds[p])}
+    operands = {p: input_operand(kind, dtype) for p, dtype in pairs if (kind := kinds[p])}
     for role in (OUTPUT, SUM):
         for i, kind in enumerate(kinds[first:]):
             if kind and kind[2] == (role is SUM):
@@ -93,7 +93,7 @@ def _whole_body(
     return body_of(formula, tuple(operands.values())), tuple(operands)
 
 
-def _input(kind: _Kind, computed: DType) -> Operand:
+def input_operand(kind: _Kind, computed: DType) -> Operand:
     stored, is_number, _ = kind
     if not is_number:
         return Operand(stored)

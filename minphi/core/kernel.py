@@ -52,6 +52,8 @@ class Signature:
 class Usage(NamedTuple):
     reads: frozenset[str]  # the inputs whose values a kernel needs
     gives: tuple[bool, ...]  # false for a gradient that is None
+    shared: tuple[bool, ...] = ()  # of a row formula: whether each result is one value a row
+    has_extreme: bool = False  # it takes a row's largest or smallest element
 
 
 class Wiring(NamedTuple):
@@ -92,7 +94,7 @@ class PlannedKernel(ABC):
         return None
 
     def usage(self, signature: Signature) -> Usage | None:
-        """Of a gradient, where it knows better than its spec. It needs no backend or shapes."""
+        """Where it knows better than its spec. It needs no backend, and no output's shape."""
         return None
 
     def listing(self, signature: Signature, kind: str) -> str | None:

@@ -20,7 +20,7 @@ from minphi.dispatch.libraries import KEYS, ArrayLibrary, deciding_library, libr
 from minphi.dispatch.observers import profiler
 from minphi.dispatch.prepare import deciding_arguments, prepare
 from minphi.dispatch.streams import StreamScope, on_stream_of
-from minphi.infermeta import is_elementwise
+from minphi.infermeta import is_elementwise, is_rowwise
 
 
 def dispatch(op: Op, operands: Arrays, attributes: Attributes, options: Options | None) -> Array:
@@ -64,7 +64,7 @@ def check_operands(call: Call) -> None:
     op.check_callable()
     check_targets(call)
     if not KEYS.keys() >= {*map(type, call.operands)}:
-        broadcasts = is_elementwise(op) or op.infer_meta == "BroadcastInferMeta"
+        broadcasts = is_elementwise(op) or is_rowwise(op) or op.infer_meta == "BroadcastInferMeta"
         check_labels(op.name, zip(op.operand_names, call.operands, strict=False), broadcasts)
 
 

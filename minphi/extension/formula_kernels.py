@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from types import FunctionType
 from typing import TypeVar
 
@@ -13,8 +14,9 @@ from minphi.core.factory import KernelFactory
 from minphi.core.kernel import Kernel, source_line
 from minphi.core.keys import KernelKey, Layout
 from minphi.core.op import Op
-from minphi.kernels.compile.captures import undecorated
-from minphi.kernels.elementwise import ENGINES
+from minphi.infermeta import is_elementwise, is_rowwise
+from minphi.kernels.compile.captures import FormulaError, calls_rows, frozen, undecorated
+from minphi.kernels.engines import BACKENDS
 from minphi.kernels.functions import UserFormulaKernel
 
 Formula = Callable[..., object]
@@ -36,7 +38,10 @@ def register_formula(op: str, *, override: bool = False) -> Callable[[F], F]:
         definition = KernelFactory.op(op)
         function, names, _ = unwrapped(formula, op)
         _check_parameters(definition, function, names)
-        code = UserFormulaKernel(op, function, names, is_gradient=bool(definition.forward))
+        along_rows = is_rowwise(definition) or _calls_rows(function)
+        if along_rows:
+            _check_row_op(definition)
+        code = UserFormulaKernel(op, function, names, bool(definition.forward), along_rows)
         KernelFactory.add_formula(definition, kernels_for(definition, code), override)
         partner = definition.forward_op and definition.forward_op.code
         if isinstance(partner, UserFormulaKernel) and not definition.is_derived:
@@ -44,6 +49,22 @@ def register_formula(op: str, *, override: bool = False) -> Callable[[F], F]:
         return formula
 
     return register
+
+
+def _calls_rows(function: FunctionType) -> bool:
+    with suppress(FormulaError):  # which its first call reports
+        return calls_rows(frozen(function))
+    return False
+
+
+def _check_row_op(op: Op) -> None:
+    if is_elementwise(op):  # so Dask would cut its rows, and a program would overwrite them
+        raise TypeError(f"{op.name}: its rule is {op.infer_meta}; a row formula needs RowInferMeta")
+    for attribute in op.attributes:
+        if attribute.name == "axis" and (
+            attribute.type not in _NUMERIC[:2] or attribute.default is None
+        ):
+            raise TypeError(f"{op.name}: a row formula has one axis; make `axis` a plain int")
 
 
 def _check_parameters(op: Op, function: FunctionType, names: tuple[str, ...]) -> None:
@@ -65,7 +86,7 @@ def _check_parameters(op: Op, function: FunctionType, names: tuple[str, ...]) ->
 
 
 def kernels_for(op: Op, code: UserFormulaKernel) -> list[Kernel]:
-    keys = [KernelKey(backend, Layout.STRIDED, dtype) for backend in ENGINES for dtype in FLOATS]
+    keys = [KernelKey(backend, Layout.STRIDED, dtype) for backend in BACKENDS for dtype in FLOATS]
     return [Kernel(op.name, key, source_line(code.source), code) for key in keys]
 
 

@@ -8,6 +8,7 @@ from typing import Protocol, cast, overload
 
 from numpy.typing import DTypeLike
 
+from minphi.core.attributes import Attribute
 from minphi.core.derived import fresh_name
 from minphi.core.dtypes import as_dtype
 from minphi.core.factory import KernelFactory
@@ -17,6 +18,8 @@ from minphi.eager.apply import apply, is_compiling
 from minphi.eager.by_name import bind_arguments
 from minphi.extension.formula_kernels import Formula, kernels_for, unwrapped
 from minphi.extension.portable import OpFunction
+from minphi.infermeta import is_rowwise
+from minphi.infermeta.rows import ROW_RULE
 from minphi.kernels.functions import UserFormulaKernel
 
 Outputs = str | Sequence[str] | Mapping[str, DTypeLike | None]
@@ -43,23 +46,44 @@ def elementwise(formula: object = ..., *, outputs: Outputs = "out") -> object:
     """
     if formula is ...:
         return functools.partial(elementwise, outputs=outputs)
-    function, inputs, defaults = unwrapped(formula, "elementwise")
+    return _formula_op("elementwise", formula, outputs)
+
+
+@overload
+def rowwise(formula: Formula, *, outputs: Outputs = ...) -> ElementwiseOp: ...
+@overload
+def rowwise(*, outputs: Outputs = ...) -> Callable[[Formula], ElementwiseOp]: ...
+def rowwise(formula: object = ..., *, outputs: Outputs = "out") -> object:
+    """As `elementwise`, for a formula that may also call `minphi.row`. The op takes `axis=`."""
+    if formula is ...:
+        return functools.partial(rowwise, outputs=outputs)
+    return _formula_op("rowwise", formula, outputs)
+
+
+def _formula_op(decorator: str, formula: object, outputs: Outputs) -> OpFunction:
+    function, inputs, defaults = unwrapped(formula, decorator)
+    along_rows = decorator == "rowwise"
+    attributes = (Attribute("axis", "int", -1),) * along_rows
+    arguments = (*inputs, *[attribute.name for attribute in attributes])
     name = function.__name__
     if not name.isidentifier():
-        raise TypeError(f"elementwise: {source_line(function)} has no name; write it with def")
+        raise TypeError(f"{decorator}: {source_line(function)} has no name; write it with def")
     dtypes = _output_dtypes(name, outputs)
     # An output may be named like an input, so it gets a second name for use within the op.
     own = [fresh_name(f"{n}_out", [*inputs, *dtypes]) if n in inputs else n for n in dtypes]
     gradients = {f"{one}_grad" for one in (*inputs, *own, "out")}
-    for taken in sorted({"out", "wanted"} & {*inputs} | gradients & {*inputs, *own}):
+    for taken in sorted(
+        {"out", "wanted", *arguments[len(inputs) :]} & {*inputs} | gradients & {*inputs, *own}
+    ):
         raise TypeError(f"{name}: the parameter name {taken!r} is reserved; choose another")
     pairs = tuple([pair for pair in zip(dtypes, own, strict=True) if pair[0] in inputs])
     op = Op(
         name=name,
         inputs=inputs,
         outputs=tuple(own),
-        infer_meta="ElementwiseInferMeta",
-        infer_meta_params=inputs,
+        attributes=attributes,
+        infer_meta=ROW_RULE if along_rows else "ElementwiseInferMeta",
+        infer_meta_params=arguments,
         dtype_from=inputs[:1],
         optional=tuple([one for one, value in defaults.items() if value is None]),
         defaults=tuple([(one, value) for one, value in defaults.items() if value is not None]),
@@ -67,7 +91,7 @@ def elementwise(formula: object = ..., *, outputs: Outputs = "out") -> object:
         output_dtypes=tuple(dtypes.values()) if any(dtypes.values()) else (),
         inplace_pairs=pairs or ((inputs[0], own[0]),) * (len(own) == 1),
     )
-    op = _define(op, function, UserFormulaKernel(name, function, inputs))
+    op = _define(op, function, UserFormulaKernel(name, function, inputs, along_rows=along_rows))
     caller, inplace = OpFunction.of(op, _caller(op), like=function), _caller(op, inplace=True)
     gradient = functools.partial(_gradient, op)
     vars(caller).update(formula=function, gradient=gradient, inplace=OpFunction.of(op, inplace))
@@ -111,6 +135,7 @@ def _gradient(forward: Op, formula: Formula) -> Function:
     op = Op(
         name=name,
         inputs=inputs,
+        attributes=forward.attributes,
         outputs=tuple(f"{one}_grad" for one in forward.inputs),
         infer_meta="GeneralBinaryGradInferMeta",  # which takes any number of inputs
         infer_meta_params=forward.inputs,
@@ -119,7 +144,7 @@ def _gradient(forward: Op, formula: Formula) -> Function:
         optional=forward.optional,
         no_need_buffer=tuple(one for one in inputs if one not in reads and one not in out_grads),
     )
-    code = UserFormulaKernel(name, function, reads, is_gradient=True)
+    code = UserFormulaKernel(name, function, reads, True, is_rowwise(forward))
     code.forward = partner = cast(UserFormulaKernel, forward.formula)
     known = [*forward.inputs, *forward.outputs, *[f"{one}_grad" for one in forward.outputs]]
     code.positions = tuple(map(known.index, reads))
@@ -138,13 +163,14 @@ def _define(op: Op, function: FunctionType, code: UserFormulaKernel) -> Op:
 
 def _caller(op: Op, inplace: bool = False) -> Function:
     count, own, revision = len(op.inputs), cast(UserFormulaKernel, op.formula), op.revision
+    defaults = tuple([attribute.default for attribute in op.attributes])
 
     def function(*operands: Array, **named: Array) -> Array:
         if op.revision != revision and not is_compiling():
             check_unchanged()
         if named or inplace or len(operands) != count:
             return apply(*bind_arguments(op, inplace, operands, named))
-        return apply(op, operands)
+        return apply(op, operands, defaults)
 
     def check_unchanged() -> None:
         """A definition can look the same when it is made, and then have its helper edited."""

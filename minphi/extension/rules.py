@@ -8,7 +8,7 @@ from minphi.core.errors import suggest
 from minphi.core.factory import KernelFactory
 from minphi.core.meta import TensorMeta
 from minphi.core.op import Op, origin_of
-from minphi.infermeta import RULES, elementwise, is_built_in, rule_named
+from minphi.infermeta import RULES, elementwise, is_built_in, rows, rule_named
 from minphi.infermeta.table import DEFAULT_RULES, OUTPUT_COUNTS, Rule
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -82,6 +82,7 @@ def _check_built_in_rule(op: Op, rule: Rule) -> None:
         elementwise.broadcast,
         elementwise.unchanged,
         elementwise.loss,
+        rows.row,
     )
     if not (rule in repeats and not op.forward) and count != OUTPUT_COUNTS.get(rule, 1):
         raise ValueError(f"{name} does not fit the {count} outputs; choose another rule")

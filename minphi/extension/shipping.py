@@ -185,7 +185,7 @@ def _entry(op: Op) -> Entry:
 
 def _rows(op: Op) -> list[Row]:
     rows: list[Row] = []
-    parts_of = cache(lambda code: (code.function(), code.names))
+    parts_of = cache(lambda code: (code.function(), code.names, *[True] * code.along_rows))
     for kernel in op.kernels:
         code, key = kernel.function, kernel.key
         if (op.origin != BUILT_IN or code) and not kernel.is_derived:
@@ -217,7 +217,7 @@ def _kernels(op: Op, rows: list[Row]) -> tuple[Kernel, ...]:
     kernels, formulas = [], dict[str, UserFormulaKernel]()
     for key, source, code, capturable, *named in rows:
         if isinstance(code, tuple):
-            formula = UserFormulaKernel(op.name, code[0], code[1], bool(op.forward))
+            formula = UserFormulaKernel(op.name, code[0], code[1], bool(op.forward), *code[2:])
             code = formulas.setdefault(source, formula)
         name, *functions = named or ["", None, None]
         when, default_when = [function and Condition(function) for function in functions]

@@ -1,7 +1,13 @@
 """Shape rules: each validates a call and states its outputs, from metadata alone."""
 
 from minphi.infermeta.context import InferContext, Output, Outputs
-from minphi.infermeta.inference import infer_outputs, is_elementwise, like_inputs, traits
+from minphi.infermeta.inference import (
+    infer_outputs,
+    is_elementwise,
+    is_rowwise,
+    like_inputs,
+    traits,
+)
 from minphi.infermeta.table import RULES, is_built_in, rule_named
 
 __all__ = [
@@ -12,6 +18,7 @@ __all__ = [
     "infer_outputs",
     "is_built_in",
     "is_elementwise",
+    "is_rowwise",
     "like_inputs",  # generated modules name it by this path
     "rule_named",
     "traits",

@@ -12,6 +12,7 @@ from minphi.core.op import Op, Traits
 from minphi.infermeta.axes import along
 from minphi.infermeta.context import InferContext, Output, Outputs
 from minphi.infermeta.elementwise import elementwise, gradients, unchanged, where
+from minphi.infermeta.rows import ROW_RULE, row
 from minphi.infermeta.table import PROMOTES_FROM, is_built_in, rule_named
 
 
@@ -57,7 +58,7 @@ def traits(op: Op) -> Traits:
         elif forward and op.is_derived:  # it computes in the dtype that the forward op did
             sources = traits(forward).promoted
             promoted = {own for own, name in op.forward_names if name in sources}
-        elif forward and (is_elementwise(op) or traits(forward).rule is where):
+        elif forward and (is_elementwise(op) or traits(forward).rule in (where, row)):
             sources = traits(forward).promoted | {*forward.outputs}
             promoted = {name for name in op.inputs if op.source_of(name)[0] in sources}
         if forward:  # whose rule checks this op's arguments too
@@ -71,6 +72,11 @@ def is_elementwise(op: Op) -> bool:
     while op.forward_op and rule_named(op.infer_meta) in (gradients, unchanged):
         op = op.forward_op
     return rule_named(op.infer_meta) is elementwise
+
+
+def is_rowwise(op: Op) -> bool:
+    """Whether each of its rows is computed apart, by a row formula or as a gradient of one."""
+    return op.root.infer_meta == ROW_RULE or rule_named(op.root.infer_meta) is row
 
 
 def _arguments_read(rule: Callable[..., Any], params: tuple[str, ...]) -> set[str]:

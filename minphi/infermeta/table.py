@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from minphi.infermeta import axes, elementwise, matrices
+from minphi.infermeta import axes, elementwise, matrices, rows
 
 Rule: TypeAlias = Callable[..., Any]
 
@@ -37,6 +37,7 @@ DEFAULT_RULES: dict[str, Rule] = {
         (elementwise.atan2, "Atan2"),
         (elementwise.where, "Where"),
         (elementwise.loss, "BCELoss HuberLoss"),
+        (rows.row, "Row"),
         (axes.reduce, "ReduceIntArrayAxis"),
         (axes.logsumexp, "Logsumexp"),
         (axes.reduce_whole, "MeanAll"),
@@ -74,7 +75,7 @@ OUTPUT_COUNTS: dict[Rule, int] = {
 }
 # The rules that promote the tensors among their `param`s, from this one on.
 PROMOTES_FROM: dict[Rule, int] = {
-    **dict.fromkeys((elementwise.elementwise, elementwise.atan2), 0),
+    **dict.fromkeys((elementwise.elementwise, elementwise.atan2, rows.row), 0),
     **{elementwise.compare: 0, elementwise.compare_alike: 0, elementwise.where: 1},
 }
 

@@ -8,6 +8,7 @@ from minphi.core.attributes import REQUIRED
 from minphi.core.dtypes import FLOAT32, FLOAT64, FLOATS, DType
 from minphi.core.op import Op
 from minphi.infermeta import is_elementwise
+from minphi.infermeta.rows import CROSS_ENTROPY_RULE
 from minphi.testing.harness import Arrays, HostArray, Values, call_of
 
 EXAMPLE = "the example"
@@ -41,7 +42,10 @@ def made_up_attributes(op: Op) -> Values:
 
 
 def made_up_inputs(op: Op) -> Values:
-    return {name: random_array(SHAPE, seed) for seed, name in enumerate(op.inputs)}
+    values = {name: random_array(SHAPE, seed) for seed, name in enumerate(op.inputs)}
+    if op.infer_meta == CROSS_ENTROPY_RULE:
+        values[op.inputs[1]] = np.random.default_rng(0).integers(SHAPE[-1], size=SHAPE[:-1])
+    return values
 
 
 def made_up_example(op: Op) -> Values:

@@ -31,8 +31,8 @@ def build(variant: CpuVariant) -> Source:
     is_long = 0 < calls <= _MOST_INTERLEAVED_CALLS
     kind = storage_type(body.dtype)
     f = Function(ir.Module(), ENTRY, [_WORDS, _WORDS, _WORDS, I64, I64, I64, kind.as_pointer()])
-    if calls:  # on Intel's CPUs, LLVM would use half of each vector register
-        set.add(f.definition.attributes, '"prefer-vector-width"="512"')  # llvmlite has no such one
+    if calls:
+        prefer_wide_vectors(f)
     rows, start, stop, sums = f.arguments[3:]
     addresses, across, down = (
         [one[n] for n in range(len(body.operands))] for one in f.arguments[:3]
@@ -66,13 +66,13 @@ def build(variant: CpuVariant) -> Source:
         is_fixed = [body.operands[n].by_value or variant.strides[n] is NONE for n in body.inputs]
         fixed = {n: read(n, row) for n in body.inputs if is_fixed[n]}
         totals = {n: f.variable(f.constant(0, kind)) for n in along_rows}
-        with f.range(start, stop, hints=_hints(f, accesses, is_long)) as i:
+        with f.range(start, stop, hints=simd_hints(f, accesses, 4 * is_long)) as i:
             values = [fixed[n] if is_fixed[n] else read(n, row, i) for n in body.inputs]
             results = call_formula(f, formula, values)
             for n in range(len(body.inputs), len(body.operands)):
                 result = results[body.operands[n].result]
                 if n in totals:
-                    totals[n].set(_add_in_any_order(totals[n], result))
+                    totals[n].set(add_in_any_order(totals[n], result))
                 elif n in tiles:
                     total = tiles[n].at(i)
                     total.store(total.load(group=accesses) + result, group=accesses)
@@ -87,16 +87,21 @@ def build(variant: CpuVariant) -> Source:
     return Source((str(f.module), *modules, *definitions))
 
 
-def _add_in_any_order(total: Expr, term: Expr) -> Expr:
+def prefer_wide_vectors(f: Function) -> None:
+    """On Intel's CPUs, LLVM would use half of each vector register."""
+    set.add(f.definition.attributes, '"prefer-vector-width"="512"')  # llvmlite has no such one
+
+
+def add_in_any_order(total: Expr, term: Expr) -> Expr:
     """LLVM may spread the additions over SIMD lanes. Their order is fixed once compiled."""
     if not term.is_float:
         return total + term
     return Expr(term.builder, term.builder.fadd(total.value, term.value, flags=("reassoc", "nsz")))
 
 
-def _hints(f: Function, accesses: Value, is_long: bool) -> list[Value]:
+def simd_hints(f: Function, accesses: Value, interleave: int) -> list[Value]:
     # Elements are independent. Unless LLVM is told so, it runs an in-place op without SIMD.
     hints = [["llvm.loop.parallel_accesses", accesses]]
-    if is_long:  # several vectors at a time, or each step of a math function waits for the last
-        hints.append(["llvm.loop.interleave.count", I32(4)])
+    if interleave:  # several vectors at a time, or each step of a math function waits for the last
+        hints.append(["llvm.loop.interleave.count", I32(interleave)])
     return list(map(f.module.add_metadata, hints))

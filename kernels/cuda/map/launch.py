@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable
 from operator import itemgetter
+from typing import Any
 
 from minphi.backends.cuda.backend import CudaBackend
 from minphi.backends.cuda.install import gpu_backend
@@ -10,6 +11,7 @@ from minphi.backends.cuda.launch import Launcher, launcher
 from minphi.core.devices import first_usable_gpu
 from minphi.core.errors import DeviceError
 from minphi.core.kernel import Launch
+from minphi.kernels.compile.aliases import Capability
 from minphi.kernels.compile.cuda import load_cubin, ptx
 from minphi.kernels.cuda.map import tiling, variants
 from minphi.kernels.cuda.map.partials import Joined, adding_loop, join_rows
@@ -23,22 +25,26 @@ __all__ = ["bind_loop", "listing", "piece_length"]
 
 BUILDER = "minphi.kernels.cuda.map.loop_code:build"
 _STRIP_BYTES = 32
-_LISTED_CAPABILITY = (9, 0)  # where there is no GPU to ask
 
 
 def bind_loop(loop: Loop, backend: CudaBackend) -> Launch:
     return bind_in_strips(loop, _STRIP_BYTES, lambda part: _bind(part, backend))
 
 
+def listed_card() -> tuple[Capability, int]:
+    """Its compute capability and multiprocessors. Where there is no GPU to ask, an H100's."""
+    try:
+        backend = gpu_backend(first_usable_gpu())
+    except DeviceError:
+        return (9, 0), 132
+    return backend.capability, backend.multiprocessors
+
+
 def listing(loop: Loop) -> str:
     """The PTX of the kernel that does the bulk of the loop, for aligned addresses."""
-    try:
-        capability = gpu_backend(first_usable_gpu()).capability
-    except DeviceError:
-        capability = _LISTED_CAPABILITY
     loop = in_strips(loop, _STRIP_BYTES)[0]
     joined = join_rows(loop)
-    return ptx(BUILDER, variants.plan_variant(joined[0] if joined else loop), capability)
+    return ptx(BUILDER, variants.plan_variant(joined[0] if joined else loop), listed_card()[0])
 
 
 def _bind(whole: Loop, backend: CudaBackend, may_split: bool = True) -> Launch:
@@ -95,22 +101,35 @@ def _launch_function(
     swept = packed.swept + packed.kept if variant.short_rows else packed.swept
     words = [*sizes, *divisor_words(packed.kept + swept, bits)]
 
-    def launcher_for(variant: GpuVariant) -> Launcher:
-        cubin = load_cubin(BUILDER, variant, backend.capability, body.describe("GPU"))
-        spans = [end % (1 << bits) for n in variant.shifted for end in _span(loop, n)]
+    def launcher_for(unaligned: tuple[int, ...]) -> Launcher:
+        own = variant.unaligned(unaligned)
+        cubin = load_cubin(BUILDER, own, backend.capability, body.describe("GPU"))
+        spans = [end % (1 << bits) for n in own.shifted for end in _span(loop, n)]
         layout = f"<{len(words) + len(spans)}{'I' if bits == 32 else 'Q'}"
         constants = struct.pack(layout, *words, *spans)
         return launcher(backend, cubin, grid[:2], THREADS, body.struct_codes, constants)
 
     direct = body.sums.start if is_partial else len(body.operands)
     operands = itemgetter(*loop.positions[:direct], *range(direct - len(body.operands), 0))
-    aligned = launcher_for(variant)
-    others: dict[tuple[int, ...], Launcher] = {}  # at most one for each set of unaligned operands
-    masks = [  # the address bits that must be clear for an operand's vector accesses
+    masks = [
         (n, variant.width * body.itemsizes[n] - 1)
         for n, access in enumerate(variant.access[:direct])
         if access is VECTOR and not body.operands[n].by_value
     ]
+    return by_alignment(launcher_for, masks, operands)
+
+
+def by_alignment(
+    launcher_for: Callable[[tuple[int, ...]], Launcher],
+    masks: list[tuple[int, int]],
+    operands: Callable[[Any], Any],
+) -> Callable[..., None]:
+    """Launches the kernel that suits the operands which are not aligned.
+
+    `masks` has the address bits that must be clear for an operand's vector accesses.
+    """
+    aligned = launcher_for(())
+    others: dict[tuple[int, ...], Launcher] = {}
 
     def launch(*addresses: object) -> None:
         values = operands(addresses)
@@ -119,7 +138,7 @@ def _launch_function(
             if values[n] & mask:
                 unaligned += (n,)
         if unaligned and unaligned not in others:
-            others.setdefault(unaligned, launcher_for(variant.unaligned(unaligned)))
+            others.setdefault(unaligned, launcher_for(unaligned))
         (others[unaligned] if unaligned else aligned)(values)
 
     return launch

@@ -18,7 +18,7 @@ from minphi.kernels.cuda.map.sum_code import write_sums
 from minphi.kernels.cuda.map.tiling import THREADS
 from minphi.kernels.cuda.map.variants import GpuVariant
 
-_DIALECT = Dialect(
+DIALECT = Dialect(
     cuda_toolchain.new_module,
     lambda name, dtype: f"__nv_{name}{'f' * (dtype.itemsize == 4)}",
     table_space=GLOBAL,
@@ -27,7 +27,7 @@ _DIALECT = Dialect(
 
 def build(variant: GpuVariant) -> WrittenSource:
     compiler, target = f"{cuda_toolchain.__name__}:compile_formula", cuda_toolchain.target()
-    modules = formula_modules(variant.body.formula, _DIALECT, compiler, target)
+    modules = formula_modules(variant.body.formula, DIALECT, compiler, target)
     f = Kernel(cuda_toolchain.new_module(), variant)
     (_short_rows if variant.short_rows else write_sums if variant.body.sums else _map)(f)
     f.leave()

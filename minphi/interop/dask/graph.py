@@ -20,7 +20,8 @@ from minphi.dispatch.arguments import Call
 from minphi.dispatch.libraries import is_foreign
 from minphi.dispatch.prepare import Plan
 from minphi.eager import by_name
-from minphi.infermeta import is_elementwise
+from minphi.infermeta import is_elementwise, is_rowwise
+from minphi.infermeta.rows import CROSS_ENTROPY_RULE
 from minphi.interop.dask.task import BlockCall
 
 Axes = tuple[int, ...]
@@ -109,6 +110,10 @@ def _structure(plan: Plan, rank: int) -> tuple[Axes, Axes]:
     family, every = op.root.name, tuple(range(rank))
     if is_elementwise(op) or family == "cast" or not rank:
         return (), ()
+    if is_rowwise(op):
+        return (), (attributes.get("axis", -1) % rank,)
+    if op.root.infer_meta == CROSS_ENTROPY_RULE:
+        return every[-1:], every[-1:]
     if family == "sum":
         return tuple(axis % rank for axis in attributes["axis"] or every), ()
     if family == "kthvalue":

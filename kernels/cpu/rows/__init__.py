@@ -1,0 +1,1 @@
+"""The CPU engine for row formulas."""

@@ -1,0 +1,69 @@
+"""Reductions among some of a block's threads. Every thread of the block must take part."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from minphi.core.dtypes import FLOAT32
+from minphi.kernels.compile.builder_code import F32, I64, Expr, Function
+from minphi.kernels.compile.cuda_toolchain import target_capability
+from minphi.kernels.compile.graph_code import combined
+from minphi.kernels.cuda.instructions_code import (
+    asm,
+    barrier,
+    exchange,
+    register,
+    shared_array,
+    size_of,
+)
+from minphi.kernels.cuda.map.variants import WARP
+from minphi.kernels.expr.nodes import Node
+
+Combine: TypeAlias = Callable[[Expr, Expr], Expr]
+_SHARED_BYTES = 16  # for each thread
+
+
+def combiner(reduction: Node) -> Combine:
+    if reduction.op == "row_sum" or reduction.dtype != FLOAT32 or target_capability() < (8, 0):
+        return partial(combined, reduction)
+    text = f"{reduction.op.removeprefix('row_')}.NaN.f32 $0, $1, $2;"
+    return lambda a, b: Expr(a.builder, asm(a.builder, F32, text, "=f,f,f", a.value, b.value))
+
+
+def pairwise(combine: Combine, values: Sequence[Expr]) -> Expr:
+    if not (half := len(values) // 2):
+        return values[0]
+    return combine(pairwise(combine, values[:half]), pairwise(combine, values[half:]))
+
+
+class Teams:
+    def __init__(self, f: Function, threads: int) -> None:
+        self._f, self._threads = f, threads
+        self._shared = shared_array(f, I64, threads * _SHARED_BYTES // 8)
+
+    def reduce(
+        self, values: Sequence[Expr], combines: Sequence[Combine], members: int, gap: int
+    ) -> list[Expr]:
+        """Each thread gets the totals of its team, whose members are `gap` threads apart."""
+        f, totals, end = self._f, list(values), members * gap
+        while gap < min(end, WARP):
+            totals = [
+                c(one, exchange(f, one, gap)) for c, one in zip(combines, totals, strict=True)
+            ]
+            gap *= 2
+        if gap == end:
+            return totals
+        thread, size = register(f, "tid.x"), max(size_of(one.type) for one in totals)
+        first, together = thread & ~(end - gap), _SHARED_BYTES // size
+        for start in range(0, len(totals), together):
+            places = {}
+            for k in range(start, min(start + together, len(totals))):
+                pointer = totals[k].type.as_pointer(self._shared.type.addrspace)
+                region = self._shared.at((k - start) * self._threads * size // 8)
+                places[k] = region.cast("bitcast", pointer)
+                places[k][thread] = totals[k]
+            barrier(f)
+            for k, place in places.items():
+                totals[k] = pairwise(combines[k], [place.at(first)[i] for i in range(0, end, gap)])
+            barrier(f)
+        return totals
