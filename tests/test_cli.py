@@ -296,13 +296,23 @@ def test_formula_rows_run_beside_torch_and_its_compiler_alone(bench, torch_peer,
     assert all(name in printed for name in expected)
 
 
+def test_row_formulas_have_their_goals(bench, torch_peer):
+    printed, report = bench("row-*", "--peers", "torch")
+    assert [(list(row["speedup"]), row["failed"]) for row in report["rows"]] == [
+        (["torch"], {})
+    ] * 8
+    if report["device"] == "cpu":
+        assert [goal.target for goal in goals(report)] == [1.3, 0.9]
+        assert "Row formulas: worst row against torch" in printed
+
+
 def test_formula_rows_are_skipped_without_torch(bench):
     printed, report = bench("formula-mish", "--peers", "")
     assert not report["rows"]
     assert "Skipped formula-mish: it needs the torch or torch.compile peer" in printed
 
 
-def test_liger_runs_swiglu_on_the_gpu_alone(bench, torch_peer):
+def test_liger_runs_on_the_gpu_alone(bench, torch_peer):
     _, report = bench("formula-swiglu", "formula-mish", "tiny", "--peers", "torch,liger")
     runs = report["device"] == "gpu" and find_spec("liger_kernel") is not None
     assert ["liger" in row["speedup"] for row in report["rows"]] == [runs, False, False]
@@ -320,7 +330,7 @@ def test_a_step_through_autograd_leaves_no_graph_behind():
 def test_only_formula_rows_are_smaller_on_the_cpu():
     rows = {w.id: w for w in load_workloads()}
     cut = {name: w.sized_for("cpu") for name, w in rows.items() if w.sized_for("cpu") != w}
-    assert set(cut) == {name for name in rows if name.startswith("formula")}
+    assert set(cut) == {name for name in rows if name.startswith(("formula", "row"))}
     assert {w.dtype for w in cut.values()} == {"float32"}
     mixed, snake = cut["formula-modulate-mixed"], cut["formula-snake"]
     assert (mixed.x, mixed.y, mixed.z) == ((2, 1024, 1152), (2, 1, 1152), (1152,))

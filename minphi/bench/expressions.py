@@ -1,4 +1,4 @@
-"""Each elementwise op as array expressions, for NumPy, torch and JAX alike.
+"""Each op as array expressions, for NumPy, torch and JAX alike.
 
 `xp` is the library's module. A gradient is the ops that PyTorch's autograd runs for it, before any
 sum, and may use the forward result as autograd does.
@@ -82,17 +82,25 @@ FORMULA_EXPRESSIONS: dict[str, ArrayFunction] = {
     "geglu": lambda xp, x, y: (xp.nn.functional.gelu(x, approximate="tanh") * y,),
     "huber": lambda xp, x, y: (xp.nn.functional.huber_loss(x, y, reduction="none"),),
     "prelu": lambda xp, x, y: (xp.nn.functional.prelu(x, y.flatten()),),
+    "rms_norm": lambda xp, x, y: (xp.nn.functional.rms_norm(x, y.shape, y, 1e-6),),
+    "layer_norm": lambda xp, x, y, z: (xp.nn.functional.layer_norm(x, y.shape, y, z),),
+    "softmax": lambda xp, x: (x.softmax(-1),),
+    "softmax_columns": lambda xp, x: (x.softmax(0),),
+    "log_softmax": lambda xp, x: (x.log_softmax(-1),),
+    "cross_entropy": lambda xp, x, label: (
+        xp.nn.functional.cross_entropy(x, label[:, 0], reduction="none")[:, None],
+    ),
 }
 
 
 def through_autograd(torch: ModuleType, forward: ArrayFunction) -> ArrayFunction:
-    """From the inputs and `out_grad` to the result and every input's gradient."""
+    """From the inputs and `out_grad` to the result and every float input's gradient."""
 
     def step(*inputs: PeerArray) -> PeerArrays:
         # A leaf's node keeps the stream of its first use, so an old one would break a capture.
-        leaves = [one.detach().requires_grad_() for one in inputs[:-1]]
-        (out,) = forward(*leaves)
-        return out.detach(), *torch.autograd.grad(out, leaves, inputs[-1])
+        leaves = [one.detach().requires_grad_(one.is_floating_point()) for one in inputs[:-1]]
+        (out,), floats = forward(*leaves), [one for one in leaves if one.requires_grad]
+        return out.detach(), *torch.autograd.grad(out, floats, inputs[-1].to(out.dtype))
 
     return step
 

@@ -10,6 +10,9 @@ from minphi.core.meta import HOST
 _LAUNCH_US, _LARGE_BYTES = 2, 30e6
 _LAYOUT_PEERS = {"add-transposed": "torch.contiguous", "add-transposed-order-k": "torch"}
 _MAIN_FORMULAS = "formula-swiglu", "formula-bias-gelu", "formula-snake", "formula-modulate"
+_MAIN_ROW_FORMULAS = (
+    "row-rms-norm", "row-rms-norm-heads", "row-layer-norm", "row-softmax", "row-cross-entropy",
+)  # fmt: skip
 _STARTUP_SECONDS = {"import": 0.3, "first lerp, cold cache": 4, "first lerp, warm cache": 1}
 
 
@@ -60,7 +63,12 @@ def _gpu_goals(report: BenchReport) -> Iterator[Goal]:
     if verdicts:
         yield Goal("Rows that reach their own targets", sum(verdicts), len(verdicts))
     for row in report["rows"]:
-        if row["id"].startswith("formula") and "torch.compile" in row["speedup"]:
+        if not (row["id"].startswith(("formula", "row")) and "torch.compile" in row["speedup"]):
+            continue
+        if best := row["targets"]["best_torch"]:
+            ratio = min(ratio for name, ratio in row["speedup"].items() if name.startswith("torch"))
+            yield Goal(f"{row['id']} against the faster torch", ratio, best)
+        else:
             target = row["targets"].get("torch.compile") or 1.1  # older reports hold none
             name = f"{row['id']} against torch.compile"
             yield Goal(name, row["speedup"]["torch.compile"], target)
@@ -88,6 +96,12 @@ def _cpu_goals(report: BenchReport) -> Iterator[Goal]:
         if ratios := [formulas[name] for name in _MAIN_FORMULAS if name in formulas]:
             yield Goal("Main formulas: geometric mean against torch", geometric_mean(ratios), 2)
         yield Goal("Formulas: worst row against torch", min(formulas.values()), 1)
+    if along := {row["id"]: row["speedup"]["torch"] for row in rows if row["id"].startswith("row")}:
+        if ratios := [along[name] for name in _MAIN_ROW_FORMULAS if name in along]:
+            yield Goal(
+                "Main row formulas: geometric mean against torch", geometric_mean(ratios), 1.3
+            )
+        yield Goal("Row formulas: worst row against torch", min(along.values()), 0.9)
     for row in rows:
         if row["id"] == f"math-{row['op']}" and row["op"] != "gelu":  # a function, in float32
             yield Goal(f"{row['id']} against torch", row["speedup"]["torch"], 0.9)

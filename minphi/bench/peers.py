@@ -200,7 +200,7 @@ class MinphiOnTorch(Torch):
     name = "minphi"
 
     def forward(self, w: Workload) -> ArrayFunction:
-        return define(w.steps[0], FORMULAS[w.steps[0]])
+        return define(w.steps[0], FORMULAS[w.steps[0]], w.axis)
 
 
 class TorchCompile(Torch):
@@ -246,14 +246,23 @@ class Liger(Torch):
         if device == HOST:
             raise ImportError("Liger runs on the GPU only")
         super().__init__(device)
-        self._swiglu = importlib.import_module("liger_kernel.ops.swiglu").LigerSiLUMulFunction
+        ops = importlib.import_module("liger_kernel.transformers.functional")
+        self._forwards: dict[str, ArrayFunction] = {
+            "swiglu": lambda x, y: (ops.liger_swiglu(x, y),),
+            "rms_norm": lambda x, y: (ops.liger_rms_norm(x, y, 1e-6),),
+            "layer_norm": lambda x, y, z: (ops.liger_layer_norm(x, y, z, 1e-5),),
+            "softmax": lambda x: (ops.liger_softmax(x),),
+            "cross_entropy": lambda x, label: (
+                ops.liger_cross_entropy(x, label[:, 0], reduction="none")[:, None],
+            ),
+        }
         self.version = importlib.metadata.version("liger_kernel")
 
     def forward(self, w: Workload) -> ArrayFunction:
-        return lambda x, y: (self._swiglu.apply(x, y),)
+        return self._forwards[w.steps[0]]
 
     def function(self, w: Workload) -> ArrayFunction | None:
-        return super().function(w) if w.steps[0] == "swiglu" else None
+        return super().function(w) if w.steps[0] in self._forwards else None
 
 
 class Jax(Peer):

@@ -70,6 +70,8 @@ class Workload:
     def result_shape(self) -> Shape:
         if self.op.startswith("kthvalue"):
             return tuple(np.delete(self.x, self.axis).tolist())
+        if self.op.startswith("cross_entropy"):
+            return (*self.x[:-1], 1)
         weight = self.weight if isinstance(self.weight, tuple) else ()
         return np.broadcast_shapes(self.x, self.y, self.z, weight)
 
@@ -92,7 +94,7 @@ class Workload:
     def input_shapes(self) -> dict[str, Shape]:
         """Of an elementwise row. A Python number for the weight is no input."""
         shapes = {"x": self.x, "y": self.y, "z": self.z, "weight": self.weight}
-        shapes |= dict.fromkeys(("out", "out_grad"), self.result_shape)
+        shapes |= dict.fromkeys(("label", "out", "out_grad"), self.result_shape)
         used = set(() if self.is_formula else ("x", "y")).union(*map(parameters, self.steps))
         return {n: shape for n, shape in shapes.items() if n in used and isinstance(shape, tuple)}
 
@@ -142,6 +144,8 @@ class Workload:
             if name == "out":
                 (out,) = self._reference(self.op.removesuffix("_grad"), arrays)
                 arrays[name] = out.astype(dtype)
+            elif name == "label":
+                arrays[name] = random.integers(self.x[-1], size=shape)
             elif name in ("weight", positive):
                 arrays[name] = np.asarray(random.random(shape) + (name == positive) / 2, dtype)
             else:
@@ -183,7 +187,9 @@ class Workload:
         elif self.uses_autograd:
             import torch
 
-            wide = [torch.from_numpy(array.astype(np.float64)) for array in inputs]
+            wide = [
+                torch.from_numpy(a.astype(int if a.dtype.kind == "i" else float)) for a in inputs
+            ]
             step = through_autograd(torch, self.expression(torch))
             expected = [result.numpy() for result in step(*wide)]
         else:
