@@ -242,6 +242,7 @@ def _with_row_axis(signature: Signature) -> Signature:
 
 @partial(row_formula, align=_with_row_axis)
 def cross_entropy(logits: float, label: int, ignore_index: int = -100) -> float:
+    label = int(label)  # even a uint64
     top, chosen = row.max(float(logits)), row.sum(logits if row.index() == label else 0.0)
     loss = math.log(row.sum(math.exp(logits - top))) + (top - chosen)
     if label == ignore_index:

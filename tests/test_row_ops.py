@@ -167,7 +167,7 @@ def test_ignored_labels_and_those_outside_the_row(device):
     (loss, gradient), _ = with_gradients(mp.cross_entropy, [x, label], device)
     assert loss[0] > 0 and np.isnan(loss[2:5]).all() and np.isnan(gradient[2:5]).all()
     assert not loss[[1, 5]].any() and not gradient[[1, 5]].any()
-    assert np.asarray(mp.cross_entropy(place(x, device), label.astype("i1"), 2))[0] == 0
+    assert np.asarray(mp.cross_entropy(place(x, device), label.astype("u8"), 2))[0] == 0
 
 
 def test_empty_and_0_d_inputs(device):

@@ -146,6 +146,37 @@ def test_extremes_propagate_nan_and_split_ties(device):
     assert np.asarray(pullback((4.0, 10.0))[0])[0].tolist() == [1, 5, 5, 1, 1, 1]
 
 
+def test_the_gradient_takes_the_branch_that_the_forward_took(device):
+    op = as_op(lambda x, s: s * x if x / row.max(x) >= 1 else 0.0)
+    x = place(np.array([[49.0, 1]]), device)  # 49 * (1 / 49) is under 1
+    assert np.asarray(mp.vjp(op, x, x)[1](1.0)[1]).tolist() == [[49, 0]]
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e20])
+def test_the_gradient_keeps_a_formulas_own_scaling(size, device):
+    @mp.rowwise
+    def norm(x):
+        top = row.max(abs(x))
+        return top * math.sqrt(row.sum((x / top) ** 2))
+
+    gradient = mp.grad(norm)(place(np.float32([3, 4]) * np.float32(size), device))
+    np.testing.assert_allclose(np.asarray(gradient), [0.6, 0.8], 1e-5)
+
+
+def test_a_row_that_takes_no_part_adds_nothing(device):
+    @mp.rowwise
+    def masked(x, mask, s):
+        scale = s / math.sqrt(row.sum(x * x if mask else 0.0))
+        return x * scale if mask else 0.0
+
+    x = place(np.array([[3.0, 4], [1, 2]]), device)
+    mask = place(np.array([[True, True], [False, False]]), device)
+    x_grad, _, s_grad = mp.vjp(masked, x, mask, 2.0)[1](1.0)
+    assert float(s_grad) == pytest.approx(1.4) and not np.asarray(x_grad)[1].any()
+    share = as_op(lambda x, s: x * s / row.sum(x))
+    assert float(mp.vjp(share, place(np.ones((2, 0)), device), 2.0)[1](1.0)[1]) == 0
+
+
 def test_an_empty_row(device):
     @mp.rowwise(outputs=("total", "mean"))
     def sums(x):
@@ -213,6 +244,7 @@ def test_a_bad_index_spoils_its_whole_row():
     table = np.array([1.0, 2.0])
     got = as_op(lambda x, s: x + row.sum(table[int(x)]))(np.array([[0.0, 1], [0, 5]]), 0.0)
     assert_same(got, np.array([[3, 4], [np.nan, np.nan]]))
+    assert as_op(lambda x, s: row.sum(table[int(x)]))(np.ones(0), 0.0) == 0
 
 
 def only_some(x, s):

@@ -35,6 +35,7 @@ def results(load, rule, arguments, count):
 
 
 CASES = [
+    ("Row", ["f2[2,3]", "f4[3]"], "f4[2,3]"),  # with no formula to say which results are short
     ("RealAndImag", ["f4[2]"], "f4[2]"),
     ("UnchangedExceptLayout", ["i4[2]"], "i4[2]"),
     ("Isfinite", ["f4[2]"], "b1[2]"),

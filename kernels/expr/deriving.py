@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from minphi.core.dtypes import DType
 from minphi.kernels.expr.nodes import (
+    LENGTH,
     REDUCTIONS,
     TRUE,
     Level,
@@ -34,6 +35,8 @@ Rule: TypeAlias = Callable[..., Iterator[Contribution] | list[Contribution]]
 _FLAT = ("floor", "ceil", "trunc")
 _MOST_TERMS, _DEEPEST_PRODUCT = 8, 2  # in which an exponential is sought
 _LONGEST_GUARD = 8
+_HAS_ELEMENTS = LENGTH > 0
+_STEPPED = (*_FLAT, *REDUCTIONS[1:], "max", "min", "abs", "fmod", "copysign", "custom")
 
 
 def _extreme(g: Node, x: Node, y: Node, takes_y: Node) -> list[Contribution]:
@@ -61,7 +64,8 @@ def _angle(g: Node, out: Node, y: Node, x: Node) -> list[Contribution]:
 
 def _quotient(g: Node, out: Node, x: Node, y: Node) -> Iterator[Contribution]:
     if (y.level, out.level) == (Level.ROW, Level.ELEMENT):  # one division serves a row
-        yield from ((x, g * (1 / y)), (y, -(g * (1 / y) * out)))
+        # In this order, `row_total` divides the sum of x first, which keeps its range.
+        yield from ((x, g * (1 / y)), (y, -(x * (1 / y) * (g * (1 / y)))))
     elif not _has_exponential(y):
         yield from ((x, g / y), (y, -(g / y * out)))
     else:
@@ -200,7 +204,8 @@ def gradients(
     gathered: dict[Node, dict[Guard, Node]] = {node: {} for node in active}
 
     def gain(level: Level, guard: Guard, node: Node, value: Node, *conditions: Node) -> None:
-        guard = tuple(dict.fromkeys([one for one in guard + conditions if one is not TRUE]))
+        known = (TRUE, _HAS_ELEMENTS) if node.level is Level.ELEMENT else (TRUE,)
+        guard = tuple(dict.fromkeys([one for one in guard + conditions if one not in known]))
         guard = _shortened(guard)
         if node in active and not any(~one in guard or ~one is TRUE for one in guard):
             terms = (gathered if node.level < level is Level.ELEMENT else gained)[node]
@@ -211,7 +216,9 @@ def gradients(
         for guard, value in gathered[node].items():
             shared = tuple([one for one in guard if one.level is not Level.ELEMENT])
             own = tuple([one for one in guard if one not in shared])
-            gain(Level.ROW, shared, node, row_total(_masked(own, value), written))
+            takers = make("row_sum", dtype, cast(reduce(and_, own, TRUE), dtype))
+            is_taken = takers > 0 if own else _HAS_ELEMENTS
+            gain(Level.ROW, shared, node, row_total(_masked(own, value), written), is_taken)
         return _total(gained[node]) if gained[node] else None
 
     written = set(order)
@@ -232,7 +239,9 @@ def _sharing_reciprocals(forward: list[Node], derived: set[Node]) -> dict[Node, 
     def is_shared(out: Node, y: Node) -> bool:
         return (y.level, out.level) == (Level.ROW, Level.ELEMENT) or _has_exponential(y)
 
-    quotients = [(node, *node.args) for node in forward if node.op == "truediv"]
+    # Where a last bit could choose another branch than the forward did, the quotient stays.
+    exact = set(walk([node for node in forward if not node.is_float or node.op in _STEPPED]))
+    quotients = [(n, *n.args) for n in forward if n.op == "truediv" and n not in exact]
     return {out: x * (1 / y) for out, x, y in quotients if is_shared(out, y) and 1 / y in derived}
 
 

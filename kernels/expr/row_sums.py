@@ -14,7 +14,7 @@ Product: TypeAlias = tuple[tuple[Node, ...], Node]  # factors that a row shares,
 def row_total(value: Node, whole: Collection[Node]) -> Node:
     """Its sum, with the factors that the row shares outside, so that it need not wait for them.
 
-    The sums in `whole` are not split, since the terms of one like x - mean would cancel.
+    The nodes in `whole` are not taken apart: x - mean would cancel, and x / largest overflow.
     """
     products: dict[Node, list[Product]] = {}
     for node in walk([value], lambda one: one.args if one.level is Level.ELEMENT else ()):
@@ -35,7 +35,9 @@ def _products(node: Node, args: list[list[Product]], is_whole: bool) -> list[Pro
 
     if node.op == "neg":
         return times(args[0], node.like(-1))
-    if node.op == "add" and not is_whole:
+    if is_whole:
+        return []
+    if node.op == "add":
         return args[0] + args[1]
     if node.op == "mul":
         return [(a + b, x * y) for a, x in args[0] for b, y in args[1]]

@@ -80,7 +80,7 @@ def trace(
         [tracer.failure, *filter(None, results)], tracer.reduced
     )
     if tracer.reduced and failure.level is Level.ELEMENT:  # which may have spoilt a reduction
-        failure = make("row_max", INT64, cast(failure, INT64)).differs(0)
+        failure = make("row_sum", INT64, cast(failure, INT64)).differs(0)
     if cost(found) > MOST_INSTRUCTIONS:
         raise Untraceable(f"it is longer than {MOST_INSTRUCTIONS:,} instructions")
     return [node and _failing(failure, found.pop(0), dtype) for node in results]
