@@ -14,7 +14,7 @@ from minphi.kernels.compile.cache import compile_lock
 from minphi.kernels.engines import bind_loops, bind_row_loop, engine
 from minphi.kernels.expr.graph import Graph, as_text, hoisted, host_function, values_only
 from minphi.kernels.expr.nodes import (
-    REDUCTIONS,
+    EXTREMES,
     Level,
     Node,
     cast,
@@ -214,7 +214,7 @@ class FormulaKernel(PlannedKernel):
                 needed,
                 tuple([node is not None for node in found]),
                 tuple([node.level is not Level.ELEMENT for node in results]),
-                any(node.op in REDUCTIONS[1:] for node in graph.nodes),
+                any(node.op in EXTREMES for node in graph.nodes),
             ),
             lambda: as_text(self.name, list(arguments), shown),
             tuple([number_meta(node.dtype) for node in numbers]),

@@ -46,9 +46,8 @@ class KthvalueGradKernel(PlannedKernel):
         self._bind_rows, self._order, self.is_derived = bind_rows, order, order > 1
 
     def derivative(self, wiring: Wiring) -> PlannedKernel | None:
-        is_generated = wiring.gradients[:1] == (
-            "indices",
-        )  # a spec's entry has an order of its own
+        # A spec's entry has an order of its own.
+        is_generated = wiring.gradients[:1] == ("indices",)
         return KthvalueGradKernel(self._bind_rows, self._order + 1) if is_generated else None
 
     def usage(self, signature: Signature) -> Usage:

@@ -64,7 +64,7 @@ def test_threads_share_a_stream():
 
 @pytest.mark.parametrize("shapes", [[(9, 5, 64), (5, 1)], [(300, 3, 8), (3, 8)], [(7, 1), (1, 9)]])
 def test_64_bit_indexing(shapes, monkeypatch):
-    monkeypatch.setattr(variants, "_NARROW_LIMIT", 0)
+    monkeypatch.setattr(variants, "NARROW_LIMIT", 0)
     mp.KernelFactory.invalidate()
     for op in ("multiply", "multiply_grad"):
         check(op, "gpu", make_inputs(op, "float32", shapes), "float32")

@@ -15,6 +15,7 @@ from minphi.kernels.compile.aliases import Builder, IrType, Value
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
 Term: TypeAlias = "Expr | float"  # a Python number takes the type of the other operand
+Combine: TypeAlias = Callable[["Expr", "Expr"], "Expr"]
 _Operator: TypeAlias = Callable[["Expr", Term], "Expr"]
 
 
@@ -163,6 +164,12 @@ def smaller(a: Expr, b: Term) -> Expr:
 
 def larger(a: Expr, b: Term) -> Expr:
     return where(a > b, a, b)
+
+
+def pairwise(combine: Combine, values: Sequence[Expr]) -> Expr:
+    if not (half := len(values) // 2):
+        return values[0]
+    return combine(pairwise(combine, values[:half]), pairwise(combine, values[half:]))
 
 
 def call_function(builder: Builder, name: str, returns: IrType, *args: Value) -> Value:

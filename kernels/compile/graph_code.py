@@ -68,10 +68,11 @@ class Lowering:
 
     def __init__(self, f: Function, graph: Graph, dialect: Dialect) -> None:
         self._f, self._dialect = f, dialect
+        guarded = {*LIBRARY} - dialect.unguarded
         self._guards = {
             node: scope
             for node, scope in _scopes(graph).items()
-            if node.op in {*LIBRARY} - dialect.unguarded and node.level is Level.ELEMENT
+            if node.op in guarded and node.level is Level.ELEMENT
         }
 
     def needs(self, roots: Sequence[Node], is_given: Callable[[Node], bool]) -> list[Node]:

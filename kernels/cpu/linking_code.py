@@ -59,10 +59,8 @@ def link_math(modules: tuple[str, ...]) -> tuple[list[str], list[str], int]:
             yield line
 
     texts = ["\n".join(renamed(text)) for text in modules]
-    definitions, calls = (
-        [definition(*key) for key in used],
-        used.total() - len(used),
-    )  # declarations
+    definitions = [definition(*key) for key in used]
+    calls = used.total() - len(used)  # each function's declaration was counted too
     if calls > _MOST_INLINED_CALLS:
         definitions = [text.replace("alwaysinline", "noinline") for text in definitions]
     return texts, definitions, calls

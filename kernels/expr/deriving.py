@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from minphi.core.dtypes import DType
 from minphi.kernels.expr.nodes import (
+    EXTREMES,
     LENGTH,
     REDUCTIONS,
     TRUE,
@@ -36,7 +37,7 @@ _FLAT = ("floor", "ceil", "trunc")
 _MOST_TERMS, _DEEPEST_PRODUCT = 8, 2  # in which an exponential is sought
 _LONGEST_GUARD = 8
 _HAS_ELEMENTS = LENGTH > 0
-_STEPPED = (*_FLAT, *REDUCTIONS[1:], "max", "min", "abs", "fmod", "copysign", "custom")
+_STEPPED = (*_FLAT, *EXTREMES, "max", "min", "abs", "fmod", "copysign", "custom")
 
 
 def _extreme(g: Node, x: Node, y: Node, takes_y: Node) -> list[Contribution]:
@@ -174,7 +175,7 @@ _RULES: dict[str, Rule] = {
     "max": lambda g, out, x, y: _extreme(g, x, y, y > x),
     "min": lambda g, out, x, y: _extreme(g, x, y, y < x),
     "row_sum": lambda g, out, x: [(x, g)],
-    **dict.fromkeys(("row_max", "row_min"), _row_extreme),
+    **dict.fromkeys(EXTREMES, _row_extreme),
     "truediv": _quotient,
     "pow": _power,
     "log": lambda g, out, x: _logarithm(g, x),
@@ -196,7 +197,7 @@ def gradients(
     """Of the results, weighted by the seeds, for each of the inputs. It raises Untraceable."""
     order, active = walk(results), set(inputs)
     for node in order:
-        is_flat = node.op in _FLAT or (node.op in REDUCTIONS[1:] and cancels(node, results))
+        is_flat = node.op in _FLAT or (node.op in EXTREMES and cancels(node, results))
         if node.is_float and not is_flat and not active.isdisjoint(node.args):
             active.add(node)
     gained: dict[Node, dict[Guard, Node]] = {node: {} for node in active}

@@ -26,7 +26,8 @@ class Level(IntEnum):
     ELEMENT = 3
 
 
-REDUCTIONS = ("row_sum", "row_max", "row_min")  # each has its operand's dtype
+EXTREMES = ("row_max", "row_min")
+REDUCTIONS = ("row_sum", *EXTREMES)  # each has its operand's dtype
 
 
 class Table:

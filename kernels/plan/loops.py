@@ -84,8 +84,7 @@ def _whole_body(
 ) -> tuple[Body, Positions]:
     """The body of one loop that gives every result, and its operands' positions."""
     first = len(kinds) - len(formula.results)
-    pairs = zip(reads, formula.parameters, strict=True)
-    operands = {p: input_operand(kind, dtype) for p, dtype in pairs if (kind := kinds[p])}
+    operands = input_operands(formula, reads, kinds)
     for role in (OUTPUT, SUM):
         for i, kind in enumerate(kinds[first:]):
             if kind and kind[2] == (role is SUM):
@@ -93,7 +92,15 @@ def _whole_body(
     return body_of(formula, tuple(operands.values())), tuple(operands)
 
 
-def input_operand(kind: _Kind, computed: DType) -> Operand:
+def input_operands(
+    formula: Formula, reads: Positions, kinds: tuple[_Kind | None, ...]
+) -> dict[int, Operand]:
+    """By position, for the inputs that are given."""
+    pairs = zip(reads, formula.parameters, strict=True)
+    return {p: _input_operand(kind, dtype) for p, dtype in pairs if (kind := kinds[p])}
+
+
+def _input_operand(kind: _Kind, computed: DType) -> Operand:
     stored, is_number, _ = kind
     if not is_number:
         return Operand(stored)

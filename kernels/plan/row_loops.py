@@ -14,7 +14,7 @@ from minphi.core.meta import TensorMeta
 from minphi.kernels.expr.graph import Graph
 from minphi.kernels.expr.nodes import REDUCTIONS, Level, Node, make
 from minphi.kernels.plan.body import OUTPUT, ROW_SUM, SUM, Body, Formula, Operand, body_of
-from minphi.kernels.plan.loops import Positions, Tensors, broadcast, input_operand
+from minphi.kernels.plan.loops import Positions, Tensors, broadcast, input_operands
 from minphi.kernels.plan.spaces import Dim, Space, count, merge
 
 _ROW_OUTPUT = ROW_SUM  # here, an output with one value for each row
@@ -129,8 +129,7 @@ def _body(
 ) -> tuple[Body, Positions]:
     graph = cast(Graph, formula.source)
     first, results = len(kinds) - len(graph.results), list(graph.results)
-    pairs = zip(reads, formula.parameters, strict=True)
-    operands = {p: input_operand(kind, dtype) for p, dtype in pairs if (kind := kinds[p])}
+    operands = input_operands(formula, reads, kinds)
     for role in (OUTPUT, _ROW_OUTPUT, SUM):
         for p, kind in enumerate(kinds):
             if kind and (p, role) in roles:

@@ -26,9 +26,6 @@ class Attribute:
     def is_float(self) -> bool:
         return self.type in ("float", "double", "Scalar")
 
-    def renamed(self, name: str) -> "Attribute":
-        return Attribute(name, self.type, self.default)
-
     def check(self, op: str, value: object) -> object:
         """The value in its canonical, hashable form."""
         if value is None and self.default is None:

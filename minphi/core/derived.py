@@ -1,6 +1,7 @@
 """Backward ops and kernels that nobody wrote, since a kernel can give its own derivative."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import cache
 
 from minphi.core.dtypes import DTYPES, FLOATS
@@ -59,7 +60,7 @@ def _backward_op(op: Op) -> Op | None:
     derived = Op(
         name=f"{op.name}_grad",
         inputs=(*inputs, *out_grads),
-        attributes=tuple([one.renamed(names[one.name]) for one in op.attributes]),
+        attributes=tuple([replace(one, name=names[one.name]) for one in op.attributes]),
         outputs=tuple([f"{name}_grad" for name in varying]),
         infer_meta="GeneralBinaryGradInferMeta",  # which takes any number of inputs
         infer_meta_params=tuple(varying),

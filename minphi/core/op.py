@@ -112,7 +112,7 @@ class Op:
         self.forward_op: Op | None = None
         self.gradient_ops: tuple[Op, ...] = ()
         self.derived: Op | None = None  # see `derived_gradient`
-        self.is_derived = self.is_formula = False  # the latter if `elementwise` made it
+        self.is_derived = self.is_formula = False  # the latter if a formula decorator made it
         self.functions: dict[str, Callable[..., Array]] = {}  # by name, if they pickle by value
         self.packed: bytes | None = None  # the pickle that it came from
         self.retirement: str | None = None  # why it may no longer be called

@@ -1,6 +1,8 @@
 """The GPU engine's kernel for sums. See `tiling` for its blocks, splits and lanes."""
 
-from minphi.kernels.compile.builder_code import I32, Expr, smaller, where
+from operator import add
+
+from minphi.kernels.compile.builder_code import I32, Expr, pairwise, smaller, where
 from minphi.kernels.compile.scalar_code import Total, storage_type
 from minphi.kernels.cuda import vector_code
 from minphi.kernels.cuda.instructions_code import (
@@ -14,7 +16,6 @@ from minphi.kernels.cuda.instructions_code import (
 from minphi.kernels.cuda.map.pack_code import Inside, Kernel, Packs, Place, Results, leftovers
 from minphi.kernels.cuda.map.tiling import THREADS
 from minphi.kernels.cuda.map.variants import PACK_BYTES, WARP
-from minphi.kernels.cuda.vector_code import Values
 
 
 def write_sums(f: Kernel) -> None:
@@ -78,15 +79,15 @@ class _Sums:
             rows = []
             for lanes, ok in zip(found, inside, strict=True):
                 terms = packs.results_for(n, lanes)
-                terms = terms if packs.variant.by_columns else [_add_pairwise(terms)]
+                terms = terms if packs.variant.by_columns else [pairwise(add, terms)]
                 rows.append([term if ok is None else where(ok, term, 0) for term in terms])
             for total, column in zip(totals, zip(*rows, strict=True), strict=True):
-                total.add(_add_pairwise(list(column)))
+                total.add(pairwise(add, list(column)))
 
     def _add_along_rows(self, n: int, found: list[Results], first: Expr) -> None:
         """A group of neighbours holds a piece of a few rows, and shares out their sums."""
         f, packs, group = self.f, self.packs, self.f.variant.group
-        terms = [_add_pairwise(packs.results_for(n, lanes)) for lanes in found]
+        terms = [pairwise(add, packs.results_for(n, lanes)) for lanes in found]
         terms = [where(self.is_in_rows, term, 0) for term in terms]
         for bit in (1 << level for level in range(group.bit_length() - 1)):
             if len(terms) == 1:
@@ -143,8 +144,3 @@ class _Sums:
                 for i in range(0, self.across, width):
                     at = partials.at(self.split * f.sizes.kept + self.index + i)
                     vector_code.store(at, values[i : i + width])
-
-
-def _add_pairwise(values: Values) -> Expr:
-    half = len(values) // 2
-    return _add_pairwise(values[:half]) + _add_pairwise(values[half:]) if half else values[0]

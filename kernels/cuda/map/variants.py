@@ -15,10 +15,10 @@ from minphi.kernels.plan.spaces import Dim, Space, Word, ceil_div, ceil_power_of
 
 PACK_BYTES, WARP = 16, 32
 SHORT_ROW = 64
-_WIDEST_PACK = 8
+WIDEST_PACK = 8
 _RAGGED_ROW = 256  # in a shorter row, the edges cost more than the vectors save
 _COSTLY_FUNCTIONS = frozenset({"pow", "erf", "erfc", "gamma", "lgamma", "sin", "cos", "tan"})
-_NARROW_LIMIT = 1 << 30  # leaves 32-bit indices room to overshoot the end
+NARROW_LIMIT = 1 << 30  # leaves 32-bit indices room to overshoot the end
 
 
 class Access(StrEnum):
@@ -88,7 +88,7 @@ def widest_pack(loop: Loop) -> int:
     body, strides = loop.body, loop.inner.strides
     moving = [body.itemsizes[n] for n in range(body.outputs.stop) if strides[n]]
     # Packs of eight need too many registers where there is much else to do.
-    return min(PACK_BYTES // max(moving or [PACK_BYTES]), _WIDEST_PACK // (1 + is_costly(body)))
+    return min(PACK_BYTES // max(moving or [PACK_BYTES]), WIDEST_PACK // (1 + is_costly(body)))
 
 
 def is_costly(body: Body) -> bool:
@@ -107,7 +107,7 @@ def plan_variant(loop: Loop) -> GpuVariant:
     if body.row_sums:
         piece = min(piece_length(body, length), ceil_power_of_two(length))
         reach.append(2 * count(kept + swept))  # with padding, and all the pieces' sums
-    index_bits = 32 if max(*reach, count(kept), count(swept)) < _NARROW_LIMIT else 64
+    index_bits = 32 if max(*reach, count(kept), count(swept)) < NARROW_LIMIT else 64
     is_long = not by_columns and length >= _RAGGED_ROW
     pattern = Loop(body, (), lead, _pattern(kept), _pattern(swept), by_columns)
     rows = _Rows(short_rows, is_long, piece)
@@ -116,13 +116,13 @@ def plan_variant(loop: Loop) -> GpuVariant:
 
 def _pattern(space: Space) -> Space:
     """Of the outermost size, packs depend only on the remainder. So a new batch size is no work."""
-    return space and (*space[:-1], Dim(space[-1].size % _WIDEST_PACK, space[-1].strides))
+    return space and (*space[:-1], Dim(space[-1].size % WIDEST_PACK, space[-1].strides))
 
 
 @lru_cache(maxsize=1024)
 def _variant(loop: Loop, ranks: tuple[int, int], rows: _Rows, index_bits: int) -> GpuVariant:
     body, _, lead, _, swept, by_columns = loop[:6]
-    widest = min(widest_pack(loop), _WIDEST_PACK // (1 + rows.are_short))
+    widest = min(widest_pack(loop), WIDEST_PACK // (1 + rows.are_short))
     width = widest
     while width > 1 and _access(loop, lead, width) is not VECTOR:
         width //= 2
@@ -151,7 +151,7 @@ def _unroll(loop: Loop, width: int, access: tuple[Access, ...], has_short_rows: 
     has_whole_vectors = width * body.itemsizes[loop.lead] == PACK_BYTES
     if body.sums and not has_short_rows:
         # These two run as fast with half the code, and so compile sooner.
-        needs_few = width == (4 if loop.inner_is_kept else _WIDEST_PACK) and not body.row_sums
+        needs_few = width == (4 if loop.inner_is_kept else WIDEST_PACK) and not body.row_sums
         return 2 if is_costly(body) or (needs_few and has_whole_vectors) else 4
     if is_costly(body) or len(body.sums) > 1:  # short rows' terms must fit in shared memory
         return 1
@@ -161,7 +161,7 @@ def _unroll(loop: Loop, width: int, access: tuple[Access, ...], has_short_rows: 
         return 2 if has_whole_vectors else 3
     # More threads beat more packs, unless a block would move little, or convert or locate much.
     streams = [n for n in _big(loop) if access[n] in (VECTOR, UNALIGNED)]
-    is_enough = SCATTERED not in access and len(streams) > (2 if width == _WIDEST_PACK else 1)
+    is_enough = SCATTERED not in access and len(streams) > (2 if width == WIDEST_PACK else 1)
     return 1 if has_whole_vectors and is_enough else 2
 
 

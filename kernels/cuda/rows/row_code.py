@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 
 from minphi.kernels.compile import cuda_toolchain
-from minphi.kernels.compile.builder_code import I1, I64, Expr, smaller, where
+from minphi.kernels.compile.builder_code import I1, I64, Expr, pairwise, smaller, where
 from minphi.kernels.compile.cuda_toolchain import WrittenSource
 from minphi.kernels.compile.graph_code import Lowering, identity
 from minphi.kernels.compile.scalar_code import Total, storage_type
 from minphi.kernels.cuda.instructions_code import GLOBAL, register, wait_for_previous_kernel
 from minphi.kernels.cuda.map.loop_code import DIALECT
 from minphi.kernels.cuda.rows.pack_code import Kernel, Pack, Row
-from minphi.kernels.cuda.rows.team_code import Teams, combiner, pairwise
+from minphi.kernels.cuda.rows.team_code import Teams, combiner
 from minphi.kernels.cuda.rows.variants import RowVariant
 from minphi.kernels.expr.nodes import Level, Node
 from minphi.kernels.plan.row_loops import Writing, graph_of, passes_of, reductions_of, roots_of

@@ -1,11 +1,10 @@
 """Reductions among some of a block's threads. Every thread of the block must take part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeAlias
 
 from minphi.core.dtypes import FLOAT32
-from minphi.kernels.compile.builder_code import F32, I64, Expr, Function
+from minphi.kernels.compile.builder_code import F32, I64, Combine, Expr, Function, pairwise
 from minphi.kernels.compile.cuda_toolchain import target_capability
 from minphi.kernels.compile.graph_code import combined
 from minphi.kernels.cuda.instructions_code import (
@@ -19,7 +18,6 @@ from minphi.kernels.cuda.instructions_code import (
 from minphi.kernels.cuda.map.variants import WARP
 from minphi.kernels.expr.nodes import Node
 
-Combine: TypeAlias = Callable[[Expr, Expr], Expr]
 _SHARED_BYTES = 16  # for each thread
 
 
@@ -28,12 +26,6 @@ def combiner(reduction: Node) -> Combine:
         return partial(combined, reduction)
     text = f"{reduction.op.removeprefix('row_')}.NaN.f32 $0, $1, $2;"
     return lambda a, b: Expr(a.builder, asm(a.builder, F32, text, "=f,f,f", a.value, b.value))
-
-
-def pairwise(combine: Combine, values: Sequence[Expr]) -> Expr:
-    if not (half := len(values) // 2):
-        return values[0]
-    return combine(pairwise(combine, values[:half]), pairwise(combine, values[half:]))
 
 
 class Teams:

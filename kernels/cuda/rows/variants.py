@@ -10,12 +10,14 @@ None of it depends on addresses, so the order of a sum does not either.
 from typing import Generic, NamedTuple
 
 from minphi.kernels.cuda.map.variants import (
+    NARROW_LIMIT,
     PACK_BYTES,
     SAME,
     SCATTERED,
     UNALIGNED,
     VECTOR,
     WARP,
+    WIDEST_PACK,
     Access,
 )
 from minphi.kernels.expr.nodes import Level
@@ -24,7 +26,6 @@ from minphi.kernels.plan.row_loops import RowLoop, graph_of
 from minphi.kernels.plan.spaces import Word, ceil_div, ceil_power_of_two, count
 
 _FEWEST_THREADS, _MOST_THREADS = 256, 512  # in a block
-_WIDEST_PACK = 8
 _HELD_VALUES = 128  # of a thread's elements, over all operands, of which many die early
 _MOST_ITEMS, _MOST_PACKS = 32, 8  # of one operand, in a thread
 _STREAMED_ITEMS = 16
@@ -32,7 +33,6 @@ _RAGGED_ROW = 128  # a shorter row has too few lanes to take its edges
 _SUMMING_THREADS = 512  # that a multiprocessor holds at 128 registers each
 _BUSY_THREADS = 1024  # for each multiprocessor
 _MOST_SUMMED_ROWS = 1024  # by one thread, for accuracy
-_NARROW_LIMIT = 1 << 30
 
 
 class RowVariant(NamedTuple):
@@ -107,7 +107,7 @@ def plan_rows(loop: RowLoop, multiprocessors: int) -> tuple[RowVariant, Sizes[in
     variant = RowVariant(
         body, tuple([_access(loop, n, width, aligned_to) for n in range(len(steps))]), width, packs,
         lanes, slots, loop.by_columns, is_held, pieces > 1, aligned_to,
-        (len(loop.swept), len(loop.kept)), 32 if reach < _NARROW_LIMIT else 64,
+        (len(loop.swept), len(loop.kept)), 32 if reach < NARROW_LIMIT else 64,
     )  # fmt: skip
     return variant, Sizes(length, swept, splits, pieces, piece_length, groups * length)
 
@@ -120,7 +120,7 @@ def _pack_width(loop: RowLoop) -> tuple[int, int | None]:
     if loop.by_columns or not moving:
         return 1, None
     lead = max(moving, key=lambda n: (body.itemsizes[n], n))
-    width = widest = min(PACK_BYTES // body.itemsizes[lead], _WIDEST_PACK)
+    width = widest = min(PACK_BYTES // body.itemsizes[lead], WIDEST_PACK)
     starts = [length, *[dim.strides[lead] for dim in loop.swept + loop.kept]]
     while any(start % width for start in starts):
         width //= 2
