@@ -1,9 +1,10 @@
 """The derivative of a formula as a kernel, which is a formula in turn."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from minphi.core.dtypes import DType
-from minphi.core.kernel import Launch, PlannedKernel, Signature, Wiring
+from minphi.core.kernel import PlannedKernel, Signature, Wiring
 from minphi.kernels.expr.deriving import gradients
 from minphi.kernels.expr.graph import values_only
 from minphi.kernels.expr.nodes import (
@@ -43,10 +44,10 @@ class DerivedKernel(FormulaKernel):
     def fingerprint(self) -> str:
         return f"{self._forward.fingerprint()}'"
 
-    def plan(self, signature: Signature) -> Launch:
+    def planning(self, signature: Signature) -> AbstractContextManager[None]:
         self.usage(signature)  # a call that fails fixes nothing
         self.keep_values()
-        return super().plan(signature)
+        return super().planning(signature)
 
     def results(self, arguments: Arguments, dtype: DType, wanted: Sequence[bool]) -> Results:
         wiring, given, lacking = self._wiring, dict[str, Argument](), dict[Argument, str]()

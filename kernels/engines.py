@@ -15,10 +15,10 @@ from minphi.kernels.plan.row_loops import RowLoop
 BACKENDS = {"CPU": "cpu", "GPU": "cuda"}  # each has a package here
 
 
-@lru_cache(maxsize=2 * len(BACKENDS))
-def engine(backend: str, kind: str) -> Any:
+@lru_cache(maxsize=3 * len(BACKENDS))
+def engine(backend: str, kind: str, module: str = "launch") -> Any:
     """`kind` is "map" or "rows"."""
-    return importlib.import_module(f"minphi.kernels.{BACKENDS[backend]}.{kind}.launch")
+    return importlib.import_module(f"minphi.kernels.{BACKENDS[backend]}.{kind}.{module}")
 
 
 def bind_loops(loops: list[Loop], backend: Backend) -> Launch:

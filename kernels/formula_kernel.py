@@ -1,14 +1,15 @@
 """A formula as a kernel, on whichever backend and engine the call is for."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeAlias
 
 from minphi.backends.cuda.install import check_installed
 from minphi.core.attributes import Attributes
 from minphi.core.cache import Cache
 from minphi.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, DType, compute_dtype
-from minphi.core.kernel import Launch, PlannedKernel, Signature, Usage
+from minphi.core.kernel import Launch, ListItem, PlannedKernel, Signature, Usage
 from minphi.core.meta import TensorMeta, number_meta
 from minphi.kernels.compile.cache import compile_lock
 from minphi.kernels.engines import bind_loops, bind_row_loop, engine
@@ -74,24 +75,42 @@ class FormulaKernel(PlannedKernel):
     def usage(self, signature: Signature) -> Usage | None:
         if not (self.is_gradient or self.along_rows):
             return None
-        return self.form(
-            self.align(signature) if self.align and self.along_rows else signature
-        ).usage
+        return self.form(self.aligned(signature) if self.along_rows else signature).usage
+
+    def aligned(self, signature: Signature) -> Signature:
+        return self.align(signature) if self.align else signature
+
+    def planning(self, signature: Signature) -> AbstractContextManager[None]:
+        """Surrounds the work that compiles it for a call."""
+        return nullcontext()
 
     def plan(self, signature: Signature) -> Launch:
-        aligned = self.align(signature) if self.align else signature
-        form = self.form(aligned)
-        if self.along_rows:
-            tensors = [*self._operands(form, aligned), *aligned.outputs]
-            launch = bind_row_loop(self.row_loop(form, aligned), tensors, signature.backend)
-        else:
-            launch = bind_loops(
-                self.loops(form, aligned, signature.backend.name), signature.backend
-            )
+        with self.planning(signature):
+            form, backend = self.form(aligned := self.aligned(signature)), signature.backend
+            if self.along_rows:
+                tensors = [*self._operands(form, aligned), *aligned.outputs]
+                launch = bind_row_loop(self.row_loop(form, aligned), tensors, backend)
+            else:
+                launch = bind_loops(self.loops(form, aligned, backend.name), backend)
         return Launch(launch.run, form.compute_numbers) if form.numbers else launch
 
+    def plan_item(self, signature: Signature, varying: Collection[str]) -> ListItem | None:
+        if self.along_rows:
+            return None
+        with self.planning(signature):
+            form, backend = self.form(aligned := self.aligned(signature)), signature.backend
+            loops = self.loops(form, aligned, backend.name)
+            if len(loops) != 1 or loops[0].body.sums:
+                return None
+            differs = [any(name in varying for name in signature.attributes)] * len(form.numbers)
+            differs += [name in varying for name in signature.inputs]
+            item: ListItem | None = engine(backend.name, "map", "lists").plan_item(
+                loops[0], differs, backend
+            )
+        return item._replace(numbers=form.compute_numbers) if item and form.numbers else item
+
     def listing(self, signature: Signature, kind: str) -> str:
-        signature = self.align(signature) if self.align else signature
+        signature = self.aligned(signature)
         form, backend = self.form(signature), "GPU" if kind == "ptx" else "CPU"
         if kind == "formula":
             return form.text()

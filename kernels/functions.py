@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from minphi.core.dtypes import DType, compute_dtype
-from minphi.core.kernel import Launch, PlannedKernel, Signature, Usage, Wiring
+from minphi.core.kernel import PlannedKernel, Signature, Usage, Wiring
 from minphi.core.meta import number_meta
 from minphi.kernels.compile.cache import compile_lock, fingerprint
 from minphi.kernels.compile.captures import FormulaError, Snapshot, frozen
@@ -170,21 +170,25 @@ class UserFormulaKernel(FunctionKernel):
         with self._reporting("GPU" if kind == "ptx" else "CPU"):
             return super().listing(signature, kind)
 
-    def plan(self, signature: Signature) -> Launch:
+    @contextmanager
+    def planning(self, signature: Signature) -> Iterator[None]:
         with self._reporting(signature.backend.name):
             if self.fixed:
-                return super().plan(signature)
-            with compile_lock:
-                return self._plan_first(signature)
+                yield
+                return
+            with compile_lock, self._first_call(signature):
+                yield
 
-    def _plan_first(self, signature: Signature) -> Launch:
+    @contextmanager
+    def _first_call(self, signature: Signature) -> Iterator[None]:
         """A call that fails, or compiles nothing, fixes nothing."""
         if self.fixed or not any(meta and meta.size for meta in signature.outputs):
-            return super().plan(signature)
+            yield
+            return
         before = {kernel: kernel.seen for kernel in (self.forward, self, self.gradient) if kernel}
         try:
             self._fix()
-            return super().plan(signature)
+            yield
         except BaseException:
             self.fixed = None
             self._forms.clear()

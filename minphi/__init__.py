@@ -26,6 +26,7 @@ from minphi.extension.specs import load_ops
 from minphi.inspection.explain import explain
 from minphi.inspection.profile import profile
 from minphi.interop.torch import register_operator
+from minphi.lists.foreach import foreach
 from minphi.static.build import build
 from minphi.tuning.prefer import prefer
 from minphi.tuning.tune import tune
@@ -50,6 +51,7 @@ __all__ = [
     "elementwise",
     "explain",
     "fallback",
+    "foreach",
     "grad",
     "jvp",
     "list_kernels",

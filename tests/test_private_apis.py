@@ -104,6 +104,7 @@ def test_torch_keeps_what_we_use():
     private = importlib.import_module("minphi.interop.torch.private")  # which names most of it
     tensor, node = torch.ones(2), torch._C._FunctionBase
     assert private.tensor_key(tensor) and private.version(tensor) == 0
+    assert private.list_reader([tensor])([tensor]) == [tensor.data_ptr()]
     assert private.base_of(tensor[1:]) is tensor
     assert private.quick_empty("cpu")((2,), (1,), torch.int8).shape == (2,)
     assert torch._C._current_graph_task_id() == -1 and torch.autograd.graph._engine_run_backward

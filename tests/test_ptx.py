@@ -10,7 +10,7 @@ import minphi as mp
 from minphi.core.dtypes import DTYPES
 from minphi.core.meta import dense_meta
 from minphi.kernels.compile.captures import FormulaError
-from minphi.kernels.cuda.map import variants
+from minphi.kernels.cuda.map import lists, variants
 from minphi.kernels.cuda.map.partials import join_rows
 from minphi.kernels.cuda.select import schedule as selection
 from tests.references import ELEMENTWISE
@@ -92,6 +92,17 @@ def test_sums_down_columns_and_along_rows_together(capability):
     first, finishing = gradient_loops((9, 1, 1025), (70, 1), "float16")
     assert "shfl.sync.bfly" in elementwise(first, capability)
     assert ".entry" in elementwise(finishing, capability)
+
+
+@pytest.mark.parametrize("capability", [TURING, HOPPER, (12, 0)])
+@pytest.mark.parametrize("y", [(5, 64), (5, 1)], ids=["dense", "strided"])
+def test_a_list_reads_its_table_from_the_parameters(y, capability):
+    (loop,) = loops_of("lerp", "bfloat16", {"x": (5, 64), "y": y, "weight": ()}, [(5, 64)])
+    variant = lists.plan_variant(loop, [True] * 3)
+    ptx = compiled(lists.BUILDER, variant, capability)
+    assert f"minphi_kernel_param_0[{lists.table_type(variant).itemsize}]" in ptx
+    assert lists.table_type(variant).itemsize <= 4096
+    assert ("st.global.v4" in ptx) == (y == (5, 64))
 
 
 @pytest.mark.parametrize("method", selection.Method)

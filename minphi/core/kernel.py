@@ -7,7 +7,7 @@ thinking once for each signature and returns a function of the addresses alone.
 import inspect
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -35,6 +35,19 @@ class Launch:
     run: Callable[..., None]
     # From a call's attributes, the numbers that `run` takes before all those.
     numbers: Callable[[Attributes], Attributes] | None = None
+
+
+# It takes what `Launch.run` does, but each argument is one value for all items, or one for each.
+ListLaunch: TypeAlias = Callable[[Sequence[object]], None]
+
+
+class ListItem(NamedTuple):
+    """One signature's part in a launch that serves a whole list."""
+
+    bind: Callable[[Sequence["ListItem"]], ListLaunch]  # equal for items that can share a launch
+    words: tuple[int, ...]  # what the kernel must know of the item, besides its addresses
+    table: bytes = b""
+    numbers: Callable[[Attributes], Attributes] | None = None  # as a `Launch` has them
 
 
 @dataclass(frozen=True)
@@ -82,6 +95,10 @@ class PlannedKernel(ABC):
 
     @abstractmethod
     def plan(self, signature: Signature) -> Launch: ...
+
+    def plan_item(self, signature: Signature, varying: Collection[str]) -> ListItem | None:
+        """None if it is to run by itself. `varying` are the arguments that differ among items."""
+        return None
 
     def fingerprint(self) -> str:
         """Equal for two users' kernels that compute the same, in any process."""

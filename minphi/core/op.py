@@ -130,6 +130,7 @@ class Op:
         self.deciding: frozenset[str] | None = None  # the arguments whose values choose a plan
         self.selections = Cache[Hashable, Selection](_MOST_SELECTIONS)
         self.calls = Cache[Hashable, Run](MOST_BOUND_CALLS)
+        self.lists: object = None  # where `foreach` keeps what it has bound
 
     def check_callable(self) -> None:
         if self.retirement:

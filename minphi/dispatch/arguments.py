@@ -75,19 +75,23 @@ def checked_call(op: Op, operands: Arrays, attributes: Attributes, *keywords: Ar
     out, order, wanted, inplace = keywords
     if not (order is None or (isinstance(order, str) and order in ("C", "K"))):
         raise ValueError(f'{op.name}: order={order!r} is not valid; use None, "C" or "K"')
-    if out is not None:
-        count = len(op.outputs)
-        outs = tuple(out) if isinstance(out, (tuple, list) if count > 1 else tuple) else (out,)
-        if len(outs) != count:
-            raise TypeError(
-                f"{op.name}: out= holds {len(outs)} arrays; "
-                f"pass {count}, for {', '.join(op.result_fields or op.outputs)}"
-            )
-        if any(one is not None for one in outs):
-            operands += outs
+    outs = () if out is None else outs_of(op, out)
+    if any([one is not None for one in outs]):
+        operands += outs
     flags = None if wanted is None else _checked_wanted(op, wanted)
     options = Options(flags, inplace, order)
     return Call(op, operands, op.check_attributes(attributes) if attributes else (), options)
+
+
+def outs_of(op: Op, out: Array) -> Arrays:
+    count = len(op.outputs)
+    outs = tuple(out) if isinstance(out, (tuple, list) if count > 1 else tuple) else (out,)
+    if len(outs) != count:
+        raise TypeError(
+            f"{op.name}: out= holds {len(outs)} arrays; "
+            f"pass {count}, for {', '.join(op.result_fields or op.outputs)}"
+        )
+    return outs
 
 
 def _checked_wanted(op: Op, wanted: Array) -> tuple[bool, ...]:

@@ -11,21 +11,21 @@ from minphi.core.meta import BY_VALUE, HOST
 from minphi.core.modes import current_mode
 from minphi.core.op import Array, Arrays, Op, Run
 from minphi.dispatch.arguments import DEFAULT, Call, Options
-from minphi.dispatch.bind import BoundCall
+from minphi.dispatch.bind import BoundCall, Libraries
 from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.inplace import bind_writing, check_targets
 from minphi.dispatch.instruments import instrumented
 from minphi.dispatch.labels import check_labels
 from minphi.dispatch.libraries import KEYS, ArrayLibrary, deciding_library, library_of, metas_of
 from minphi.dispatch.observers import profiler
-from minphi.dispatch.prepare import deciding_arguments, prepare
+from minphi.dispatch.prepare import Metas, deciding_arguments, prepare
 from minphi.dispatch.streams import StreamScope, on_stream_of
 from minphi.infermeta import is_elementwise, is_rowwise
 
 
 def dispatch(op: Op, operands: Arrays, attributes: Attributes, options: Options | None) -> Array:
     """The attributes must have been checked, or k=2.0 would find the call bound for k=2."""
-    fixed = _attribute_key(op, attributes) if op.has_float_attributes else attributes
+    fixed = attribute_key(op, attributes) if op.has_float_attributes else attributes
     key: list[object] = [fixed, options, profiler.observer, current_mode()]
     try:
         for operand in operands:
@@ -44,13 +44,17 @@ def dispatch(op: Op, operands: Arrays, attributes: Attributes, options: Options 
                 calls.add(signature, run)
         return run(operands, attributes)
     except MemoryError as error:
-        if str(error).startswith(f"{op.name}:"):
-            raise
-        kind = type(error) if type(error).__module__.startswith("minphi") else MemoryError
-        raise kind(f"{op.name}: {error}; free some tensors, or split the call") from None
+        raise out_of_memory(op, error) from None
 
 
-def _attribute_key(op: Op, values: Attributes) -> Hashable:
+def out_of_memory(op: Op, error: MemoryError) -> MemoryError:
+    if str(error).startswith(f"{op.name}:"):
+        return error
+    kind = type(error) if type(error).__module__.startswith("minphi") else MemoryError
+    return kind(f"{op.name}: {error}; free some tensors, or split the call")
+
+
+def attribute_key(op: Op, values: Attributes) -> Hashable:
     """A float counts only if a rule or a `when` reads it, and by its text, so 0.0 is not -0.0."""
     read, key = deciding_arguments(op), list(values)
     for i, attribute in enumerate(op.attributes):
@@ -75,19 +79,24 @@ def _bind(call: Call) -> Run:
     return (not call.options.is_inner and home.intercept(call)) or bind_arrays(call, home)
 
 
+def direct_metas(call: Call, libraries: Libraries, home: ArrayLibrary) -> Metas | None:
+    """None if an operand must first be imported."""
+    for library, operand in zip(libraries, call.operands, strict=True):
+        if not library.is_plain(operand) or (library is not home and library.records_ops(operand)):
+            return None
+    metas = metas_of(call)
+    for library, meta in zip(libraries, metas, strict=True):
+        is_ordered = library is home or (call.options.is_inner and not library.is_foreign)
+        if not is_ordered and meta and meta.device not in (HOST, BY_VALUE):
+            return None
+    return metas
+
+
 def bind_arrays(call: Call, home: ArrayLibrary) -> Run:
     """Binds the kernel itself, with `home` allocating the results and choosing the stream."""
     libraries = list(map(library_of, call.operands))
-    for library, operand in zip(libraries, call.operands, strict=True):
-        if not library.is_plain(operand) or (library is not home and library.records_ops(operand)):
-            return bind_importing(call, home)
-    metas = metas_of(call)
-    devices = {meta.device for meta in metas if meta} - {HOST, BY_VALUE}
-    for library, meta in zip(libraries, metas, strict=True) if devices else ():
-        is_ordered = library is home or (call.options.is_inner and not library.is_foreign)
-        if meta and meta.device in devices and not is_ordered:
-            return bind_importing(call, home)
-
+    if (metas := direct_metas(call, libraries, home)) is None:
+        return bind_importing(call, home)
     plan = prepare(call.op, metas, call.attributes, call.options)
     plan.is_checked = bool((mode := current_mode()) and mode.checks_numerics)
     if call.targets:
@@ -95,7 +104,7 @@ def bind_arrays(call: Call, home: ArrayLibrary) -> Run:
     else:
         run = BoundCall(plan).on(libraries, home, {})
     run = instrumented(run, call, plan, metas)
-    for device in devices:
+    for device in {meta.device for meta in metas if meta} - {HOST, BY_VALUE}:
         if backend_name(device) == "GPU":
             run = on_stream_of(home, device, run, plan.kernel.is_elementwise and plan.is_direct)
     return run

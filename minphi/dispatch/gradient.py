@@ -17,7 +17,7 @@ from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.libraries import describe, metas_of, plain_operand, watch
 from minphi.dispatch.prepare import usage_of
 
-Picker = Callable[[Arrays], Arrays]
+Picker = Callable[[Sequence[Array]], Arrays]
 Watches = dict[str, Watch] | None
 # From the kept values, the attributes, the watches and each output's gradient, to each input's.
 Pullback = Callable[[Arrays, Attributes, Watches, Arrays], Arrays]
@@ -27,7 +27,8 @@ Apply = Callable[[Op, Arrays, Attributes, Options], Array]
 def picker(places: Sequence[int]) -> Picker:
     """`itemgetter`, but one that gives a tuple for any number of places."""
     start = places[0] if places else 0
-    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(start, start + len(places)))
+    keys = places if len(places) > 1 else [slice(start, start + len(places))]
+    return cast(Picker, itemgetter(*keys))
 
 
 class _GradientCall(NamedTuple):

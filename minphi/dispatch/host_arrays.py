@@ -68,7 +68,7 @@ class Buffers(ArrayLibrary):
         if not isinstance(array, np.ndarray):
             problem = f"is a {type(array).__name__}, which cannot be written to"
             if isinstance(array, list | tuple) and any(hasattr(one, "shape") for one in array):
-                remedy = f"call {target.caller} on each of its arrays in a loop"
+                remedy = f"call {target.caller} on each of its arrays in a loop, or by foreach"
                 raise TypeError(f"{target.caller}: {target.name} {problem}; {remedy}")
             raise target.error(TypeError, problem, "pass an array")
         if not array.flags.writeable:

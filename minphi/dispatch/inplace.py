@@ -79,18 +79,26 @@ def writes_directly(plan: Plan, targets: Sequence[Target], metas: Metas) -> bool
     return True
 
 
+def into_targets(
+    plan: Plan, targets: Sequence[Target], metas: Metas, is_buffered: bool = False
+) -> Plan:
+    """The plan with the targets for its outputs."""
+    outputs, written = list(plan.outputs), list(plan.kernel_outputs)
+    for output, position, *_ in targets:
+        outputs[output] = metas[position]
+        written[output] = written[output] if is_buffered else metas[position]
+    return replace(
+        plan, outputs=tuple(outputs), kernel_outputs=tuple(written), is_buffered=is_buffered
+    )
+
+
 def bind_writing(call: Call, plan: Plan, metas: Metas, home: ArrayLibrary) -> Run:
     check_fit(call, metas, plan.outputs)
     targets, libraries = call.targets, list(map(library_of, call.operands))
     places = {target.output: target.position for target in targets}
 
     def bound(is_buffered: bool) -> Run:
-        outputs, written = list(plan.outputs), list(plan.kernel_outputs)
-        for output, position in places.items():
-            outputs[output] = metas[position]
-            written[output] = written[output] if is_buffered else metas[position]
-        into = replace(plan, outputs=tuple(outputs), kernel_outputs=tuple(written))
-        into.is_buffered = is_buffered
+        into = into_targets(plan, targets, metas, is_buffered)
         return BoundCall(into).on(libraries, home, places)
 
     direct = bound(False) if writes_directly(plan, targets, metas) else None

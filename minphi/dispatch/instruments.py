@@ -21,15 +21,23 @@ from minphi.dispatch.prepare import Metas, Plan
 Check = Callable[[Sequence[Array]], None]
 
 
-def instrumented(run: Run, call: Call, plan: Plan, metas: Metas) -> Run:
-    if plan.selection.is_fallback:
-        home = get_backend(plan.device)
-        run = _after(lambda _: permit_fallback(plan.selection, home), run)
-    if NUMBERS[int] in plan.inputs:
-        run = _after(range_checker(plan), run)
+def checks_of(call: Call, plan: Plan) -> list[Check]:
+    """Those that every call of its signature must pass."""
+    checks: list[Check] = []
     for at, operand in enumerate(call.operands):
         if guard := library_of(operand).guard(operand):
-            run = _after(partial(_guarded, guard, at, call.labels[at]), run)
+            checks.append(partial(_guarded, guard, at, call.labels[at]))
+    if NUMBERS[int] in plan.inputs:
+        checks.append(range_checker(plan))
+    if plan.selection.is_fallback:
+        home = get_backend(plan.device)
+        checks.append(lambda _: permit_fallback(plan.selection, home))
+    return checks
+
+
+def instrumented(run: Run, call: Call, plan: Plan, metas: Metas) -> Run:
+    for check in reversed(checks_of(call, plan)):
+        run = _after(check, run)
     if not (observer := profiler.observer):
         return run
     copied = sum(step.nbytes for step in plan.conversions())

@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias, cast
 
@@ -16,6 +16,7 @@ from minphi.dispatch.arguments import Call, Target
 
 # An array's description in a form that is quick to make and hash; None if it needs converting.
 Key: TypeAlias = Callable[[Array], object]
+ListReader: TypeAlias = Callable[[Sequence[Array]], list[int] | None]
 
 
 class Imported(NamedTuple):
@@ -105,6 +106,15 @@ class ArrayLibrary(ABC):
 
     def note_written(self, array: Array) -> None:  # noqa: B027
         """Told that a kernel wrote to the array."""
+
+    def note_all_written(self, arrays: Sequence[Array]) -> None:
+        for array in arrays:
+            self.note_written(array)
+
+    def list_reader(self, arrays: Sequence[Array]) -> ListReader | None:
+        """A quick way to the addresses of arrays that have these ones' keys and would pass
+        `check_target` as they do. It may give None for any, and must for others."""
+        return None
 
     def version(self, array: Array) -> Callable[[], int]:
         """A function that counts the writes to the array, if the library keeps such a count."""

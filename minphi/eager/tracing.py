@@ -18,9 +18,9 @@ from minphi.dispatch.host_arrays import is_addressable
 from minphi.dispatch.inplace import check_targets
 from minphi.dispatch.libraries import plain_operand
 
-_catching: ContextVar["Trace | None"] = ContextVar("minphi_trace", default=None)
+CATCHING: ContextVar["Trace | None"] = ContextVar("minphi_trace", default=None)
 # The trace that takes every op of this thread or task, traced operands or not.
-catching_trace = _catching.get
+catching_trace = CATCHING.get
 
 
 class Trace(ABC):
@@ -50,11 +50,11 @@ class Trace(ABC):
 
     @contextmanager
     def catching_every_op(self) -> Iterator[None]:
-        token = _catching.set(self)
+        token = CATCHING.set(self)
         try:
             yield
         finally:
-            _catching.reset(token)
+            CATCHING.reset(token)
 
 
 class Tracer:

@@ -4,6 +4,7 @@ from minphi.infermeta.context import InferContext, Output, Outputs
 from minphi.infermeta.inference import (
     infer_outputs,
     is_elementwise,
+    is_pointwise,
     is_rowwise,
     like_inputs,
     traits,
@@ -18,6 +19,7 @@ __all__ = [
     "infer_outputs",
     "is_built_in",
     "is_elementwise",
+    "is_pointwise",
     "is_rowwise",
     "like_inputs",  # generated modules name it by this path
     "rule_named",

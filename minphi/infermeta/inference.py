@@ -74,6 +74,12 @@ def is_elementwise(op: Op) -> bool:
     return rule_named(op.infer_meta) is elementwise
 
 
+def is_pointwise(op: Op) -> bool:
+    """Whether its shape rule leaves it possible that each element is computed apart."""
+    rule = traits(op.root).rule
+    return not is_built_in(rule) or rule.__module__ == elementwise.__module__
+
+
 def is_rowwise(op: Op) -> bool:
     """Whether each of its rows is computed apart, by a row formula or as a gradient of one."""
     return op.root.infer_meta == ROW_RULE or rule_named(op.root.infer_meta) is row

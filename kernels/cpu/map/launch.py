@@ -3,6 +3,7 @@
 import struct
 from functools import lru_cache
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,31 +25,51 @@ from minphi.kernels.cpu.map.schedule import ANY, NONE, UNIT, CpuVariant, LoopSch
 from minphi.kernels.cpu.threads import runner
 from minphi.kernels.cpu.words import call_packer, pack_constants
 from minphi.kernels.plan.body import Body
-from minphi.kernels.plan.loops import Loop
+from minphi.kernels.plan.loops import Loop, Positions
 from minphi.kernels.plan.spaces import ceil_div
 from minphi.kernels.plan.strips import bind_in_strips, in_strips
 
 _BLOCK = "minphi.kernels.cpu.map.block_code:build"
-_STRIP_BYTES = 256
+STRIP_BYTES = 256
 
 
 def piece_length(body: Body, row_length: int) -> int:
     return COLUMN_TILE
 
 
+class Job(NamedTuple):
+    """A loop as its driver takes it."""
+
+    body: Body
+    positions: Positions
+    driver: NativeKernel
+    schedule: LoopSchedule[int]
+    constants: bytes
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.schedule.units, self.schedule.units_per_task) * self.schedule.splits
+
+
 def bind_loop(loop: Loop, backend: Backend) -> Launch:
+    if job := tiled_job(loop):
+        return _bind(job)
+    return bind_in_strips(loop, STRIP_BYTES, lambda part: _bind(row_job(part)))
+
+
+def tiled_job(loop: Loop) -> Job | None:
     if not (tiled := schedule.plan_tiles(loop)):
-        return bind_in_strips(loop, _STRIP_BYTES, _bind_rows)
+        return None
     loop, variant, tasks = tiled
     driver = load_kernel("minphi.kernels.cpu.map.driver_code:build_tiled", None)
-    return _bind(loop, driver, tasks, _code(variant, False)[1])
+    return _job(loop, driver, tasks, _code(variant, False)[1])
 
 
 def listing(loop: Loop) -> str:
     """The assembly of the loop's block, which is all that depends on the formula."""
     if tiled := schedule.plan_tiles(loop):
         return assembly(_BLOCK, tiled[1])
-    _, variant, gathering = _plan_rows(in_strips(loop, _STRIP_BYTES)[0])
+    _, variant, gathering = _plan_rows(in_strips(loop, STRIP_BYTES)[0])
     return assembly(_BLOCK, _gathered(variant) if gathering.inputs else variant)
 
 
@@ -61,11 +82,11 @@ def _plan_rows(loop: Loop) -> tuple[Loop, CpuVariant, Gathering]:
     return loop, CpuVariant(loop.body, strides, loop.inner_is_kept), gathering
 
 
-def _bind_rows(loop: Loop) -> Launch:
+def row_job(loop: Loop) -> Job:
     loop, variant, gathering = _plan_rows(loop)
     driver, code = _code(variant, gathering.inputs > 0)
     tasks = schedule.plan_schedule(loop, gathering, has_simd=variant.strides[0] is not ANY)
-    return _bind(loop, driver, tasks, code + gathering.table)
+    return _job(loop, driver, tasks, code + gathering.table)
 
 
 def _gathered(variant: CpuVariant) -> CpuVariant:
@@ -93,13 +114,17 @@ def _code(variant: CpuVariant, is_gathered: bool) -> tuple[NativeKernel, bytes]:
     return driver, struct.pack(f"{len(words)}Q", *words)
 
 
-def _bind(loop: Loop, driver: NativeKernel, tasks: LoopSchedule[int], tail: bytes) -> Launch:
-    body, count = loop.body, ceil_div(tasks.units, tasks.units_per_task) * tasks.splits
-    run = runner(driver, count)
-    constants = pack_constants(tasks, loop.kept + loop.swept, body.itemsizes) + tail
+def _job(loop: Loop, driver: NativeKernel, tasks: LoopSchedule[int], tail: bytes) -> Job:
+    constants = pack_constants(tasks, loop.kept + loop.swept, loop.body.itemsizes) + tail
+    return Job(loop.body, loop.positions, driver, tasks, constants)
+
+
+def _bind(job: Job) -> Launch:
+    body, positions, driver, tasks, constants = job
+    run = runner(driver, count := job.tasks)
     if count == 1:
-        return Launch(built_in(driver, body.struct_codes, loop.positions, constants))
-    pack, operands = call_packer(body.struct_codes), itemgetter(*loop.positions)
+        return Launch(built_in(driver, body.struct_codes, positions, constants))
+    pack, operands = call_packer(body.struct_codes), itemgetter(*positions)
 
     def launch_and_combine(*addresses: object) -> None:
         partials = np.empty(tasks.sums * tasks.splits * tasks.kept, body.dtype)

@@ -17,6 +17,7 @@ from minphi.kernels.cuda.map.pack_code import Inside, Kernel, Packs, leftovers
 from minphi.kernels.cuda.map.sum_code import write_sums
 from minphi.kernels.cuda.map.tiling import THREADS
 from minphi.kernels.cuda.map.variants import GpuVariant
+from minphi.kernels.plan.body import Formula
 
 DIALECT = Dialect(
     cuda_toolchain.new_module,
@@ -25,9 +26,13 @@ DIALECT = Dialect(
 )
 
 
-def build(variant: GpuVariant) -> WrittenSource:
+def modules_of(formula: Formula) -> tuple[str, ...]:
     compiler, target = f"{cuda_toolchain.__name__}:compile_formula", cuda_toolchain.target()
-    modules = formula_modules(variant.body.formula, DIALECT, compiler, target)
+    return formula_modules(formula, DIALECT, compiler, target)
+
+
+def build(variant: GpuVariant) -> WrittenSource:
+    modules = modules_of(variant.body.formula)
     f = Kernel(cuda_toolchain.new_module(), variant)
     (_short_rows if variant.short_rows else write_sums if variant.body.sums else _map)(f)
     f.leave()

@@ -6,6 +6,7 @@ from itertools import islice
 from llvmlite import ir
 
 from minphi.backends.cuda.launch import ENTRY
+from minphi.kernels.compile.aliases import IrType
 from minphi.kernels.compile.builder_code import I64, Expr, Function, where
 from minphi.kernels.compile.formulas import call_formula
 from minphi.kernels.compile.scalar_code import from_word, storage_type
@@ -19,8 +20,19 @@ Inside = Sequence[Expr | None]  # whether each pack is before the end; None if i
 Results = list[Values]  # the formula's, for each lane of a pack
 
 
-class Kernel(Function):
-    """A kernel's function, with its parameters sorted out. `launch` packs them in this order."""
+class Sweep(Function):
+    """A kernel's function, with what its packs must know of their loop."""
+
+    variant: GpuVariant
+    index: IrType
+    addresses: Values
+    kept: Dims
+    swept: Dims
+    spans: dict[int, Values]
+
+
+class Kernel(Sweep):
+    """The kernel of one loop. `launch` packs its parameters in this order."""
 
     def __init__(self, module: ir.Module, variant: GpuVariant) -> None:
         self.variant, self.index = variant, ir.IntType(variant.index_bits)
@@ -39,7 +51,7 @@ class Kernel(Function):
 class Place:
     """Where a pack is in the kept or the swept space. `width` is 1 in the one across it."""
 
-    def __init__(self, f: Kernel, dims: Dims, index: Expr, width: int) -> None:
+    def __init__(self, f: Sweep, dims: Dims, index: Expr, width: int) -> None:
         self.width, self._dims, self._zero = width, dims, index.like(0)
         self.at = positions(dims, index)
         self._lanes = [self.at]
@@ -59,7 +71,7 @@ class Place:
 class Packs:
     """A thread's packs, which all have one kept index. A width of 1 takes single elements."""
 
-    def __init__(self, f: Kernel, kept_index: Expr, width: int) -> None:
+    def __init__(self, f: Sweep, kept_index: Expr, width: int) -> None:
         self.f, self.variant, self.body, self.width = f, f.variant, f.variant.body, width
         self._access = f.variant.access if width > 1 else (SAME,) * len(f.addresses)
         self._convert = GpuConverter(f.builder)

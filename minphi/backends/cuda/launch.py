@@ -10,7 +10,7 @@ from minphi.backends.cuda.backend import CudaBackend
 from minphi.backends.cuda.driver import cu
 
 ENTRY = "minphi_kernel"  # the name of the kernel in every cubin
-_MAX_PARAMETER_BYTES = 4096
+MAX_PARAMETER_BYTES = 4096
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
 Launcher = Callable[[Sequence[object]], None]
 
@@ -22,7 +22,7 @@ class _ThreadParameters(threading.local):
     """
 
     def __init__(self) -> None:
-        buffer = (ctypes.c_uint64 * (1 + _MAX_PARAMETER_BYTES // 8 + 5))()
+        buffer = (ctypes.c_uint64 * (1 + MAX_PARAMETER_BYTES // 8 + 5))()
         start = ctypes.addressof(buffer)
         # Each launch writes the arguments' size in the first word, and the arguments after it.
         buffer[-5:] = [_BUFFER_POINTER, start + 8, _BUFFER_SIZE, start, _END]
@@ -46,7 +46,7 @@ def launcher(
     varying: str,
     constants: bytes,
 ) -> Launcher:
-    """A function of the kernel's leading 8-byte arguments, whose struct codes are `varying`.
+    """A function of the kernel's leading arguments, whose struct codes are `varying`.
 
     The kernel must call `wait_for_previous_kernel` before it touches memory.
     """

@@ -90,8 +90,14 @@ class TorchArrays(ForeignLibrary):
         if array.is_inference() and not torch.is_inference_mode_enabled():
             remedy = "update it under torch.inference_mode()"
             raise target.error(RuntimeError, "is an inference tensor", remedy)
+        if array.requires_grad and torch.is_grad_enabled():
+            base = array if array.is_leaf else private.base_of(array)
+            if base.is_leaf and base.requires_grad:
+                problem = f"is {'a view of ' * (base is not array)}a leaf tensor that requires grad"
+                raise target.error(RuntimeError, problem, "update it under torch.no_grad()")
 
-    note_written = staticmethod(torch.autograd.graph.increment_version)
+    note_written = note_all_written = staticmethod(torch.autograd.graph.increment_version)
+    list_reader = staticmethod(private.list_reader)
 
     def version(self, array: Array) -> Callable[[], int]:
         return partial(private.version, array)

@@ -69,9 +69,6 @@ def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
         arrays = [operands[target.position] for target in targets]
         for target, array in zip(targets, arrays, strict=True):
             TORCH.check_target(array, target)
-            if is_recorded and array.is_leaf and array.requires_grad:
-                problem = "is a leaf tensor that requires grad"
-                raise target.error(RuntimeError, problem, "update it under torch.no_grad()")
         if len(targets) > 1:
             check_apart(targets, _in_one_storage(arrays) if is_traced else arrays)
         inputs, apart = call.inputs, options._replace(inplace=False, like=torch.Tensor)

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -45,7 +45,32 @@ def tensor_key(tensor: Array) -> tuple[object, ...] | None:
 
 
 def _has_no_memory(tensor: Array) -> bool:
-    return not (tensor.data_ptr() and tensor.untyped_storage().data_ptr())
+    if tensor.is_meta or is_wrapped(tensor):
+        return True
+    return bool(tensor.numel()) and not (tensor.data_ptr() and tensor.untyped_storage().data_ptr())
+
+
+def list_reader(arrays: Sequence[Array]) -> Callable[[Sequence[Array]], list[int] | None]:
+    """Dynamo's guards compare a whole list in C++, in a tenth of the time of its keys."""
+    guards = _C._dynamo.guards.TensorGuards(
+        *arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    modes, address = (_grad_enabled(), torch.is_inference_mode_enabled()), torch.Tensor.data_ptr
+
+    def read(given: Sequence[Array]) -> list[int] | None:
+        if modes != (_grad_enabled(), torch.is_inference_mode_enabled()):
+            return None
+        # The first one's key shows whether a tracer is on.
+        if not guards.check(*given) or tensor_key(given[0]) is None:
+            return None
+        addresses = list(map(address, given))
+        if min(addresses) < _LOW_ADDRESS:
+            pairs = zip(given, addresses, strict=True)
+            if any(_has_no_memory(tensor) for tensor, at in pairs if at < _LOW_ADDRESS):
+                return None
+        return addresses
+
+    return read
 
 
 def callers_mode() -> modes.Mode | None:

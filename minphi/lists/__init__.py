@@ -1,0 +1,1 @@
+"""`foreach`: one op across lists of tensors, in a few launches."""

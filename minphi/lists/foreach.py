@@ -1,0 +1,133 @@
+"""`foreach`: from an op's function and lists of arguments, to a bound list or a plain loop."""
+
+from functools import partial
+from types import FunctionType
+
+import numpy as np
+
+from minphi import api
+from minphi.core.op import Array, Arrays, Function, Op
+from minphi.dispatch.host_arrays import BUFFERS
+from minphi.eager import by_name
+from minphi.eager.apply import arguments_of, is_compiling
+from minphi.eager.tracing import apply_checked, catching_trace
+from minphi.extension.portable import OpFunction
+from minphi.infermeta import is_pointwise
+from minphi.lists.arguments import Each, ListCall, blaming, checked_list_call
+from minphi.lists.bind import Results, run_bound
+from minphi.lists.items import check_items
+
+
+def foreach(op: Function | str, /, *args: Array, **attrs: Array) -> Array:
+    """Applies an elementwise op, or its in-place form, to each item of some lists.
+
+    An argument that is not a list or tuple serves every item. It returns a list, or a named tuple
+    of lists for several outputs, with the bits of a Python loop.
+    """
+    function = partial(by_name.call, op) if isinstance(op, str) else op
+    given: list[tuple[int | str, Array]] = [*enumerate(args), *attrs.items()]
+    lists = {key: value for key, value in given if _is_list(key, value)}
+    length = _common_length(lists)
+    if is_compiling():
+        return _traced_loop(function, args, attrs, lists, length)
+    if not (isinstance(op, str) or _is_op_function(op)):
+        raise TypeError(
+            f"foreach: {op!r:.80} is not an op; pass one such as minphi.lerp_, or make a formula "
+            "one with @minphi.elementwise"
+        )
+    args = tuple([Each(value) if at in lists else value for at, value in enumerate(args)])
+    attrs = {name: Each(value) if name in lists else value for name, value in attrs.items()}
+    call = checked_list_call(length, *arguments_of(function, args, attrs))
+    _check_op(found := call.op)
+    results = None if catching_trace() or not length else run_bound(call)
+    if results is None and length and not catching_trace() and (plain := _with_plain_scalars(call)):
+        results = run_bound(plain)
+    visible = list(map((results or _loop(call)).__getitem__, found.visible))
+    return found.visible_type(*visible) if found.visible_type else visible[0]
+
+
+def _is_list(key: int | str, value: object) -> bool:
+    return isinstance(value, list | tuple) and key != "wanted"
+
+
+def _common_length(lists: dict[int | str, Array]) -> int:
+    lengths = {len(value): key for key, value in reversed(list(lists.items()))}
+    if not lengths:
+        raise TypeError("foreach: no argument is a list or tuple; pass one, or call the op itself")
+    if len(lengths) > 1:
+        names = [f"argument {key + 1}" if isinstance(key, int) else key for key in lists]
+        found = [f"{name} has {len(v)}" for name, v in zip(names, lists.values(), strict=True)]
+        raise ValueError(
+            f"foreach: the lists differ in length ({', '.join(found)}); give each one value for "
+            "every item, or pass a single value to serve them all"
+        )
+    return next(iter(lengths))
+
+
+def _is_op_function(function: object) -> bool:
+    """Any other might do more than call one op."""
+    if isinstance(function, partial):
+        return _is_op_function(function.func)
+    if isinstance(function, FunctionType):
+        return function.__globals__ is vars(api) or "_MINPHI_FORMAT" in function.__globals__
+    return isinstance(function, OpFunction)
+
+
+def _check_op(op: Op) -> None:
+    op.check_callable()
+    if not is_pointwise(op):
+        raise TypeError(f"foreach: {op.name} is not an elementwise op; call it in a loop")
+
+
+def _with_plain_scalars(call: ListCall) -> ListCall | None:
+    """NumPy's scalars and bools as a call would import them. None if there are none."""
+
+    def plain(value: Array) -> Array:
+        if type(value) is Each:
+            return Each(map(plain, value))
+        is_scalar = isinstance(value, bool | np.number | np.bool_)
+        if is_scalar:
+            found.append(value)
+        return BUFFERS.plain(value, f"{call.op.name}: an operand") if is_scalar else value
+
+    found: list[object] = []
+    op = call.op
+    written = {at for _, at in op.written} if call.options.inplace else set()
+    operands = [
+        value if at in written or at >= len(op.inputs) else plain(value)
+        for at, value in enumerate(call.operands)
+    ]
+    return call._replace(operands=tuple(operands)) if found else None
+
+
+def _loop(call: ListCall) -> Results:
+    """For operands that must be imported, or whose library or trace must see each op."""
+    items = list(map(call.item, range(call.length)))
+    check_items(items)
+    results: Results = [[] for _ in call.op.outputs]
+    for i, item in enumerate(items):
+        with blaming(i):
+            outputs = call.op.outputs_of(apply_checked(*item))
+        for column, output in zip(results, outputs, strict=True):
+            column.append(output)
+    return results
+
+
+def _traced_loop(
+    function: Function,
+    args: Arrays,
+    attrs: dict[str, Array],
+    lists: dict[int | str, Array],
+    length: int,
+) -> Array:
+    """As `torch.compile` sees it."""
+    results = [
+        function(
+            *[value[i] if at in lists else value for at, value in enumerate(args)],
+            **{name: value[i] if name in lists else value for name, value in attrs.items()},
+        )
+        for i in range(length)
+    ]
+    if results and isinstance(results[0], tuple):
+        return type(results[0])(*[list(column) for column in zip(*results, strict=True)])
+    return results
