@@ -23,7 +23,7 @@ def test_the_checkout_does_not_hide_an_installed_package_named_kernels(tmp_path)
     (tmp_path / "kernels").mkdir()
     (tmp_path / "kernels" / "__init__.py").write_text("OWNER = 'theirs'")
     code = f"""
-        import sys; sys.path.append({str(tmp_path)!r})
+        import sys; sys.path.insert(1, {str(tmp_path)!r})  # after the checkout
         import kernels, minphi as mp
         print(kernels.OWNER, mp.add([1.0], [2.0]))
     """

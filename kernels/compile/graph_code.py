@@ -26,6 +26,7 @@ class Dialect(NamedTuple):
     new_module: Callable[[], ir.Module]
     function_name: Callable[[str, DType], str]  # of a math function
     table_space: int
+    converter: type[Converter]
     unguarded: frozenset[str] = frozenset()  # functions that a branch would not spare
 
 
@@ -143,7 +144,7 @@ def _emit(f: Function, node: Node, operands: Sequence[Expr], dialect: Dialect) -
     if op == "abs" and not node.is_float:
         return where(first < 0, -first, first)
     if op == "cast":
-        return loaded(Converter(f.builder)(stored(first), given, node.dtype), node.dtype)
+        return loaded(dialect.converter(f.builder)(stored(first), given, node.dtype), node.dtype)
     if op == "lookup":
         space, element = dialect.table_space, storage_type(node.dtype)
         data = Expr(f.builder, table_data(f.module, node.detail.array, space))

@@ -10,6 +10,7 @@ from minphi.core.dtypes import FLOAT32, FLOAT64, DType
 from minphi.kernels.compile.captures import FormulaError
 from minphi.kernels.compile.cpu import has_feature
 from minphi.kernels.compile.graph_code import Dialect
+from minphi.kernels.cpu.convert_code import CpuConverter
 from minphi.kernels.cpu.math.library_code import FUNCTIONS, NAMES, definition
 from minphi.kernels.expr.folding import INSTRUCTIONS
 
@@ -29,7 +30,7 @@ def _function_name(name: str, dtype: DType) -> str:
 # SIMD runs both sides of a branch, which then only keeps calls from sharing their work. The angles'
 # functions have a slow path.
 _BRANCHLESS = FUNCTIONS - {"sin", "cos", "tan"} if has_feature("fma") else frozenset()
-DIALECT = Dialect(ir.Module, _function_name, table_space=0, unguarded=_BRANCHLESS)
+DIALECT = Dialect(ir.Module, _function_name, 0, CpuConverter, unguarded=_BRANCHLESS)
 
 
 def link_math(modules: tuple[str, ...]) -> tuple[list[str], list[str], int]:

@@ -4,18 +4,14 @@ from collections.abc import Sequence
 
 from minphi.core.text import printable, table
 from minphi.static.arguments import Parameter
-from minphi.static.memory import Slab
 from minphi.static.passes import segments
+from minphi.static.schedule import Schedule
 from minphi.static.steps import Role, Step, Value
 
 
-def listing(
-    parameters: Sequence[Parameter],
-    steps: Sequence[Step],
-    results: Sequence[Value],
-    slabs: dict[Value, Slab],
-) -> str:
+def listing(parameters: Sequence[Parameter], schedule: Schedule, results: Sequence[Value]) -> str:
     """The signature, a row for each step, and the buffers."""
+    kernels, slabs = schedule
     names = {parameter.value: parameter.name for parameter in parameters if parameter.value}
     numbers = {slab: number for number, slab in enumerate(dict.fromkeys(slabs.values()))}
     first, kept = len(names), set(results)
@@ -35,7 +31,7 @@ def listing(
             return f"{name(value)} {value.meta} in place"
         return f"{name(value)} {value.meta}" + " as a result" * (value in kept)
 
-    rows, runs = [("step", "op", "kernel", "inputs", "outputs", "note")], segments(steps)
+    notes, runs = [], segments(kernels)
     graphs, count = sum(device is not None for device, _ in runs), 0
     for device, run in runs:
         count += device is not None
@@ -45,11 +41,17 @@ def listing(
                 note = f"outside the graph: {step.outside_graph}"
             if step.plan and step.fallback:
                 note = f"fallback from {step.plan.device}" + ", splits the graph" * bool(graphs)
-            inputs, outputs = ", ".join(map(name, step.inputs)), ", ".join(map(output, step.writes))
-            rows.append((str(len(rows) - 1), step.op, _kernel(step), inputs, outputs, note))
+            notes.append(note)
+
+    rows = [("step", "group", "op", "kernel", "inputs", "outputs", "note")]
+    for number, step in enumerate(schedule.records()):
+        inputs, stored = ", ".join(map(name, step.inputs)), kernels[step.group].writes
+        outputs = ", ".join(output(v) if v in stored else f"{name(v)} fused" for v in step.writes)
+        place = str(number), str(step.group)
+        rows.append((*place, step.op, _kernel(step), inputs, outputs, notes[step.group]))
 
     given, returned = ", ".join(map(str, parameters)), ", ".join(map(name, results))
-    lines = [printable(f"({given}) -> {returned or 'nothing'}"), table(rows, numbers=[0])]
+    lines = [printable(f"({given}) -> {returned or 'nothing'}"), table(rows, numbers=[0, 1])]
     lines += [f"buffer {n}: {slab.nbytes:,} bytes on {slab.device}" for slab, n in numbers.items()]
     return "\n".join(lines)
 

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from minphi.core.meta import HOST
 from minphi.static.steps import Role, Step, Value
@@ -68,14 +69,23 @@ def with_staging(steps: Sequence[Step], moving: Collection[Value]) -> list[Step]
     for step in steps:
         is_rigid = not step.is_planned and not step.outside_graph
         unwanted = moving if is_rigid else popular if _gains_if_fixed(step) else ()
-        inputs = tuple(fixed_input(v) if v and v in unwanted else v for v in step.inputs)
+        copies = {v: fixed_input(v) for v in step.reads if v in unwanted}
         fixed = {v: Value(v.meta) for v in step.writes if v in unwanted}
-        result.append(Step(inputs, tuple(v and fixed.get(v, v) for v in step.outputs), step.plan))
+        result.append(_redirected(step, copies, fixed))
         result += [Step((place,), (value,)) for value, place in fixed.items()]
         for value in step.writes:
             staged.pop(value, None)
         staged |= fixed
     return result
+
+
+def _redirected(step: Step, inputs: dict[Value, Value], outputs: dict[Value, Value]) -> Step:
+    return replace(
+        step,
+        inputs=tuple([v and inputs.get(v, v) for v in step.inputs]),
+        outputs=tuple([v and outputs.get(v, v) for v in step.outputs]),
+        members=tuple([_redirected(member, inputs, outputs) for member in step.members]),
+    )
 
 
 def _gains_if_fixed(step: Step) -> bool:

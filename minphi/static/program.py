@@ -15,6 +15,7 @@ from minphi.backends.cuda.install import gpu_backend
 from minphi.core.backend import Buffer
 from minphi.core.devices import backend_name, get_backend
 from minphi.core.meta import BY_VALUE, HOST
+from minphi.core.modes import current_mode
 from minphi.core.op import Array, Arrays, Function
 from minphi.core.regions import region_at
 from minphi.core.text import printable
@@ -33,10 +34,10 @@ from minphi.static.arguments import Parameter, named_leaves, relocated
 from minphi.static.constants import check_in_place
 from minphi.static.fixed import ATOMS, Snapshot
 from minphi.static.listing import listing
-from minphi.static.memory import plan_memory
 from minphi.static.recorder import Recorder, Returned, values_of
 from minphi.static.replay import Action, Libraries, Replay
 from minphi.static.routes import Finish, Replays, Route, fits, foreign_values, reader_for
+from minphi.static.schedule import schedule
 from minphi.static.steps import Role
 from minphi.static.writes import Writes
 
@@ -58,7 +59,9 @@ if hasattr(os, "register_at_fork"):
 class Program:
     """Call it as its function. Print it for the plan."""
 
-    def __init__(self, function: Function, examples: Arrays, reuse_outputs: bool) -> None:
+    def __init__(
+        self, function: Function, examples: Arrays, reuse_outputs: bool, fuse: bool = True
+    ) -> None:
         self._function, self._name = function, getattr(function, "__name__", "program")
         self._parameters = [Parameter(self._name, *n) for n in named_leaves(function, examples)]
         self._arguments = {p.value: i for i, p in enumerate(self._parameters) if p.value}
@@ -85,8 +88,10 @@ class Program:
 
         self._outputs = [value for value in self._results if value.role is Role.COMPUTED]
         self._moving = {*self._arguments, *([] if reuse_outputs else self._outputs)}
-        self.steps = tuple(passes.with_staging(passes.with_host_work_first(steps), self._moving))
-        self._slabs = plan_memory(self.steps, set(self._outputs))
+        steps = passes.with_host_work_first(steps)
+        scheduled = partial(schedule, steps, self._outputs, self._moving)
+        self._schedule, self._unfused = scheduled(fuse), partial(scheduled, False)
+        self.steps, self._fuse = self._schedule.records(), fuse
 
         devices = {value.meta.device for step in self.steps for value in step.operands}
         self._devices = sorted(devices - {HOST, BY_VALUE})
@@ -103,7 +108,7 @@ class Program:
     def peak_bytes(self) -> dict[str, int]:
         """For each device: the buffers and results, without arguments or a kernel's scratch."""
         totals = Counter[str]()
-        for slab in set(self._slabs.values()):
+        for slab in set(self._schedule.slabs.values()):
             totals[slab.device] += slab.nbytes
         for value in self._outputs:
             if not value.meta.is_number:
@@ -112,7 +117,7 @@ class Program:
 
     def __repr__(self) -> str:
         peaks = ", ".join(f"{n:,} bytes on {device}" for device, n in self.peak_bytes.items())
-        plan = listing(self._parameters, self.steps, self._results, self._slabs)
+        plan = listing(self._parameters, self._schedule, self._results)
         return f"{printable(self._name)}{plan}\npeak memory: {peaks or '0 bytes'}"
 
     def __call__(self, *args: Array) -> Array:
@@ -152,7 +157,8 @@ class Program:
             return self._op_by_op(args, given)
         for parameter, argument in pairs:
             parameter.check(argument)
-        self._variants.append(variant := Program(self._function, args, self._reuse_outputs))
+        variant = Program(self._function, args, self._reuse_outputs, self._fuse)
+        self._variants.append(variant)
         return variant(*args)
 
     def _op_by_op(self, args: Arrays, given: Sequence[Array]) -> Array:
@@ -174,10 +180,13 @@ class Program:
             permit_fallback(plan.selection, get_backend(plan.device))
         with self._lock:
             streams = tuple(map(_stream_on, self._devices)) if self._devices else ()
-            if (replay := replays.get(streams)) is None:
+            # A check must see each op's result, so it has a replay of its own, without fusion.
+            is_checked = (mode := current_mode()) and mode.checks_numerics
+            if (replay := replays.get(key := (*streams, None) if is_checked else streams)) is None:
                 arguments = [parameter.value for parameter in self._parameters]
-                replay = replays[streams] = Replay(
-                    self.steps, self._slabs, arguments, self._outputs, self._moving, libraries
+                steps, slabs = self._unfused() if is_checked else self._schedule
+                replay = replays[key] = Replay(
+                    steps, slabs, arguments, self._outputs, self._moving, libraries
                 )
             if replay.reused:
                 given = self._apart_from(replay, given, buffers, addresses, is_adapted)

@@ -40,6 +40,9 @@ class Step:
     inputs: tuple[Value | None, ...]  # None where absent, or where only the meta matters
     outputs: tuple[Value | None, ...]
     plan: Plan | None = None
+    members: tuple["Step", ...] = ()  # of a fused step: those that it stands for
+    position: int | None = None  # in the function's own order
+    group: int = 0  # the steps of a group are one kernel. Groups run in the order of their numbers
 
     @property
     def reads(self) -> list[Value]:

@@ -8,6 +8,7 @@ from minphi.kernels.compile.graph_code import Dialect
 from minphi.kernels.compile.scalar_code import Total, storage_type
 from minphi.kernels.cuda.instructions_code import (
     GLOBAL,
+    GpuConverter,
     barrier,
     register,
     shared_array,
@@ -23,6 +24,7 @@ DIALECT = Dialect(
     cuda_toolchain.new_module,
     lambda name, dtype: f"__nv_{name}{'f' * (dtype.itemsize == 4)}",
     table_space=GLOBAL,
+    converter=GpuConverter,
 )
 
 
