@@ -3,6 +3,7 @@
 import itertools
 import operator
 import signal
+import sys
 import tracemalloc
 from _thread import interrupt_main
 from functools import partial
@@ -12,6 +13,7 @@ import pytest
 
 import minphi as mp
 from minphi.backends.pool import Pool
+from tests.support import run_python
 from minphi.core.devices import get_backend
 
 
@@ -77,3 +79,24 @@ def test_ctrl_c_while_the_pool_makes_room_is_raised(ctrl_c):
     with pytest.raises(KeyboardInterrupt):
         pool.take(512)
         pool.usage()
+
+
+def test_ops_run_on_torchs_threads_but_not_in_a_forked_child():
+    pytest.importorskip("torch")
+    code = """
+        import os, threading, torch, minphi as mp
+        def workers():
+            return sum(thread.name == "minphi-worker" for thread in threading.enumerate())
+        torch.set_num_threads(2)
+        x = torch.arange(2.0**20) + 1
+        want = (x + x).numpy()
+        assert (mp.add(x, x).numpy() == want).all()
+        print(workers(), flush=True)
+        if not (child := os.fork()):
+            print((mp.add(x, x).numpy() == want).all(), workers(), flush=True)
+            os._exit(0)
+        os.waitpid(child, 0)
+    """
+    if sys.platform != "linux":
+        pytest.skip("only Linux shares them")
+    assert run_python(code, MINPHI_NUM_THREADS="2").split() == ["0", "True", "1"]

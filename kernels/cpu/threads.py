@@ -4,6 +4,7 @@ Numba's `parallel=True` breaks forked children or concurrent callers, and waking
 costs more than a small kernel. So the workers are Python threads that claim tasks in native code,
 spin there briefly for the next call, and come back to Python only to sleep. The caller works too,
 and never waits for a sleeper. Tasks are cut by shape alone, so the thread count changes no bits.
+Where torch has threads of its own, those claim the tasks instead.
 """
 
 import ctypes
@@ -12,12 +13,20 @@ import threading
 from collections.abc import Callable
 from functools import lru_cache
 
+from minphi.backends.openmp import runtimes
 from minphi.core.settings import thread_count
 from minphi.kernels.compile.cpu import NativeKernel, load_kernel
 
 # Words of the state that the threads share. Contended ones have a cache line each.
 KERNEL, ARGUMENT, UNCLAIMED, UNFINISHED, _STATE_WORDS = 0, 1, 8, 16, 24
 WORKER = 0  # given to the native loop in place of a task count
+_CODE = "minphi.kernels.cpu.threads_code"
+
+
+class _Job(ctypes.Structure):
+    """For another library's threads."""
+
+    _fields_ = (("kernel", ctypes.c_void_p), ("words", ctypes.c_char_p), ("left", ctypes.c_int64))
 
 
 class _Team:
@@ -56,12 +65,19 @@ if hasattr(os, "register_at_fork"):
 def runner(kernel: NativeKernel, tasks: int) -> Callable[[bytes, int], None]:
     """`kernel` with all of its tasks as task 0, so that a single task needs no wrapper."""
     # Loaded even for one task, so that a larger shape later compiles nothing.
-    serve = load_kernel("minphi.kernels.cpu.threads_code:build", None)
+    serve = load_kernel(f"{_CODE}:build", None)
     if tasks == 1:
         return kernel.run
-    helpers = min(tasks, thread_count()) - 1
+    helpers = min(tasks, most := thread_count()) - 1
+    join = ctypes.c_void_p(load_kernel(f"{_CODE}:build_join", None).address)
 
     def run(words: bytes, _: int) -> None:
+        # torch takes a thread for each core, and we take one for each of a core's own threads.
+        for openmp in runtimes if helpers > 0 else ():
+            if (threads := openmp.thread_count()) > 1 and threads <= most <= 2 * threads:
+                job = _Job(kernel.address, words, tasks)
+                openmp.parallel(join, ctypes.byref(job), threads, 0)
+                return
         team = _team()
         if helpers <= 0 or team.in_use.locked():
             for task in range(tasks):

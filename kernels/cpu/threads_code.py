@@ -43,3 +43,18 @@ def build(_: None) -> Source:
                 f.call("SwitchToThread" if platform.system() == "Windows" else "sched_yield", I32)
     f.leave()
     return Source((str(f.module),))
+
+
+def build_join(_: None) -> Source:
+    """What each thread of an OpenMP team runs: a job's tasks, until none is left."""
+    f = Function(ir.Module(), ENTRY, [I64.as_pointer()])
+    (job,), left = f.arguments, f.variable(f.constant(0))
+
+    def claim() -> Expr:
+        left.set(Expr(f.builder, f.builder.atomic_rmw("sub", job.at(2).value, I64(1), "monotonic")))
+        return left > 0
+
+    with f.repeat(claim):
+        f.call(job[0], VOID, job[1], (left - 1).cast("trunc", I32))
+    f.leave()
+    return Source((str(f.module),))

@@ -1,6 +1,7 @@
 """The host. Its buffers are NumPy arrays."""
 
 import ctypes
+import mmap
 import platform
 import sys
 from collections.abc import Callable
@@ -28,6 +29,14 @@ def address_of(array: NDArray[Any]) -> int:
     """`array.ctypes.data`, which itself would take as long as a small op."""
     address: int = DATA_FIELDS[id(array) >> 3]
     return address
+
+
+def advise_huge_pages(address: int, nbytes: int) -> None:
+    """As NumPy does for its own arrays. Filling fresh small pages takes longer than most ops."""
+    if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+        skipped = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)
+        ctypes.pythonapi.madvise(start, length, advice)
 
 
 class _Exporter:

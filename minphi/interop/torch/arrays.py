@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import torch
 
-from minphi.backends.cpu import array_over
+from minphi.backends.cpu import advise_huge_pages, array_over
 from minphi.core.backend import Buffer, Memory
 from minphi.core.dtypes import DTYPES, as_dtype
 from minphi.core.meta import HOST, TensorMeta, device_index, gpu_device
@@ -18,6 +18,7 @@ from minphi.interop.torch import private
 
 TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
 _OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+_MAPPED_BYTES = 32 << 20  # from here on, the C library maps fresh pages for each allocation
 
 
 class OutOfMemoryError(MemoryError, torch.OutOfMemoryError):  # type: ignore[misc]
@@ -48,7 +49,15 @@ class TorchArrays(ForeignLibrary):
 
     def allocator(self, meta: TensorMeta) -> Callable[[], Array]:
         empty = _empty_strided(meta.device)
-        return partial(empty, meta.shape, meta.strides, TORCH_DTYPES[meta.dtype])
+        allocate = partial(empty, meta.shape, meta.strides, TORCH_DTYPES[meta.dtype])
+        if meta.device != HOST or (nbytes := meta.nbytes) < _MAPPED_BYTES:
+            return allocate
+
+        def allocate_large() -> Array:
+            advise_huge_pages((tensor := allocate()).data_ptr(), nbytes)
+            return tensor
+
+        return allocate_large
 
     def stream(self, device: str) -> Callable[[], int]:
         return private.stream_reader(device_index(device))

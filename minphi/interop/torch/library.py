@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from minphi.backends.cpu import array_over
+from minphi.backends.openmp import share_threads_of
 from minphi.core.attributes import Attributes
 from minphi.core.backend import Memory
 from minphi.core.op import Array, Run
@@ -138,4 +139,5 @@ def _refuse_transforms(name: str, tensors: list[Array]) -> None:
 
 
 check_version()
+share_threads_of(private.LIBRARY)
 TORCH = _Torch()

@@ -22,6 +22,7 @@ is_legacy_batched: Callable[[Array], bool] = _C._functorch.is_legacy_batchedtens
 is_wrapped: Callable[[Array], bool] = _C._functorch.is_functorch_wrapped_tensor
 below_autograd = _C._AutoDispatchBelowAutograd
 is_zero_tensor: Callable[[Array], bool] = torch.Tensor._is_zerotensor
+LIBRARY: str = _C.__file__
 _grad_enabled = torch.is_grad_enabled
 # A view of a freed storage has its offset for an address, so only a low one needs a closer look.
 _LOW_ADDRESS = 1 << 40
