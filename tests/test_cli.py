@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import shlex
 import subprocess
@@ -14,6 +15,7 @@ from minphi.bench import compiling, formulas, measure, timing
 from minphi.bench.calls import CALLS, measure_call
 from minphi.bench.expressions import through_autograd
 from minphi.bench.goals import goals
+from minphi.bench.jobs import JOBS
 from minphi.bench.peers import MinphiOnTorch, Peer, Torch, TorchCompile
 from minphi.bench.programs import PROGRAMS
 from minphi.bench.sweep import sweep
@@ -40,6 +42,8 @@ def the_benchmark_is_small(monkeypatch):
     monkeypatch.setattr("minphi.cli.bench.load_workloads", lambda: rows)
     monkeypatch.setattr("minphi.cli.bench.math_workloads", lambda: math_workloads((100,)))
     monkeypatch.setattr("minphi.cli.bench.PROGRAMS", programs)
+    jobs = [w._replace(shapes=tuple(map(small, w.shapes))) for w in JOBS]
+    monkeypatch.setattr("minphi.cli.bench.JOBS", jobs)
     monkeypatch.setattr(measure, "_STREAMING", shrunk(measure._STREAMING))
     monkeypatch.setattr(timing, "_SETTLE_SECONDS", 0)
 
@@ -160,6 +164,14 @@ def test_the_benchmark_times_programs(where, command, tmp_path):
     assert "program-lerp" in command("bench", "program-*", *options)
     rows = json.loads((tmp_path / "r").read_text())["programs"]
     assert [row["wall_us"].keys() >= {"built", "eager"} for row in rows] == [True, True]
+
+
+def test_the_benchmark_times_lists_and_fused_programs(bench):
+    pytest.importorskip("torch")
+    assert (len(JOBS[0].shapes), sum(map(math.prod, JOBS[0].shapes))) == (148, 124_439_808)
+    printed, report = bench("foreach-*", "fused-*", "--peers", "torch")
+    assert [list(row["wall_us"]) for row in report["jobs"]] == [["minphi", "torch"]] * 4
+    assert "foreach-adamw against torch" in printed
 
 
 def test_the_sweep_is_seeded_and_covers_what_it_should():

@@ -13,8 +13,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
+from functools import partial
 from types import ModuleType
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from minphi.bench.schema import CompileRow
 from minphi.bench.workloads import WrongResultError
 from minphi.core.meta import HOST
 
+T = TypeVar("T")
 _CACHES = "MINPHI_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 _SHAPES = (64, 1024), (1024,), (64, 1024)  # x, y and out_grad
 
@@ -44,19 +46,26 @@ _WARM_UP = CompileWorkload("the warm-up", "m.exp(-x * x) - {c} * y")
 
 
 def measure_compile(w: CompileWorkload, device: str, with_peer: bool, rounds: int) -> CompileRow:
+    return in_fresh_process(_measure, w, device, with_peer, min(rounds, 3))
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
+    """Its compilers have empty caches."""
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
     ):
-        return process.submit(_in_child, caches, w, device, with_peer, min(rounds, 3)).result()
+        return process.submit(_in_child, caches, partial(function, *arguments)).result()
 
 
-def _in_child(
-    caches: str, w: CompileWorkload, device: str, with_peer: bool, samples: int
-) -> CompileRow:
+def _in_child(caches: str, function: Callable[[], T]) -> T:
     os.environ.update({name: os.path.join(caches, name) for name in _CACHES})
     with redirect_stderr(io.StringIO()):  # the parent draws its progress there
-        return time_compilers(w, Torch(device), with_peer, samples)
+        return function()
+
+
+def _measure(w: CompileWorkload, device: str, with_peer: bool, samples: int) -> CompileRow:
+    return time_compilers(w, Torch(device), with_peer, samples)
 
 
 def time_compilers(w: CompileWorkload, peer: Torch, with_peer: bool, samples: int) -> CompileRow:

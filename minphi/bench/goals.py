@@ -31,6 +31,7 @@ def goals(report: BenchReport) -> Iterator[Goal]:
     on_host = report["device"] == HOST
     yield from (_cpu_goals if on_host else _gpu_goals)(report)
     yield from _host_goals(report)
+    yield from _job_goals(report)
     for compiled in report.get("compiles", []):
         if "torch.compile" in (seconds := compiled["seconds"]):
             ratio = seconds["torch.compile"] / seconds["minphi"]
@@ -105,6 +106,18 @@ def _cpu_goals(report: BenchReport) -> Iterator[Goal]:
     for row in rows:
         if row["id"] == f"math-{row['op']}" and row["op"] != "gelu":  # a function, in float32
             yield Goal(f"{row['id']} against torch", row["speedup"]["torch"], 0.9)
+
+
+def _job_goals(report: BenchReport) -> Iterator[Goal]:
+    for row in report.get("jobs", []):
+        name, wall, first = row["id"], row["wall_us"], row.get("first_seconds")
+        if name.startswith("foreach"):
+            target = 1.1 if name == "foreach-adamw" and report["device"] != HOST else 1
+            yield Goal(f"{name} against torch", wall["torch"] / wall["minphi"], target)
+        elif first:
+            for figures, what, target in (wall, name, 0.95), (first, f"Building {name}", 3):
+                best = min(figure for peer, figure in figures.items() if "compile" in peer)
+                yield Goal(f"{what} against torch.compile", best / figures["minphi"], target)
 
 
 def _host_goals(report: BenchReport) -> Iterator[Goal]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from minphi.bench.calls import CallWorkload, measure_call
 from minphi.bench.compiling import CompileWorkload, measure_compile
+from minphi.bench.jobs import JobWorkload, measure_job
 from minphi.bench.peers import PEERS, Minphi, MinphiOnTorch, Peer, Torch, first_line
 from minphi.bench.programs import ProgramWorkload, measure_program
 from minphi.bench.schema import REPORT_FORMAT, BenchReport, KernelRow
@@ -28,7 +29,7 @@ _STREAMING = Workload("streaming", "add", "float32", (1 << 25,), (1 << 25,))
 _GROWTH = 10
 
 # None is the start-up.
-AnyWorkload = Workload | ProgramWorkload | CallWorkload | CompileWorkload | None
+AnyWorkload = Workload | ProgramWorkload | CallWorkload | CompileWorkload | JobWorkload | None
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,9 @@ class Benchmark:
                 elif isinstance(w, CompileWorkload):
                     timed = measure_compile(w, device, "torch.compile" in rivals, self.rounds)
                     report.setdefault("compiles", []).append(timed)
+                elif isinstance(w, JobWorkload):
+                    job = measure_job(w, device, "torch.compile" in rivals, self.rounds)
+                    report.setdefault("jobs", []).append(job)
                 elif w is None:
                     report["startup"] = measure_startup(device, self.rounds)
                 elif name.startswith("math") and device != HOST:
@@ -179,7 +183,7 @@ class Benchmark:
 
 
 def _needs_torch(w: AnyWorkload) -> bool:
-    return isinstance(w, CompileWorkload) or (isinstance(w, Workload) and w.uses_autograd)
+    return w.uses_autograd if isinstance(w, Workload) else w is not None
 
 
 def _footprint(w: Workload, ours: Peer, inputs: list[HostArray]) -> tuple[int, int]:

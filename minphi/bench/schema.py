@@ -39,6 +39,12 @@ class CompileRow(TypedDict):
     failed: dict[str, str]
 
 
+class JobRow(TypedDict):
+    id: str
+    wall_us: dict[str, float]
+    first_seconds: NotRequired[dict[str, float]]  # to build or compile it, and call it once
+
+
 class BenchReport(TypedDict):
     format: int
     device: str
@@ -55,3 +61,4 @@ class BenchReport(TypedDict):
     startup: dict[str, float]
     seed: NotRequired[int]  # of the sweep
     compiles: NotRequired[list[CompileRow]]
+    jobs: NotRequired[list[JobRow]]

@@ -14,6 +14,7 @@ from rich.progress import Progress
 
 from minphi.bench.calls import CALLS
 from minphi.bench.compiling import COMPILES
+from minphi.bench.jobs import JOBS
 from minphi.bench.measure import AnyWorkload, Benchmark
 from minphi.bench.peers import PEERS
 from minphi.bench.programs import PROGRAMS
@@ -90,7 +91,7 @@ def _measured(options: Namespace) -> BenchReport:
 
 
 def _chosen_rows(patterns: list[str], seed: int) -> dict[str, AnyWorkload]:
-    tables = load_workloads(), math_workloads(), sweep(seed), PROGRAMS, CALLS, COMPILES
+    tables = load_workloads(), math_workloads(), sweep(seed), PROGRAMS, JOBS, CALLS, COMPILES
     rows = {row.id: row for table in tables for row in table} | {"start-up": None}
     for pattern in patterns:
         if not any(fnmatch(name, pattern) for name in rows):

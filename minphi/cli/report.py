@@ -5,7 +5,7 @@ from statistics import geometric_mean
 
 from minphi.bench.goals import formula_speedups, goals, meets_its_targets
 from minphi.bench.peers import PEERS
-from minphi.bench.schema import BenchReport, CallRow, CompileRow, KernelRow, ProgramRow
+from minphi.bench.schema import BenchReport, CallRow, CompileRow, JobRow, KernelRow, ProgramRow
 from minphi.cli.output import console, print_table
 from minphi.core.meta import HOST
 
@@ -33,6 +33,10 @@ def print_report(report: BenchReport) -> None:
     title = "Built programs, by the wall clock, beside minphi's eager mode and torch's."
     cells = list(map(_program_cells, report["programs"]))
     _section(title, ["row", "µs", "eager", "torch", "peak buffers"], cells)
+    title = "Lists and fused programs, by the wall clock; in brackets, to the end of a first call."
+    jobs = report.get("jobs", [])
+    rivals = list({name: 0 for job in jobs for name in job["wall_us"] if name != "minphi"})
+    _section(title, ["row", "µs", *rivals], [_job_cells(job, rivals) for job in jobs])
     title = "The host's µs an op on tiny arrays; in brackets, over the row's baseline."
     for n, (columns, calls) in enumerate(groupby(report["calls"], lambda r: list(r["host_us"]))):
         _section("" if n else title, ["row", *columns], list(map(_call_cells, calls)))
@@ -81,6 +85,15 @@ def _cells(row: KernelRow, peers: list[str], on_gpu: bool) -> list[str]:
         cells += [f"{row['extra_bytes'] / 1024:.0f}" if "extra_bytes" in row else ""]
         cells += [_VERDICTS[meets_its_targets(row)]]
     return cells
+
+
+def _job_cells(row: JobRow, rivals: list[str]) -> list[str]:
+    wall, first = row["wall_us"], row.get("first_seconds", {})
+    cells = {name: f"{us / wall['minphi']:.2f}" for name, us in wall.items()}
+    cells["minphi"] = f"{wall['minphi']:,.0f}"
+    for name, seconds in first.items():
+        cells[name] += f" ({seconds:.2f} s)"
+    return [row["id"], *[cells.get(name, "") for name in ("minphi", *rivals)]]
 
 
 def _program_cells(row: ProgramRow) -> list[str]:
