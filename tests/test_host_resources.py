@@ -13,8 +13,8 @@ import pytest
 
 import minphi as mp
 from minphi.backends.pool import Pool
-from tests.support import run_python
 from minphi.core.devices import get_backend
+from tests.support import run_python
 
 
 def test_a_pool_reuses_blocks_and_keeps_to_its_limit(monkeypatch):
