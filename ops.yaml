@@ -52,10 +52,18 @@
     - name : quickselect
       backend : CPU
       layout : STRIDED
+      dtypes : &ordered [float16, bfloat16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64]
+      impl : "minphi.kernels.cpu.select.launch:quickselect"
+    - {name : network, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:network"}
+    - {name : bracket, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:bracket"}
+    - {name : block, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:block"}
+    - {name : network, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:network"}
+    - {name : shared, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:shared"}
+    - name : radix
+      backend : GPU
+      layout : STRIDED
       dtypes : &numbers [float16, bfloat16, float32, float64, int32, int64]
-      impl : "minphi.kernels.cpu.kthvalue:quickselect"
-    - {name : bracket, backend : CPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cpu.kthvalue:bracket"}
-    - {name : radix, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:radix"}
+      impl : "minphi.kernels.cuda.kthvalue:radix"
     - {name : extreme, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:extreme"}
     - {name : shared_radix, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:shared_radix"}
     - {name : bisect, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:bisect"}
@@ -68,9 +76,9 @@
   output : Tensor(x_grad)
   infer_meta : {func : KthvalueGradInferMeta}
   kernel : {func : kthvalue_grad, data_type : out_grad}
-  register :
-    - {backend : CPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cpu.kthvalue:kthvalue_grad"}
-    - {backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:kthvalue_grad"}
+  register : &indexed_grads
+    - {backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:indexed_grad"}
+    - {backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:indexed_grad"}
   no_need_buffer : x
 
 - op : add
@@ -480,3 +488,118 @@
   infer_meta : {func : "minphi.infermeta.rows:cross_entropy", param : [logits, label]}
   register :
     - {backend : [CPU, GPU], layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.formulas:cross_entropy"}
+
+- op : topk
+  doc : >-
+    The first k of a stable sort along an axis, descending if largest, and their int64 indices. NaN is
+    the largest value. If not sorted, the same k come in the order of their indices.
+  args : (Tensor x, int64_t k, int axis = -1, bool largest = true, bool sorted = true)
+  output : Tensor(out), Tensor(indices)
+  result : [values, indices]
+  infer_meta : {func : "minphi.infermeta.selection:topk", param : [x, k, axis]}
+  register :
+    - {name : quickselect, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:quickselect"}
+    - {name : bracket, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:bracket"}
+    - {name : block, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:block"}
+    - {name : shared, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:shared"}
+  backward : topk_grad
+
+- backward_op : topk_grad
+  doc : Gradient of topk, which is out_grad at the indices and 0 elsewhere.
+  forward : topk (Tensor x, int64_t k, int axis, bool largest, bool sorted) -> Tensor(out), Tensor(indices)
+  args : (Tensor x, Tensor indices, Tensor out_grad, int64_t k, int axis = -1)
+  output : Tensor(x_grad)
+  infer_meta : {func : KthvalueGradInferMeta}
+  kernel : {func : topk_grad, data_type : out_grad}
+  register : *indexed_grads
+  no_need_buffer : x
+
+- op : median
+  doc : The median over one axis or several; over all if axis is None. A NaN among them gives NaN.
+  args : (Tensor x, IntArray axis = none, bool keepdim = false)
+  output : Tensor(out)
+  infer_meta : {func : "minphi.infermeta.selection:median"}
+  register : &selectors
+    - {name : quickselect, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:quickselect"}
+    - {name : network, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:network"}
+    - {name : bracket, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:bracket"}
+    - {name : block, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:block"}
+    - {name : network, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:network"}
+    - {name : shared, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:shared"}
+  backward : median_grad
+
+- backward_op : median_grad
+  doc : Gradient of median, which the two neighbours share by their weights.
+  forward : median (Tensor x, IntArray axis, bool keepdim) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad, IntArray axis = none, bool keepdim = false)
+  output : Tensor(x_grad)
+  infer_meta : {func : UnchangedInferMeta, param : [x]}
+  kernel : {func : median_grad, data_type : x}
+  data_transform : {support_trans_dtype : out_grad}
+  register : &quantile_grads
+    - {backend : CPU, layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.cpu.select.launch:quantile_grad"}
+    - {backend : GPU, layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.cuda.select.launch:quantile_grad"}
+
+- op : nanmedian
+  doc : As median, but NaNs are skipped.
+  args : (Tensor x, IntArray axis = none, bool keepdim = false)
+  output : Tensor(out)
+  infer_meta : {func : "minphi.infermeta.selection:median"}
+  register : &nanselectors
+    - {name : quickselect, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:quickselect.skipping_nan"}
+    - {name : network, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:network.skipping_nan"}
+    - {name : bracket, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:bracket.skipping_nan"}
+    - {name : block, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:block.skipping_nan"}
+    - {name : network, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:network.skipping_nan"}
+    - {name : shared, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:shared.skipping_nan"}
+  backward : nanmedian_grad
+
+- backward_op : nanmedian_grad
+  doc : Gradient of nanmedian, which the two neighbours share by their weights.
+  forward : nanmedian (Tensor x, IntArray axis, bool keepdim) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad, IntArray axis = none, bool keepdim = false)
+  output : Tensor(x_grad)
+  infer_meta : {func : UnchangedInferMeta, param : [x]}
+  kernel : {func : nanmedian_grad, data_type : x}
+  data_transform : {support_trans_dtype : out_grad}
+  register : &nanquantile_grads
+    - {backend : CPU, layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.cpu.select.launch:nanquantile_grad"}
+    - {backend : GPU, layout : STRIDED, dtypes : *floats, impl : "minphi.kernels.cuda.select.launch:nanquantile_grad"}
+
+- op : quantile
+  doc : >-
+    The q-th quantile, as NumPy's. A sequence of q adds a first axis. method is linear, lower, higher,
+    nearest or midpoint.
+  args : (Tensor x, FloatArray q, IntArray axis = none, bool keepdim = false, str method = "linear")
+  output : Tensor(out)
+  infer_meta : {func : "minphi.infermeta.selection:quantile"}
+  register : *selectors
+  backward : quantile_grad
+
+- backward_op : quantile_grad
+  doc : Gradient of quantile, which the two neighbours share by their weights.
+  forward : quantile (Tensor x, FloatArray q, IntArray axis, bool keepdim, str method) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad, FloatArray q, IntArray axis = none, bool keepdim = false, str method = "linear")
+  output : Tensor(x_grad)
+  infer_meta : {func : UnchangedInferMeta, param : [x]}
+  kernel : {func : quantile_grad, data_type : x}
+  data_transform : {support_trans_dtype : out_grad}
+  register : *quantile_grads
+
+- op : nanquantile
+  doc : As quantile, but NaNs are skipped.
+  args : (Tensor x, FloatArray q, IntArray axis = none, bool keepdim = false, str method = "linear")
+  output : Tensor(out)
+  infer_meta : {func : "minphi.infermeta.selection:quantile"}
+  register : *nanselectors
+  backward : nanquantile_grad
+
+- backward_op : nanquantile_grad
+  doc : Gradient of nanquantile, which the two neighbours share by their weights.
+  forward : nanquantile (Tensor x, FloatArray q, IntArray axis, bool keepdim, str method) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad, FloatArray q, IntArray axis = none, bool keepdim = false, str method = "linear")
+  output : Tensor(x_grad)
+  infer_meta : {func : UnchangedInferMeta, param : [x]}
+  kernel : {func : nanquantile_grad, data_type : x}
+  data_transform : {support_trans_dtype : out_grad}
+  register : *nanquantile_grads

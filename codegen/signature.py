@@ -21,6 +21,7 @@ ARGUMENT_TYPES = {
     "float[]": "Sequence[float]",
     "Scalar": "float",
     "IntArray": "int | Sequence[int]",
+    "FloatArray": "float | Sequence[float]",
     "DataType": "DTypeLike",
 }
 _INSTEAD = {
@@ -136,6 +137,8 @@ def _parse_default(kind: str, text: str) -> object:
     if kind in ("str", "DataType"):
         unquoted = text[1:-1] if re.fullmatch(r"(['\"]).*\1", text, re.S) else text
         return unquoted if kind == "str" else unquoted.removeprefix("DataType::").lower()
+    if kind == "FloatArray" and text.startswith(("{", "[")):
+        kind = "float[]"
     if kind in ("int[]", "IntArray", "float[]"):
         items = filter(None, map(str.strip, text.strip("{}[]").split(",")))
         return tuple(_finite(item) if kind == "float[]" else int(item) for item in items)

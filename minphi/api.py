@@ -45,11 +45,19 @@ __all__ = [
     'log_softmax',
     'maximum',
     'maximum_grad',
+    'median',
+    'median_grad',
     'minimum',
     'minimum_grad',
     'multiply',
     'multiply_',
     'multiply_grad',
+    'nanmedian',
+    'nanmedian_grad',
+    'nanquantile',
+    'nanquantile_grad',
+    'quantile',
+    'quantile_grad',
     'relu',
     'rms_norm',
     'sigmoid',
@@ -63,6 +71,8 @@ __all__ = [
     'sum_grad',
     'swiglu',
     'tanh',
+    'topk',
+    'topk_grad',
     'where',
 ]
 
@@ -355,6 +365,62 @@ def cross_entropy(logits: Operand, label: Operand, ignore_index: int = -100, *, 
     return _call(_cross_entropy_8a25c5, (logits, label), (ignore_index,), out, None, None)
 
 
+def topk(x: Operand, k: int, axis: int = -1, largest: bool = True, sorted: bool = True, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """The first k of a stable sort along an axis, descending if largest, and their int64 indices.
+    NaN is the largest value. If not sorted, the same k come in the order of their indices.
+
+    Returns the named tuple (values, indices).
+    """
+    return _call(_topk_c47f82, (x,), (k, axis, largest, sorted), out, None, None)
+
+
+def topk_grad(x: Operand, indices: Operand, out_grad: Operand, k: int, axis: int = -1, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """Gradient of topk, which is out_grad at the indices and 0 elsewhere."""
+    return _call(_topk_grad_271c34, (x, indices, out_grad), (k, axis), out, None, None)
+
+
+def median(x: Operand, axis: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """The median over one axis or several; over all if axis is None. A NaN among them gives NaN."""
+    return _call(_median_a88b70, (x,), (axis, keepdim), out, None, None)
+
+
+def median_grad(x: Operand, out_grad: Operand, axis: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """Gradient of median, which the two neighbours share by their weights."""
+    return _call(_median_grad_a3b0be, (x, out_grad), (axis, keepdim), out, None, None)
+
+
+def nanmedian(x: Operand, axis: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """As median, but NaNs are skipped."""
+    return _call(_nanmedian_a88b70, (x,), (axis, keepdim), out, None, None)
+
+
+def nanmedian_grad(x: Operand, out_grad: Operand, axis: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """Gradient of nanmedian, which the two neighbours share by their weights."""
+    return _call(_nanmedian_grad_a3b0be, (x, out_grad), (axis, keepdim), out, None, None)
+
+
+def quantile(x: Operand, q: float | Sequence[float], axis: int | Sequence[int] | None = None, keepdim: bool = False, method: str = 'linear', *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """The q-th quantile, as NumPy's. A sequence of q adds a first axis. method is linear, lower,
+    higher, nearest or midpoint.
+    """
+    return _call(_quantile_b5be2b, (x,), (q, axis, keepdim, method), out, None, None)
+
+
+def quantile_grad(x: Operand, out_grad: Operand, q: float | Sequence[float], axis: int | Sequence[int] | None = None, keepdim: bool = False, method: str = 'linear', *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """Gradient of quantile, which the two neighbours share by their weights."""
+    return _call(_quantile_grad_e14e31, (x, out_grad), (q, axis, keepdim, method), out, None, None)
+
+
+def nanquantile(x: Operand, q: float | Sequence[float], axis: int | Sequence[int] | None = None, keepdim: bool = False, method: str = 'linear', *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """As quantile, but NaNs are skipped."""
+    return _call(_nanquantile_b5be2b, (x,), (q, axis, keepdim, method), out, None, None)
+
+
+def nanquantile_grad(x: Operand, out_grad: Operand, q: float | Sequence[float], axis: int | Sequence[int] | None = None, keepdim: bool = False, method: str = 'linear', *, out: Operand | tuple[Operand | None, ...] | None = None) -> Array:
+    """Gradient of nanquantile, which the two neighbours share by their weights."""
+    return _call(_nanquantile_grad_e14e31, (x, out_grad), (q, axis, keepdim, method), out, None, None)
+
+
 def lerp_(x: Operand, y: Operand, weight: Operand) -> Array:
     """Like `lerp`, but writes the result into x and returns x."""
     return _call(_lerp_9af1f8, (x, y, weight), (), None, None, None, True)
@@ -432,4 +498,14 @@ def adamw_(param: Operand, grad: Operand, moment1: Operand, moment2: Operand, st
     _rms_norm_f0305e,
     _layer_norm_c80fc6,
     _cross_entropy_8a25c5,
+    _topk_c47f82,
+    _topk_grad_271c34,
+    _median_a88b70,
+    _median_grad_a3b0be,
+    _nanmedian_a88b70,
+    _nanmedian_grad_a3b0be,
+    _quantile_b5be2b,
+    _quantile_grad_e14e31,
+    _nanquantile_b5be2b,
+    _nanquantile_grad_e14e31,
 ) = _OPS

@@ -174,6 +174,12 @@ def test_the_benchmark_times_lists_and_fused_programs(bench):
     assert "foreach-adamw against torch" in printed
 
 
+def test_the_benchmark_checks_and_times_selection(bench):
+    printed, report = bench("topk-[ve2]*", "quantile", "median-stack", "--peers", "torch")
+    assert [row["failed"] for row in report["rows"]] == [{}] * 5
+    assert "all NaN" in printed
+
+
 def test_the_sweep_is_seeded_and_covers_what_it_should():
     rows = sweep(0)
     assert (len(rows), rows == sweep(0), rows == sweep(1)) == (60, True, False)

@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import array_shapes
 from minphi.bench.workloads import PATTERNS, scatter
 from minphi.core.dtypes import DTYPES
 from minphi.kernels.cpu.select.schedule import PIECE, SHARED_ROW_LENGTH
-from minphi.kernels.cuda.select.schedule import RADIX_ITEMS, RADIX_THREADS, SHARED_ROW_TILES
+from minphi.kernels.cuda.kth.schedule import RADIX_ITEMS, RADIX_THREADS, SHARED_ROW_TILES
 from tests.support import (
     FLOATS,
     NUMBERS,

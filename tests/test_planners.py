@@ -17,12 +17,14 @@ from minphi.dispatch import prepare
 from minphi.kernels import formulas
 from minphi.kernels.cpu.map.gathering import runs_without_simd
 from minphi.kernels.cpu.select import schedule as cpu_kthvalue
+from minphi.kernels.cuda.kth.schedule import Method, plan_selection
 from minphi.kernels.cuda.map.tiling import THREADS, plan_tiling
 from minphi.kernels.cuda.map.variants import Access, in_packs, plan_variant
-from minphi.kernels.cuda.select.schedule import Method, plan_selection
 from minphi.kernels.functions import UserFormulaKernel
+from minphi.kernels.plan.networks import comparators
 from minphi.kernels.plan.rows import plan_rows
 from minphi.kernels.plan.spaces import Dim, count, divisor_words
+from minphi.kernels.select.jobs import KTH, Job, Variant
 
 MULTIPROCESSORS = 132
 sizes = st.builds(lambda base, power: base << power, st.integers(1, 9), st.integers(0, 18))
@@ -185,8 +187,18 @@ def test_selection_scratch_is_at_most_the_input_and_a_megabyte(a, b, axis, dtype
     with pytest.MonkeyPatch.context() as patch:
         method = gpu_method((a, b), 1, patch, axis, dtype)
     assert plan_selection(method, rows, MULTIPROCESSORS).scratch_bytes <= allowed
-    shares_rows = rows.length >= cpu_kthvalue.SHARED_ROW_LENGTH and rows.total < 2 * threads
-    schedule = cpu_kthvalue.plan_schedule(rows, 1, threads, shares_rows)
-    assert schedule.scratch_elements * itemsize <= allowed
-    assert schedule.tasks >= 1
-    assert schedule.shares_rows or (schedule.tile > 0) == (rows.step != 1)
+    job = Job(Variant(KTH, DTYPES[dtype]), rows)
+    if rows.length >= cpu_kthvalue.SHARED_ROW_LENGTH and rows.total < 2 * threads:
+        assert cpu_kthvalue.plan_pieces(job).scratch_bytes <= allowed + math.prod((a, b)) // 256
+    else:
+        layout = cpu_kthvalue.plan_rows(job, threads)
+        assert 0 < layout.tasks * layout.scratch_bytes <= allowed
+        assert (layout.tile > 0) == (rows.step != 1)
+
+
+@pytest.mark.parametrize("length", range(1, 13))
+def test_the_networks_sort(length):
+    rows = (np.arange(1 << length) >> np.arange(length)[:, None] & 1).tolist()  # all of 0s and 1s
+    for i, j in comparators(length):
+        rows[i], rows[j] = np.minimum(rows[i], rows[j]), np.maximum(rows[i], rows[j])
+    assert (np.diff(rows, axis=0) >= 0).all()

@@ -10,9 +10,12 @@ import minphi as mp
 from minphi.core.dtypes import DTYPES
 from minphi.core.meta import dense_meta
 from minphi.kernels.compile.captures import FormulaError
+from minphi.kernels.cuda.kth import schedule as selection
 from minphi.kernels.cuda.map import lists, variants
 from minphi.kernels.cuda.map.partials import join_rows
-from minphi.kernels.cuda.select import schedule as selection
+from minphi.kernels.cuda.select import schedule as select
+from minphi.kernels.plan.rows import plan_rows
+from minphi.kernels.select import jobs
 from tests.references import ELEMENTWISE
 from tests.support import run_python
 from tests.test_formula_built_ins import CALLS
@@ -189,7 +192,7 @@ def test_gpu_kernels_compile_with_the_jit_disabled_and_are_cached(tmp_path):
     code = """
         import sys
         from minphi.kernels.compile.cuda import load_cubin
-        load_cubin("minphi.kernels.cuda.select.rows_code:build_copy", (2, 1, False), (9, 0))
+        load_cubin("minphi.bench.delay_code:build", None, (9, 0))
         print("numba" in sys.modules)
     """
     runs = [run_python(code, NUMBA_DISABLE_JIT=on, MINPHI_CACHE_DIR=str(tmp_path)) for on in "10"]
@@ -202,8 +205,45 @@ def test_a_formula_that_the_gpu_cannot_compile_names_its_line():
     assert caught.value.place[0] == __file__
 
 
+def selection_job(kind, dtype, shape, axis=-1, **fields):
+    x = dense_meta(shape, DTYPES[dtype], "gpu")
+    return jobs.Job(jobs.Variant(kind, x.dtype), plan_rows(axis, x, None, None), **fields)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "capability"),
+    [
+        (jobs.TOP, "bfloat16", HOPPER),
+        (jobs.TOP, "float64", TURING),
+        (jobs.KTH, "uint8", (12, 0)),
+        (jobs.QUANTILE, "float32", HOPPER),
+        (jobs.PLACES, "float64", (10, 0)),
+    ],
+)
+def test_the_selection_engine(kind, dtype, capability):
+    def check(module, variant):
+        builder = f"minphi.kernels.cuda.select.{module}_code:build"
+        assert ".entry" in compiled(builder, variant, capability, variant.job.has_quantiles)
+
+    fields = {"quantiles": (0.1, 0.5)} if kind in (jobs.QUANTILE, jobs.PLACES) else {"rank": 999}
+    longest = select.longest_network(DTYPES[dtype])
+    for axis in (0, 1) if kind is not jobs.TOP else ():
+        check("network", select.plan_network(selection_job(kind, dtype, (longest,) * 2, axis)))
+    check("block", select.plan_block(selection_job(kind, dtype, (999, 2048), **fields), 132))
+    shared = select.plan_shared(selection_job(kind, dtype, (1 << 31,), **fields), 132)[0]
+    for variant in shared, shared._replace(is_long=False):
+        check("shared", variant)
+        check("block", variant._replace(threads=1024))
+    if kind is jobs.TOP:
+        check("sort", shared)
+
+
 def test_scatter_gather_and_the_benchmarks_delay():
-    for variant in (2, 1, False), (8, 2, True):
-        ptx = compiled("minphi.kernels.cuda.select.rows_code:build_copy", variant)
-        assert ptx.count("st.global") == 1
+    for route in (
+        jobs.Route(DTYPES["int8"], False, False),
+        jobs.Route(DTYPES["float16"], True, True),
+    ):
+        variant = select.GpuVariant(jobs.Variant(jobs.KTH, route.dtype), 2, False, 256), route
+        builder = "minphi.kernels.cuda.select.kernel_code:build_route"
+        assert compiled(builder, variant, doubles=route.has_weights).count("st.global") == 1
     assert "globaltimer" in compiled("minphi.bench.delay_code:build", None)

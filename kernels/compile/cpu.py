@@ -41,13 +41,6 @@ def load_kernel(builder: str, variant: Hashable, what: str = "a CPU kernel") -> 
     return NativeKernel(address, ctypes.CFUNCTYPE(None)(address))
 
 
-def load_jitted(builder: str, variant: Hashable, what: str) -> NativeKernel:
-    """For a `builder` that gives a Python function, which Numba is to compile."""
-    return load_kernel(
-        "minphi.kernels.compile.cpu_toolchain:build_jitted", (builder, variant), what
-    )
-
-
 @lru_cache(maxsize=1)
 def target() -> tuple[str, str]:
     """The CPU model and features that Numba compiles for, its settings included."""

@@ -54,9 +54,11 @@ def register(f: Function, name: str, kind: IrType = I32) -> Expr:
     return f.call(f"llvm.nvvm.read.ptx.sreg.{name}", I32).cast("zext", kind)
 
 
-def parameter_at(f: Function, offset: Expr, kind: IrType) -> Expr:
-    """An integer within the kernel's first parameter. Indexing it in LLVM would copy it whole."""
-    text = f"{{ .reg .u64 at; mov.u64 at, {f.definition.name}_param_0; add.u64 at, at, $1; "
+def parameter_at(f: Function, offset: Expr, kind: IrType, position: int = 0) -> Expr:
+    """An integer within one of the kernel's parameters, which LLVM would copy whole to index."""
+    text = (
+        f"{{ .reg .u64 at; mov.u64 at, {f.definition.name}_param_{position}; add.u64 at, at, $1; "
+    )
     text += f"ld.param.u{kind.width} $0, [at]; }}"
     constraints = "=l,l" if kind == I64 else "=r,l"
     return Expr(f.builder, asm(f.builder, kind, text, constraints, offset.cast("zext", I64).value))

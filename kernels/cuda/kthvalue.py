@@ -1,4 +1,4 @@
-"""kthvalue and its gradient on the GPU: each method's conditions, and its launch arguments.
+"""The GPU's methods that serve only kthvalue: their conditions, and their launch arguments.
 
 Selecting a kernel imports this module, also where CUDA is not installed, so CUDA is imported late.
 """
@@ -7,21 +7,23 @@ import struct
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from minphi.core.kernel import Launch, Signature
+from minphi.core.backend import Backend
+from minphi.core.kernel import Launch
 from minphi.kernels.compile.cuda import load_cubin
-from minphi.kernels.cuda.select.schedule import (
+from minphi.kernels.cuda.kth.schedule import (
     LONGEST_BISECTED,
     LONGEST_IN_A_BLOCK,
-    SCATTER_THREADS,
     SHARED_ROW_TILES,
     TILE,
     Method,
     SelectVariant,
     plan_selection,
 )
-from minphi.kernels.kthvalue import KthvalueGradKernel, KthvalueKernel, row_count, row_length
-from minphi.kernels.plan.rows import Rows
-from minphi.kernels.plan.spaces import ceil_div, divisor_words
+from minphi.kernels.cuda.select.launch import indexed_grad
+from minphi.kernels.plan.rows import Rows, row_count, row_length
+from minphi.kernels.plan.spaces import divisor_words
+from minphi.kernels.select.jobs import Job
+from minphi.kernels.select.kernel import SelectionKernel
 
 if TYPE_CHECKING:
     from minphi.backends.cuda.backend import CudaBackend
@@ -32,15 +34,16 @@ def _constants(rows: Rows, *first: int) -> bytes:
     return struct.pack(f"<{len(sizes)}q{len(geometry)}Q", *sizes, *geometry)
 
 
-def _bind_selection(method: Method, rows: Rows, signature: Signature) -> Launch:
+def _bind_selection(method: Method, job: Job, given: Backend) -> Launch:
     from minphi.backends.cuda.launch import launcher
 
-    backend, k = cast("CudaBackend", signature.backend), signature.attributes["k"]
+    backend, rows = cast("CudaBackend", given), job.rows
     choice, rank = plan_selection(method, rows, backend.multiprocessors), len(rows.space)
-    variant = SelectVariant(signature.dtype, rank, choice.items, choice.threads, rows.step == 1)
-    what = f"kthvalue for the GPU ({signature.dtype})"
-    cubin = load_cubin(choice.method.value, variant, backend.capability, what)
-    constants = _constants(rows, k - 1, choice.lanes.bit_length() - 1)
+    variant = SelectVariant(job.variant.dtype, rank, choice.items, choice.threads, rows.step == 1)
+    cubin = load_cubin(
+        choice.method.value, variant, backend.capability, job.variant.describe("GPU")
+    )
+    constants = _constants(rows, job.rank, choice.lanes.bit_length() - 1)
     run = launcher(backend, cubin, choice.grid, choice.threads, "QQQQQq", constants)
 
     def launch_once(x: int, out: int, indices: int) -> None:
@@ -55,48 +58,38 @@ def _bind_selection(method: Method, rows: Rows, signature: Signature) -> Launch:
     return Launch(launch_once if choice.launches == 1 else launch_steps)
 
 
-def _bind_copy(rows: Rows, signature: Signature, gathers: bool) -> Launch:
-    from minphi.backends.cuda.launch import launcher
-
-    backend = cast("CudaBackend", signature.backend)
-    variant = rows.itemsizes[0], len(rows.space), gathers
-    builder = "minphi.kernels.cuda.select.rows_code:build_copy"
-    cubin = load_cubin(builder, variant, backend.capability, "kthvalue_grad for the GPU")
-    grid = ceil_div(rows.total, SCATTER_THREADS), 1
-    copy = launcher(backend, cubin, grid, SCATTER_THREADS, "QQQ", _constants(rows))
-    return Launch(lambda *addresses: copy(addresses))
-
-
 _MOST_SHARED_ROWS = 1 << 16  # each has one of the stream's counters
 
-radix = KthvalueKernel(
+radix = SelectionKernel(
     partial(_bind_selection, Method.RADIX),
-    when=lambda x, axis: row_length(x, axis) <= LONGEST_IN_A_BLOCK,
+    when=lambda x, axis: row_length(x.shape, axis) <= LONGEST_IN_A_BLOCK,
 )
-extreme = KthvalueKernel(
+extreme = SelectionKernel(
     partial(_bind_selection, Method.EXTREME),
-    when=lambda x, k, axis: k in (1, n := row_length(x, axis)) and n <= LONGEST_IN_A_BLOCK,
+    when=lambda x, k, axis: k in (1, n := row_length(x.shape, axis)) and n <= LONGEST_IN_A_BLOCK,
 )
-shared_radix = KthvalueKernel(
+shared_radix = SelectionKernel(
     partial(_bind_selection, Method.SHARED_RADIX),
-    when=lambda x, axis: row_length(x, axis) > TILE and row_count(x, axis) <= _MOST_SHARED_ROWS,
+    when=lambda x, axis: (
+        row_length(x.shape, axis) > TILE and row_count(x.shape, axis) <= _MOST_SHARED_ROWS
+    ),
     default_when=lambda x, axis, device: (
-        row_length(x, axis) > (SHARED_ROW_TILES - 1) * TILE
-        and 2 * row_count(x, axis) <= device.multiprocessors
+        row_length(x.shape, axis) > (SHARED_ROW_TILES - 1) * TILE
+        and 2 * row_count(x.shape, axis) <= device.multiprocessors
     ),
 )
-bisect = KthvalueKernel(
+bisect = SelectionKernel(
     partial(_bind_selection, Method.BISECT),
-    when=lambda x, axis: row_length(x, axis) <= LONGEST_BISECTED,
+    when=lambda x, axis: row_length(x.shape, axis) <= LONGEST_BISECTED,
     # It is a long chain of dependent steps, which only many rows can hide.
     default_when=lambda x, axis, device: (
-        row_length(x, axis) <= 32 or row_count(x, axis) > 2 * device.multiprocessors
+        row_length(x.shape, axis) <= 32 or row_count(x.shape, axis) > 2 * device.multiprocessors
     ),
 )
 # For a user's spec that names this path, and so gets one kernel for rows of any length.
-kthvalue = KthvalueKernel(
-    lambda rows, signature: _bind_selection(
-        Method.SHARED_RADIX if rows.length > LONGEST_IN_A_BLOCK else Method.RADIX, rows, signature
+kthvalue = SelectionKernel(
+    lambda job, backend: _bind_selection(
+        Method.SHARED_RADIX if job.rows.length > LONGEST_IN_A_BLOCK else Method.RADIX, job, backend
     )
 )
-kthvalue_grad = KthvalueGradKernel(_bind_copy)
+kthvalue_grad = indexed_grad

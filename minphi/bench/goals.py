@@ -13,6 +13,7 @@ _MAIN_FORMULAS = "formula-swiglu", "formula-bias-gelu", "formula-snake", "formul
 _MAIN_ROW_FORMULAS = (
     "row-rms-norm", "row-rms-norm-heads", "row-layer-norm", "row-softmax", "row-cross-entropy",
 )  # fmt: skip
+_MEDIAN_PEERS = frozenset({"bottleneck", "numbagg"})
 _STARTUP_SECONDS = {"import": 0.3, "first lerp, cold cache": 4, "first lerp, warm cache": 1}
 
 
@@ -103,6 +104,12 @@ def _cpu_goals(report: BenchReport) -> Iterator[Goal]:
                 "Main row formulas: geometric mean against torch", geometric_mean(ratios), 1.3
             )
         yield Goal("Row formulas: worst row against torch", min(along.values()), 0.9)
+    if ratios := [row["speedup"]["torch"] for row in rows if row["op"] == "topk"]:
+        yield Goal("topk: geometric mean against torch", geometric_mean(ratios), 2)
+    medians = [row["speedup"] for row in report["rows"] if row["id"].startswith("nanmedian")]
+    if ratios := [min(s[p] for p in _MEDIAN_PEERS) for s in medians if s.keys() >= _MEDIAN_PEERS]:
+        yield Goal("nanmedian: geometric mean against the faster peer", geometric_mean(ratios), 3)
+        yield Goal("nanmedian: worst row against the faster peer", min(ratios), 2)
     for row in rows:
         if row["id"] == f"math-{row['op']}" and row["op"] != "gelu":  # a function, in float32
             yield Goal(f"{row['id']} against torch", row["speedup"]["torch"], 0.9)

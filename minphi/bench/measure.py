@@ -36,7 +36,7 @@ AnyWorkload = Workload | ProgramWorkload | CallWorkload | CompileWorkload | JobW
 class Benchmark:
     device: str
     rounds: int = 15
-    stress: bool = True  # also kthvalue's awkward inputs and larger sizes
+    stress: bool = True  # also selection's awkward inputs and larger sizes
     graph: bool = True  # time the GPU by graph replay, as opposed to queued launches
 
     def run(
@@ -107,7 +107,7 @@ class Benchmark:
                     report["rows"].append(row := self.measure(w.sized_for(device), peers))
                     seconds = row["device_us"]["minphi"] / 1e6
                     row["bandwidth_share"] = row["bytes"] / bandwidth / seconds
-                    if self.stress and w.op == "kthvalue":
+                    if self.stress and w.is_selection and "grad" not in w.op:
                         row["stress"] = self.measure_stress(w)
                 release_memory(device)
         return report
@@ -157,7 +157,8 @@ class Benchmark:
         (x,) = w.inputs()
         baseline = sampler(w, x)
         ratios = {name: ratio(w, pattern(x, w.axis)) for name, pattern in PATTERNS.items()}
-        for name, axis, k in (("length", w.axis, w.k * _GROWTH), ("rows", w.axis - 1, w.k)):
+        growths = ("length", w.axis, w.k * _GROWTH), ("rows", w.axis - 1, w.k)
+        for name, axis, k in growths if w.op == "kthvalue" else ():
             shape = tuple(n * _GROWTH if i == axis % len(w.x) else n for i, n in enumerate(w.x))
             larger = replace(w, x=shape, k=k)
             ratios[f"{_GROWTH}x {name}"] = ratio(larger, *larger.inputs()) / _GROWTH

@@ -1,10 +1,11 @@
 """Each library's way to run a workload. A forward op and its gradient are never fused."""
 
-import importlib.metadata
+import importlib
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from importlib import metadata
 from operator import itemgetter
 from types import ModuleType
 from typing import cast
@@ -73,7 +74,7 @@ class Peer:
 
     def function(self, w: Workload) -> ArrayFunction | None:
         """From the inputs to the outputs, or None if this peer sits the row out."""
-        if w.op.startswith("kthvalue"):  # each library has its own way, if any
+        if w.is_selection:  # each library has its own way, if any
             return None
 
         def call(op: str) -> tuple[ArrayFunction, list[int]]:
@@ -104,6 +105,12 @@ class Minphi(Peer):
     def function(self, w: Workload) -> ArrayFunction | None:
         if w.op == "kthvalue":
             return lambda x: api.kthvalue(x, w.k, w.axis)
+        if w.op == "topk":
+            return lambda x: api.topk(x, w.k, sorted=w.sorted)
+        if w.op == "quantile":
+            return lambda x: (api.quantile(x, w.q, w.axis),)
+        if w.op == "nanmedian":
+            return lambda x: (api.nanmedian(x, w.axis),)
         if w.op == "kthvalue_grad":
             return lambda x, indices, g: (api.kthvalue_grad(x, indices, g, w.k, w.axis),)
         if w.is_formula:
@@ -189,6 +196,12 @@ class Torch(Peer):
         torch, axis = self.xp, w.axis
         if w.op == "kthvalue":
             return lambda x: torch.kthvalue(x, w.k, axis)
+        if w.op == "topk":
+            return lambda x: torch.topk(x, w.k, sorted=w.sorted)
+        if w.op == "quantile":
+            return lambda x: (torch.quantile(x, w.q, axis),)
+        if w.op == "nanmedian":
+            return lambda x: torch.nanmedian(x, axis)
         if w.uses_autograd:
             return through_autograd(torch, self.forward(w))
         return gradient if w.op == "kthvalue_grad" else super().function(w)
@@ -211,7 +224,7 @@ class TorchCompile(Torch):
         return cast(ArrayFunction, self.xp.compile(function, dynamic=False, fullgraph=True))
 
     def function(self, w: Workload) -> ArrayFunction | None:
-        return None if w.op.startswith("kthvalue") else super().function(w)
+        return None if w.is_selection else super().function(w)
 
 
 class TorchTopk(Torch):
@@ -256,7 +269,7 @@ class Liger(Torch):
                 ops.liger_cross_entropy(x, label[:, 0], reduction="none")[:, None],
             ),
         }
-        self.version = importlib.metadata.version("liger_kernel")
+        self.version = metadata.version("liger_kernel")
 
     def forward(self, w: Workload) -> ArrayFunction:
         return self._forwards[w.steps[0]]
@@ -308,7 +321,7 @@ class NumPy(Peer):
 
     def __init__(self, device: str) -> None:
         if device != HOST:
-            raise ImportError("NumPy runs on the CPU only")
+            raise ImportError("it runs on the CPU only")
         super().__init__(device)
 
     def sum_to(self, array: PeerArray, shape: Shape) -> PeerArray:
@@ -324,10 +337,36 @@ class NumPy(Peer):
         return select if w.op == "kthvalue" else super().function(w)
 
 
+class Bottleneck(NumPy):
+    name = "bottleneck"
+
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        self.xp, self.version = importlib.import_module(self.name), metadata.version(self.name)
+
+    def function(self, w: Workload) -> ArrayFunction | None:
+        return (lambda x: (self.xp.nanmedian(x, axis=w.axis),)) if w.op == "nanmedian" else None
+
+
+class Numbagg(Bottleneck):
+    name = "numbagg"
+
+
 def first_line(error: Exception) -> str:
     """Why a peer is left out."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
-_PEERS = Torch, TorchCompile, TorchTopk, TorchContiguous, Liger, Jax, NumPy, UserFormula
+_PEERS = (
+    Torch,
+    TorchCompile,
+    TorchTopk,
+    TorchContiguous,
+    Liger,
+    Jax,
+    NumPy,
+    Bottleneck,
+    Numbagg,
+    UserFormula,
+)
 PEERS: dict[str, Callable[[str], Peer]] = {peer.name: peer for peer in _PEERS}

@@ -4,12 +4,12 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import resources
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from minphi.bench.expressions import (
     EXPRESSIONS,
@@ -21,13 +21,14 @@ from minphi.bench.expressions import (
     parameters,
     through_autograd,
 )
+from minphi.bench.selection import HostArray as HostArray
+from minphi.bench.selection import is_kth, is_quantile, is_top, quantile_bounds
 from minphi.core.dtypes import DTYPES
 from minphi.core.keys import Layout
 from minphi.core.meta import HOST, Shape, TensorMeta, dense_strides
 from minphi.testing.reference import sum_to
 
-HostArray: TypeAlias = NDArray[Any]
-# A test of (outputs, whether ties must be broken as by a stable sort).
+# A test of (outputs, whether they are ours).
 Checker: TypeAlias = Callable[[Sequence[HostArray], bool], bool]
 
 # Inputs that defeat one selection algorithm or another, each made from random data.
@@ -39,6 +40,7 @@ PATTERNS: dict[str, Callable[[HostArray, int], HostArray]] = {
     "all NaN": lambda x, axis: np.full_like(x, np.nan),
     "shared high bits": lambda x, axis: 1 + np.abs(x) * (8 * np.finfo(x.dtype).eps),
 }
+_NAN_SHARE = 0.02
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
 _POSITIVE = {"pow": "x", "log": "x", "divide": "y", "snake": "y"}  # by a part of the op's name
 
@@ -57,6 +59,8 @@ class Workload:
     z: Shape = ()
     weight: float | Shape = 0.0
     k: int = 1
+    q: float = 0.5
+    sorted: bool = True  # of topk
     axis: int = -1
     view: str = "dense"  # or each input is misaligned, sliced, channels-last or transposed
     order: str | None = None  # passed to minphi's op
@@ -68,7 +72,9 @@ class Workload:
 
     @property
     def result_shape(self) -> Shape:
-        if self.op.startswith("kthvalue"):
+        if self.op == "topk":
+            return (*self.x[:-1], self.k)
+        if self.is_selection:
             return tuple(np.delete(self.x, self.axis).tolist())
         if self.op.startswith("cross_entropy"):
             return (*self.x[:-1], 1)
@@ -79,6 +85,10 @@ class Workload:
     def steps(self) -> list[str]:
         """The ops of an elementwise row."""
         return self.op.split("+")
+
+    @property
+    def is_selection(self) -> bool:
+        return self.op in ("kthvalue", "kthvalue_grad", "topk", "quantile", "nanmedian")
 
     @property
     def is_formula(self) -> bool:
@@ -103,8 +113,8 @@ class Workload:
         """The least traffic needed: each op reads its inputs and writes its outputs once."""
         x, out = math.prod(self.x), math.prod(self.result_shape)
         itemsize = DTYPES[self.dtype].itemsize
-        if self.op.startswith("kthvalue"):
-            return (x + out) * itemsize + out * 8
+        if self.is_selection:
+            return (x + out) * itemsize + out * 8 * (self.op not in ("quantile", "nanmedian"))
         sizes = {name: math.prod(shape) for name, shape in self.input_shapes.items()} | {"out": 0}
         read = sum(sizes.get(name, 0) for op in self.steps for name in parameters(op))
         gradients = sum(sizes.get(name, 0) for name in "xyz")
@@ -133,8 +143,10 @@ class Workload:
         def normal(shape: Shape) -> HostArray:
             return np.asarray(random.standard_normal(shape, np.float32), dtype)
 
-        if self.op == "kthvalue":
+        if self.op in ("kthvalue", "topk", "quantile"):
             return [normal(self.x)]
+        if self.op == "nanmedian":
+            return [np.where(random.random(self.x) < _NAN_SHARE, np.nan, normal(self.x))]
         if self.op == "kthvalue_grad":
             indices = random.integers(self.x[self.axis], size=self.result_shape)
             return [normal(self.x), indices, normal(self.result_shape)]
@@ -181,7 +193,12 @@ class Workload:
 
     def checker(self, inputs: list[HostArray]) -> Checker:
         if self.op == "kthvalue":
-            return lambda outputs, stable: self._is_kth(inputs[0], outputs[0], outputs[1], stable)
+            return partial(is_kth, inputs[0], self.k, self.axis)
+        if self.op == "topk":
+            order = np.argsort(-inputs[0].astype(np.float32), kind="stable")[..., : self.k]
+            return partial(is_top, inputs[0], order, self.sorted)
+        if self.op in ("quantile", "nanmedian"):
+            return partial(is_quantile, quantile_bounds(inputs[0], self.q, self.axis))
         if self.op == "kthvalue_grad":
             expected = [scatter(inputs[0], inputs[1], inputs[2], self.axis).astype(np.float64)]
         elif self.uses_autograd:
@@ -206,21 +223,6 @@ class Workload:
     def _reference(self, op: str, arrays: dict[str, HostArray]) -> list[HostArray]:
         wide = {name: array.astype(np.float64) for name, array in arrays.items()}
         return list(map(np.asarray, self.evaluate(op, np, wide, sum_to)))
-
-    def _is_kth(self, x: HostArray, values: HostArray, indices: HostArray, stable: bool) -> bool:
-        """Checks by counting, which is quicker than sorting."""
-        if values.shape != self.result_shape or indices.shape != self.result_shape:
-            return False
-        x = np.moveaxis(x, self.axis, -1).astype(np.float32, copy=False)
-        value, index = values[..., None].astype(np.float32), indices[..., None]
-        if not np.array_equal(np.take_along_axis(x, index, -1), value, equal_nan=True):
-            return False
-        equal = (x == value) | (np.isnan(x) & np.isnan(value))
-        less = np.count_nonzero(~equal & ((x < value) | np.isnan(value)), -1)
-        if stable:
-            earlier = np.count_nonzero(equal & (np.arange(x.shape[-1]) < index), -1)
-            return bool(np.all(less + earlier == self.k - 1))
-        return bool(np.all((less < self.k) & (self.k <= less + np.count_nonzero(equal, -1))))
 
 
 def load_workloads() -> list[Workload]:

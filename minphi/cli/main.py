@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     method = bench.add_mutually_exclusive_group()
     method.add_argument("--graph", action="store_true", help="time the GPU by replay (the default)")
     method.add_argument("--queued", action="store_true", help="time queued launches, and JAX too")
-    bench.add_argument("--no-stress", action="store_true", help="skip kthvalue's awkward inputs")
+    bench.add_argument("--no-stress", action="store_true", help="skip selection's awkward inputs")
     bench.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="write the report; alone, print it"
     )

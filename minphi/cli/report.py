@@ -44,9 +44,10 @@ def print_report(report: BenchReport) -> None:
     compiles = report.get("compiles", [])
     _section(title, ["row", "seconds", "torch.compile"], list(map(_compile_cells, compiles)))
     if stressed := [row for row in rows if "stress" in row]:
-        title = "kthvalue: time an element, over that of random data at the row's own size."
+        title = "Selection: time an element, over that of random data at the row's own size."
+        cases = list({case: 0 for row in stressed for case in row["stress"]})
         cells = [[row["id"], *(f"{r:.2f}" for r in row["stress"].values())] for row in stressed]
-        _section(title, ["row", *stressed[0]["stress"]], cells)
+        _section(title, ["row", *cases], cells)
     if times := [f"{name} {seconds:.2f} s" for name, seconds in report["startup"].items()]:
         say("\nStart-up: " + "; ".join(times))
     judged = goals(report)

@@ -61,6 +61,12 @@ def _reals(value: Any) -> tuple[float, ...]:
     return tuple(map(_real, value))
 
 
+def _real_or_reals(value: Any) -> float | tuple[float, ...]:
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    return _reals(value) if np.iterable(value) else _real(value)
+
+
 def _scalar(value: object) -> float:
     return int(value) if isinstance(value, numbers.Integral) else _real(value)
 
@@ -87,5 +93,6 @@ _CONVERTERS: dict[str, tuple[Callable[[object], object], str]] = {
     "str": (_text, "a string"),
     "int[]": (_integers, "a sequence of integers"),
     "float[]": (_reals, "a sequence of real numbers"),
+    "FloatArray": (_real_or_reals, "a real number or a sequence of them"),
     "IntArray": (_integers, "an integer or a sequence of integers"),
 }

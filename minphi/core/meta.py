@@ -9,6 +9,7 @@ from minphi.core.dtypes import FLOAT64, INT64, DType
 from minphi.core.keys import Layout
 
 Shape: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = int | tuple[int, ...] | None
 
 HOST = "cpu"
 # The device of a Python number, which has no memory and is passed by value.
@@ -100,6 +101,13 @@ def strides_like(shape: Shape, model: TensorMeta) -> Shape:
 
 def dense_meta(shape: Shape, dtype: DType, device: str, layout: Layout = Layout.NCHW) -> TensorMeta:
     return TensorMeta(shape, dense_strides(shape, layout), dtype, device)
+
+
+def chosen_axes(axis: Axes, rank: int) -> Shape:
+    """In ascending order, from valid ones. None is all, and a 0-d tensor has none."""
+    if axis is None or not rank:
+        return tuple(range(rank))
+    return tuple(sorted([one % rank for one in (axis if isinstance(axis, tuple) else (axis,))]))
 
 
 def number_meta(dtype: DType) -> TensorMeta:

@@ -6,6 +6,7 @@ from minphi.infermeta.inference import (
     is_elementwise,
     is_pointwise,
     is_rowwise,
+    is_selection,
     like_inputs,
     traits,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "is_elementwise",
     "is_pointwise",
     "is_rowwise",
+    "is_selection",
     "like_inputs",  # generated modules name it by this path
     "rule_named",
     "traits",

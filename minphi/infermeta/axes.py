@@ -7,18 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from minphi.core.dtypes import FLOATS, INT64, DType, compute_dtype
-from minphi.core.meta import Shape, TensorMeta
+from minphi.core.meta import Axes, Shape, TensorMeta
 from minphi.infermeta.context import InferContext, Outputs
 
-Axes = int | Shape | None
 
-
-def _without_axes(shape: Shape, axes: Iterable[int], keepdim: bool) -> Shape:
+def without_axes(shape: Shape, axes: Iterable[int], keepdim: bool) -> Shape:
     gone = set(axes)
     return tuple(1 if i in gone else n for i, n in enumerate(shape) if keepdim or i not in gone)
 
 
-def _distinct_axes(ctx: InferContext, x: TensorMeta, axis: Axes) -> list[int]:
+def distinct_axes(ctx: InferContext, x: TensorMeta, axis: Axes) -> list[int]:
     chosen = () if axis is None else axis if isinstance(axis, tuple) else (axis,)
     axes = [ctx.axis(one, x.shape) for one in chosen]
     if len(set(axes)) < len(axes):
@@ -33,7 +31,7 @@ def kthvalue(ctx: InferContext, x: TensorMeta, k: int, axis: int, keepdim: bool)
         raise ValueError(f"{ctx.op}: {where} is empty; select along an axis that has elements")
     if not 1 <= k <= length:
         raise ValueError(f"{ctx.op}: k={k} is out of range for {where}; use 1..{length}")
-    shape = _without_axes(x.shape, [axis], keepdim)
+    shape = without_axes(x.shape, [axis], keepdim)
     return [(shape, ctx.dtype), (shape, INT64)]
 
 
@@ -46,9 +44,9 @@ def kthvalue_grad(ctx: InferContext, x: TensorMeta, indices: TensorMeta, *_: obj
 def reduce(
     ctx: InferContext, x: TensorMeta, axis: Axes, keepdim: bool, reduce_all: bool = False
 ) -> Outputs:
-    axes = _distinct_axes(ctx, x, axis)
+    axes = distinct_axes(ctx, x, axis)
     gone = axes if axes and not reduce_all else range(len(x.shape))
-    return [(_without_axes(x.shape, gone, keepdim), ctx.dtype)]
+    return [(without_axes(x.shape, gone, keepdim), ctx.dtype)]
 
 
 def total(
@@ -78,7 +76,7 @@ def arg_extreme(
     axes = range(len(x.shape)) if flatten else [ctx.axis(axis, x.shape)]
     if x.shape and any(x.shape[one] == 0 for one in axes):
         raise ctx.misfit("select along an axis that has elements")
-    return [(_without_axes(x.shape, axes, keepdims), _index_dtype(ctx, dtype))]
+    return [(without_axes(x.shape, axes, keepdims), _index_dtype(ctx, dtype))]
 
 
 def mode(ctx: InferContext, x: TensorMeta, axis: int, keepdim: bool) -> Outputs:
@@ -99,7 +97,7 @@ def topk(ctx: InferContext, x: TensorMeta, k: int, axis: int, *_: object) -> Out
 
 def along(ctx: InferContext, x: TensorMeta, axis: Axes) -> Outputs:
     """Like x, once the axes are known to be x's."""
-    _distinct_axes(ctx, x, axis)
+    distinct_axes(ctx, x, axis)
     return [(x.shape, ctx.dtype)]
 
 

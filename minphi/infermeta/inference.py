@@ -8,8 +8,9 @@ from typing import Any
 
 from minphi.core.dtypes import DType, as_dtype
 from minphi.core.meta import BY_VALUE, HOST, as_size, dense_meta
-from minphi.core.op import Op, Traits
-from minphi.infermeta.axes import along
+from minphi.core.op import BUILT_IN, Op, Traits
+from minphi.infermeta import selection
+from minphi.infermeta.axes import along, kthvalue
 from minphi.infermeta.context import InferContext, Output, Outputs
 from minphi.infermeta.elementwise import elementwise, gradients, unchanged, where
 from minphi.infermeta.rows import ROW_RULE, row
@@ -78,6 +79,14 @@ def is_pointwise(op: Op) -> bool:
     """Whether its shape rule leaves it possible that each element is computed apart."""
     rule = traits(op.root).rule
     return not is_built_in(rule) or rule.__module__ == elementwise.__module__
+
+
+def is_selection(op: Op) -> bool:
+    """Whether it is a built-in op that picks from rows along `axis`, or a gradient of one."""
+    rule = traits(op.root).rule
+    return op.root.origin == BUILT_IN and (
+        rule is kthvalue or rule.__module__ == selection.__name__
+    )
 
 
 def is_rowwise(op: Op) -> bool:

@@ -17,7 +17,7 @@ BEHIND = "the forward call"  # among a backward op's values, those of its forwar
 SHAPE = (3, 4, 5)
 _ATTRIBUTES: dict[str, object] = {
     **dict.fromkeys(("int", "int64_t"), 2),
-    **dict.fromkeys(("float", "double", "Scalar"), 0.75),
+    **dict.fromkeys(("float", "double", "Scalar", "FloatArray"), 0.75),
     **dict.fromkeys(("int[]", "IntArray"), (0,)),
     **{"bool": False, "DataType": FLOAT32, "float[]": (0.75,)},
 }

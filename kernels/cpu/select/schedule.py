@@ -1,60 +1,90 @@
 """Cuts a selection on the CPU into tasks, and declares the words that its kernels read."""
 
-from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
-from minphi.kernels.plan.rows import Rows
-from minphi.kernels.plan.spaces import ceil_div
+from minphi.core.dtypes import DType
+from minphi.kernels.plan.spaces import Word, ceil_div
+from minphi.kernels.select.jobs import TOP, Job
 
 _VECTOR_BYTES = 64  # the widest
-PIECE = 1 << 15  # elements of a shared row in one task; three scans of them stay in L2
+PIECE = 1 << 14  # elements of a shared row in one task
 SHARED_ROW_LENGTH = 1 << 16
+LONGEST_NETWORK, NETWORK_ROWS = 64, 64  # a tile of rows, whose keys stay in L1
 _TASK_ELEMENTS = 1 << 14
 _SPARE_BYTES = 1 << 20  # scratch allowed beyond the input's size
+SLOT_WORDS = 3  # a rank, and then its key and its rank among its equals
 
-# The words that start the scratch of a row that threads share. A tally for each piece follows.
-LOW, HIGH = 0, 1  # a bracket that closes on the answer
-SKIP = 2  # the answer's rank among its equals; negative until it is known
-KEYS = 3  # the address of room for the row's keys
-ROW, PHASE, STATE_WORDS = 4, 5, 6
-TALLY_WORDS = 4
-BRACKET, SIFT, SELECT, COUNT, LOCATE = range(5)  # the phases
-
-
-class RowSchedule(NamedTuple):
-    """The kernels' record. The rows' space comes after it."""
-
-    length: int
-    step: int  # in bytes
-    rows: int
-    space_rank: int
-    rank: int = 0  # of the answer in its row. A gradient reads neither this nor the rest
-    shares_rows: bool = False
-    tasks: int = 0
-    tile: int = 0  # strided rows that a task gathers together; 0 when rows are read in place
-    region: int = 0  # elements of scratch that hold one row
-
-    @property
-    def scratch_elements(self) -> int:
-        return self.region * (1 if self.shares_rows else self.tasks * (self.tile + 1))
+# The words that start the scratch of a row that threads share.
+PHASE, ROW, LOW, HIGH, MISSED, RANKS, NANS, STATE_WORDS = range(8)
+BRACKET, SIFT, SELECT, COUNT, COLLECT, FINISH = range(6)  # the phases
+# A piece's tally: keys below the bracket, at its low end, inside, at its high end, and NaN.
+BELOW, AT_LOW, INSIDE, AT_HIGH, NOT_NUMBERS, TALLY_WORDS = range(6)
 
 
-def row_words(rows: Rows) -> tuple[int, int, int, int]:
-    return rows.length, rows.step * rows.itemsizes[0], rows.total, len(rows.space)
+class Layout(NamedTuple, Generic[Word]):
+    """It follows the job's sizes. After it come the rows' space, the quantiles, the same sorted,
+    and any comparators. Each place in a task's scratch is an offset in bytes."""
+
+    tasks: Word
+    space_rank: Word
+    tile: Word  # strided rows that a task gathers together; 0 when rows are read in place
+    region: Word  # elements from one gathered row to the next
+    tally_words: Word  # of a piece
+    comparators: Word
+    slots: Word
+    tallies: Word
+    pairs: Word  # two arrays of the top keys with their indices
+    keys: Word
+    gathered: Word
+    scratch_bytes: Word
 
 
-def plan_schedule(rows: Rows, k: int, threads: int, shares_rows: bool) -> RowSchedule:
-    record = partial(RowSchedule, *row_words(rows), k - 1)
-    itemsize = rows.itemsizes[0]
-    lanes = _VECTOR_BYTES // itemsize
-    # A spare vector takes the overshoot of whole-vector stores. An odd number of cache lines
-    # keeps a tile's rows out of each other's cache sets.
-    region = (ceil_div(rows.length, lanes) + 1 | 1) * lanes
-    if shares_rows:
-        return record(True, ceil_div(rows.length, PIECE), 0, region)
-    regions = (rows.total * rows.length + _SPARE_BYTES // itemsize) // region
-    tasks = max(min(rows.total * rows.length // _TASK_ELEMENTS, 4 * threads, rows.total), 1)
+def key_bytes(dtype: DType) -> int:
+    return max(dtype.itemsize, 2)  # since SIMD has no quick way to compress bytes
+
+
+def plan_rows(job: Job, threads: int) -> Layout[int]:
+    """Each task takes whole rows, and has scratch of its own."""
+    rows, itemsize = job.rows, job.variant.dtype.itemsize
+    budget = rows.total * rows.length * itemsize + _SPARE_BYTES
+    alone = _layout(job, 1, int(rows.step != 1))
+    tasks = min(rows.total * rows.length // _TASK_ELEMENTS, 4 * threads, rows.total)
+    tasks = max(min(tasks, budget // alone.scratch_bytes), 1)
     if rows.step == 1:
-        return record(False, min(tasks, regions), 0, region)
-    tasks = min(tasks, regions // 2)
-    return record(False, tasks, min(lanes, rows.space[0].size, regions // tasks - 1), region)
+        return _layout(job, tasks, 0)
+    room = (budget // tasks - alone.gathered) // (alone.region * itemsize)
+    return _layout(job, tasks, max(min(_VECTOR_BYTES // itemsize, rows.space[0].size, room), 1))
+
+
+def plan_pieces(job: Job) -> Layout[int]:
+    """Each task takes a piece of one row, and all share the scratch."""
+    pieces = ceil_div(job.rows.length, PIECE)
+    return _layout(job, pieces, 0, pieces)
+
+
+def plan_tiles(job: Job, threads: int, comparators: int) -> Layout[int]:
+    rows = job.rows
+    tasks = min(rows.total * (rows.length + 16) // _TASK_ELEMENTS, 8 * threads)
+    tasks = max(min(tasks, rows.total // NETWORK_ROWS), 1)
+    return _layout(job, tasks, 0)._replace(comparators=comparators, scratch_bytes=0)
+
+
+def _layout(job: Job, tasks: int, tile: int, pieces: int = 0) -> Layout[int]:
+    length, ranks, dtype = job.rows.length, job.most_ranks, job.variant.dtype
+    lanes, tally_words = _VECTOR_BYTES // dtype.itemsize, max(TALLY_WORDS, 2 * ranks)
+    # An odd number of cache lines keeps a tile's rows out of each other's cache sets.
+    region = (ceil_div(length, lanes) | 1) * lanes
+    # Each split of the ranks copies its smaller side, and whole-vector stores overshoot.
+    keys = (1 + (ranks > 1)) * length * key_bytes(dtype) + 2 * _VECTOR_BYTES * (1 + min(ranks, 64))
+    sizes = [
+        8 * STATE_WORDS,
+        8 * SLOT_WORDS * max(ranks, 2),
+        8 * tally_words * pieces,
+        2 * 16 * (job.rank + 1) if job.variant.kind is TOP else 0,
+        keys,
+        tile * region * dtype.itemsize,
+    ]
+    ends = [0]
+    for size in sizes:
+        ends.append(ends[-1] + ceil_div(size, _VECTOR_BYTES) * _VECTOR_BYTES)
+    return Layout(tasks, len(job.rows.space), tile, region, tally_words, 0, *ends[1:])

@@ -1,1 +1,1 @@
-"""Selection along rows: kthvalue, and its gradient."""
+"""The selection engine on the GPU."""

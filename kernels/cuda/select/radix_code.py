@@ -1,244 +1,147 @@
-"""kthvalue by radix select.
+"""The steps of radix select, which a block's threads take together.
 
-Each step counts the remaining candidates by their next 11 bits and keeps the bin that holds the
-answer. When the key's bits run out, the index's bits follow, which is exactly the stable order.
-Bits that all candidates share are skipped, so that ties cost a few steps at any key width.
-Once few candidates are left, they are gathered and ranked directly.
-
-A block that has a row to itself loops over the steps, with the keys in registers if they fit.
-Blocks that share a row take one step a launch: the last of them to finish chooses the bin, and
-leaves the state in the row's record.
+A step counts the entries of a range by their next bits, and keeps the bin that holds the rank.
+When the key's bits run out, the index's follow.
 """
 
-from numba import cuda
+from typing import NamedTuple
 
-from minphi.kernels.compile.aliases import Integers, Jitted, NumbaType, Pointer
-from minphi.kernels.compile.cuda_toolchain import (
-    Source,
-    device,
-    pointer_to,
-    target_capability,
-    types,
-)
-from minphi.kernels.cuda import primitives_code as primitives
-from minphi.kernels.cuda.primitives_code import atomic_add, atomic_or, warp_or
-from minphi.kernels.cuda.select import histogram_code, rows_code, schedule
-from minphi.kernels.cuda.select.histogram_code import BINS, NOTES, ONES, ZEROS, digit_of
-from minphi.kernels.cuda.select.rows_code import GROUP, locate_row
-from minphi.kernels.cuda.select.schedule import DIGIT_BITS, THREADS_PER_CANDIDATE, SelectVariant
+from llvmlite import ir
 
-int32, uint32, int64 = types.int32, types.uint32, types.int64
+from minphi.kernels.compile.builder_code import I1, I32, I64, Expr, larger, smaller, where
+from minphi.kernels.compile.keys_code import key_range
+from minphi.kernels.cuda.instructions_code import GLOBAL, barrier, exchange, shared_array
+from minphi.kernels.cuda.select import schedule
+from minphi.kernels.cuda.select.kernel_code import Kernel
+from minphi.kernels.cuda.select.schedule import STATE_WORDS, GpuVariant
 
-# The candidates have keys in base..base + 2^key_bits - 1, and indices likewise from `first`.
-BASE, KEY_BITS, FIRST, INDEX_BITS, RANK, COUNT = range(6)
-# The rest of a shared row's state.
-GATHERED, ALL_ONES, ALL_ZEROS = range(6, 9)
+_WARP = 32
 
 
-def _steps(variant: SelectVariant) -> tuple[NumbaType, Jitted, Jitted, Jitted, Jitted]:
-    _, key_type, least, _ = rows_code.key_function(variant.dtype)
-    items, threads = variant.items, variant.threads
-    all_key_bits, tile = 8 * variant.dtype.itemsize, items * threads
-    # From 10.0, NVVM leaves the gathering loop rolled, where an index would put `keys` in memory.
-    selects_keys = target_capability() >= (10, 0)
+class Range(NamedTuple):
+    """The entries from `low` to `high`, of which the one at `rank` is sought."""
 
-    @device
-    def whole_row(length: int, rank: int) -> Integers:
-        index_bits = int64(64 - cuda.clz(length - 1))
-        return int64(least), int64(all_key_bits), int64(0), index_bits, rank, length
-
-    @device
-    def note_bits(
-        keys: Pointer, base: int, shift: int, bins: int, left: int, notes: Pointer
-    ) -> None:
-        ones = zeros = key_type(0)
-        for j in range(items):
-            if (digit_of(keys[j], base, shift) < bins) & (j * threads < left):
-                ones, zeros = key_type(ones | keys[j]), key_type(zeros | ~keys[j])
-        ones, zeros = warp_or(ones), warp_or(zeros)
-        if cuda.laneid == 0 and ones | zeros:
-            atomic_or(notes, ONES, ones)
-            atomic_or(notes, ZEROS, zeros)
-
-    @device
-    def scan_tile(
-        keys: Pointer, start: int, length: int, state: Integers,
-        histogram: Pointer, notes: Pointer, gathered: Pointer, candidates: Pointer,
-    ) -> None:  # fmt: skip
-        """Counts the tile's candidates into the histogram, or gathers them if they are few."""
-        base, key_bits, first, index_bits, _, count = state
-        shift, gathers = max(key_bits - DIGIT_BITS, 0), count <= threads // THREADS_PER_CANDIDATE
-        bins, thread = uint32(1 << (key_bits - shift)), cuda.threadIdx.x & (threads - 1)
-        size = int32(min(length - start, tile))
-        left = int32(size - thread)
-        if key_bits and not gathers:
-            for group in range(items // GROUP):
-                if group * GROUP * threads < size:
-                    for j in range(GROUP):
-                        digit = digit_of(keys[group * GROUP + j], base, shift)
-                        if (digit < bins) & ((group * GROUP + j) * threads < left):
-                            atomic_add(histogram, digit, 1)
-            # Over many tiles, noting costs the first step more than it is likely to save.
-            if key_bits > DIGIT_BITS and (key_bits < all_key_bits or length <= tile):
-                note_bits(keys, base, shift, bins, left, notes)
-            return
-
-        matches = uint32(0)
-        for j in range(items):
-            if digit_of(keys[j], base, shift) < bins:
-                matches = uint32(matches | (1 << j))
-        # Only the items with an index in range, that is from `low` and below `high`.
-        low = int32(max(first - start, 0) - thread + threads - 1) // threads
-        high = int32(min(first + (1 << index_bits) - start, size) - thread + threads - 1) // threads
-        matches = uint32(matches & ((1 << high) - (1 << low)))
-        if gathers and selects_keys:
-            while matches:
-                bit, key = uint32(matches & ~(matches - 1)), key_type(0)
-                for j in range(items):
-                    key = key_type(key | (keys[j] & -int64(bit >> j & 1)))
-                slot = min(atomic_add(gathered, 0, 1), count - 1)
-                candidates[2 * slot] = key
-                candidates[2 * slot + 1] = start + (cuda.ffs(bit) - 1) * threads + thread
-                matches = uint32(matches ^ bit)
-        elif gathers:
-            for group in range(items // GROUP):
-                if matches >> (group * GROUP) & ((1 << GROUP) - 1):
-                    for j in range(GROUP):
-                        item = group * GROUP + j
-                        if matches >> item & 1:
-                            # The bound matters only if another stream is changing the input.
-                            slot = min(atomic_add(gathered, 0, 1), count - 1)
-                            candidates[2 * slot] = keys[item]
-                            candidates[2 * slot + 1] = start + item * threads + thread
-        else:
-            index_shift = max(index_bits - DIGIT_BITS, 0)
-            for j in range(items):
-                if matches >> j & 1:
-                    atomic_add(histogram, (start - first + j * threads + thread) >> index_shift, 1)
-
-    rank_directly = device(histogram_code.index_at_rank)
-    return key_type, whole_row, rows_code.tile_loader(variant), scan_tile, rank_directly
+    low: Expr
+    high: Expr
+    rank: Expr
+    total: Expr
 
 
-def build(variant: SelectVariant) -> Source:
-    key_type, whole_row, load_tile, scan_tile, rank_directly = _steps(variant)
-    choose_bin = histogram_code.bin_chooser(int32, variant.threads)
-    items, threads = variant.items, variant.threads
-    tile, few = items * threads, threads // THREADS_PER_CANDIDATE
-    candidate_words = 2 * few
+class Radix(Kernel):
+    def __init__(self, gpu: GpuVariant) -> None:
+        super().__init__(gpu)
+        self.entry, self.index = ir.IntType(8 * gpu.entry_bytes), I64 if gpu.is_long else I32
+        self.index_bits, self.digit_bits = 4 * gpu.entry_bytes, gpu.bins.bit_length() - 1
+        self.length, self.lane = self.narrow(self.sizes.length), self.thread & _WARP - 1
+        self._notes = shared_array(self, self.index, _WARP + 3)
 
-    def kernel(
-        x: Pointer, out: Pointer, indices: Pointer, records: Pointer, counters: int, stage: int,
-        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Integers,
-    ) -> None:  # fmt: skip
-        keys = cuda.local.array(items, key_type)
-        notes = pointer_to(cuda.shared.array(NOTES, int64), 0)
-        histogram = pointer_to(cuda.shared.array(BINS, int32), 0)
-        candidates = pointer_to(cuda.shared.array(candidate_words, int64), 0)
-        gathered = pointer_to(cuda.shared.array(1, int32), 0)
-        row_at, out_at, index_at = locate_row(geometry, cuda.blockIdx.x)
-        row, state = pointer_to(x, row_at), whole_row(length, rank)
-        for j in range(BINS // threads):
-            histogram[j * threads + cuda.threadIdx.x] = 0
-        if cuda.threadIdx.x == 0:
-            gathered[0] = notes[ONES] = notes[ZEROS] = 0
-        cuda.syncthreads()
-        primitives.wait_for_previous_kernel()
+    def narrow(self, value: Expr) -> Expr:
+        return value.cast("trunc", self.index)
 
-        loaded = -1
-        while True:
-            start = state[FIRST] & -tile
-            while start < min(state[FIRST] + (1 << state[INDEX_BITS]), length):
-                if start != loaded:
-                    load_tile(keys, row, step, start, length)
-                scan_tile(keys, start, length, state, histogram, notes, gathered, candidates)
-                loaded, start = start, start + tile
-            cuda.syncthreads()
-            if state[COUNT] <= few:
-                break
-            choose_bin(histogram, notes, state[RANK])
-            state = histogram_code.narrowed(state, notes)
-        index = rank_directly(candidates, min(gathered[0], state[COUNT]), state[RANK])
-        if index >= 0:
-            out[out_at], indices[index_at] = row[index * step], index
+    def record(self, row: Expr, offset: Expr | int, kind: ir.IntType = I64) -> Expr:
+        return (self.records + row * self.layout.record_bytes + offset).pointer_to(kind, GLOBAL)
 
-    return rows_code.selector(kernel, variant)
+    def state(self, stage: Expr, slot: Expr) -> Expr:
+        """In the record of the block's row."""
+        first = self.record(self.block, self.layout.states)
+        return first.at((stage * self.gpu.slots + slot) * STATE_WORDS)
 
+    def bound(self, state: Expr, word: int) -> Expr:
+        return state.at(word).cast("bitcast", self.entry.as_pointer(GLOBAL))
 
-def build_shared(variant: SelectVariant) -> Source:
-    key_type, whole_row, load_tile, scan_tile, rank_directly = _steps(variant)
-    items, threads, tile = variant.items, variant.threads, variant.items * variant.threads
-    choose_bin = histogram_code.bin_chooser(int64, threads)
+    def saved_range(self, state: Expr) -> Range:
+        low, high = (self.bound(state, word)[0] for word in (schedule.LOW, schedule.HIGH))
+        return Range(
+            low, high, self.narrow(state[schedule.RANK]), self.narrow(state[schedule.COUNT])
+        )
 
-    @device
-    def save(record: Pointer, state: Integers) -> None:
-        if cuda.threadIdx.x == 0:
-            record[BASE], record[KEY_BITS], record[FIRST] = state[:3]
-            record[INDEX_BITS], record[RANK], record[COUNT] = state[3:]
+    def add(self, counter: Expr, amount: Expr | int) -> Expr:
+        """Atomically. It gives the count before."""
+        step = amount.value if isinstance(amount, Expr) else counter.type.pointee(amount)
+        return Expr(self.builder, self.builder.atomic_rmw("add", counter.value, step, "monotonic"))
 
-    def kernel(
-        x: Pointer, out: Pointer, indices: Pointer, records: Pointer, counters: int, stage: int,
-        rank: int, lane_bits: int, rows: int, length: int, step: int, geometry: Integers,
-    ) -> None:  # fmt: skip
-        keys = cuda.local.array(items, key_type)
-        notes = pointer_to(cuda.shared.array(NOTES, int64), 0)
-        histogram = pointer_to(cuda.shared.array(BINS, int32), 0)
-        is_last = cuda.shared.array(1, int32)
-        record = pointer_to(records, cuda.blockIdx.x * schedule.RECORD_WORDS)
-        thread, totals = cuda.threadIdx.x, pointer_to(record, schedule.STATE_WORDS)
-        candidates = pointer_to(record, schedule.STATE_WORDS + BINS)
-        row_at, out_at, index_at = locate_row(geometry, cuda.blockIdx.x)
-        row = pointer_to(x, row_at)
-        for j in range(BINS // threads):
-            histogram[j * threads + thread] = 0
-        if thread == 0:
-            notes[ONES] = notes[ZEROS] = 0
-        cuda.syncthreads()
-        primitives.wait_for_previous_kernel()
+    def entry_of(self, key: Expr, index: Expr) -> Expr:
+        return key.cast("sext", self.entry) << self.index_bits | index.cast("zext", self.entry)
 
-        if stage == 0:
-            if cuda.blockIdx.y == 0:
-                for j in range(BINS // threads):
-                    totals[j * threads + thread] = 0
-                if thread < schedule.STATE_WORDS - GATHERED:
-                    record[GATHERED + thread] = 0
-                save(record, whole_row(length, rank))
-            return
-        state = (
-            record[BASE], record[KEY_BITS], record[FIRST],
-            record[INDEX_BITS], record[RANK], record[COUNT],
-        )  # fmt: skip
-        if state[COUNT] == 0:  # an earlier launch found the answer
-            return
-        start = (state[FIRST] & -tile) + cuda.blockIdx.y * tile
-        while start < min(state[FIRST] + (1 << state[INDEX_BITS]), length):
-            load_tile(keys, row, step, start, length)
-            gathered = pointer_to(record, GATHERED)
-            scan_tile(keys, start, length, state, histogram, notes, gathered, candidates)
-            start += cuda.gridDim.y * tile
-        cuda.syncthreads()
-        for j in range(BINS // threads):
-            if histogram[j * threads + thread]:
-                atomic_add(totals, j * threads + thread, histogram[j * threads + thread])
-        cuda.syncthreads()
-        if thread == 0:
-            if notes[ONES] | notes[ZEROS]:
-                atomic_or(record, ALL_ONES, notes[ONES])
-                atomic_or(record, ALL_ZEROS, notes[ZEROS])
-            is_last[0] = primitives.is_last_to_arrive(counters, cuda.blockIdx.x, cuda.gridDim.y)
-        cuda.syncthreads()
-        if not is_last[0]:
-            return
+    def split(self, entry: Expr) -> tuple[Expr, Expr]:
+        """The index is in the row, even if another stream is changing that."""
+        index = (entry & (1 << self.index_bits - 1) - 1).cast("trunc", I64)
+        return (entry >> self.index_bits).cast("trunc", self.key), smaller(
+            index, self.sizes.length - 1
+        )
 
-        if state[COUNT] > threads // THREADS_PER_CANDIDATE:
-            if thread == 0:
-                notes[ONES], notes[ZEROS] = record[ALL_ONES], record[ALL_ZEROS]
-                record[ALL_ONES] = record[ALL_ZEROS] = 0
-            choose_bin(totals, notes, state[RANK])
-            save(record, histogram_code.narrowed(state, notes))
-            return
-        index = rank_directly(candidates, min(record[GATHERED], state[COUNT]), state[RANK])
-        if index >= 0:
-            out[out_at], indices[index_at], record[COUNT] = row[index * step], index, 0
+    def whole(self, rank: Expr) -> Range:
+        least, most = key_range(self.variant.dtype)
+        ends = least << self.index_bits, (most + 1 << self.index_bits) - 1
+        low, high = (self.constant(end, self.entry) for end in ends)
+        return Range(low, high, rank, self.length)
 
-    return rows_code.selector(kernel, variant)
+    def first_digit(self, key: Expr) -> Expr:
+        """The bin within the whole range, in fewer instructions."""
+        shift = max(8 * self.variant.dtype.itemsize - self.digit_bits, 0)
+        return (key - key_range(self.variant.dtype)[0] >> shift).cast("trunc", I32)
+
+    def shift(self, low: Expr, high: Expr) -> Expr:
+        """The bits below a bin's. One step never takes bits of both the key and the index."""
+        b, gap = self.builder, high - low
+        halves = [(gap >> n).cast("trunc", I64) for n in range(0, self.entry.width, 64)]
+        bits = self.constant(0)
+        for i, half in enumerate(halves):
+            bits = where(half != 0, 64 * (i + 1) - Expr(b, b.ctlz(half.value, I1(0))), bits)
+        least = where(self._has_one_key(low, high), 0, bits.like(self.index_bits))
+        return larger(bits - self.digit_bits, least).cast("zext", self.entry)
+
+    def count_in(self, histogram: Expr, entry: Expr, low: Expr, high: Expr, shift: Expr) -> None:
+        with self.when((entry >= low) & (entry <= high)):
+            self.add(histogram.at((entry - low >> shift).cast("trunc", I32)), 1)
+
+    def clear(self, histogram: Expr, bins: Expr) -> None:
+        with self.range(self.thread, bins, self.gpu.threads) as i:
+            histogram[i] = 0
+
+    def warp_sums(self, value: Expr) -> tuple[Expr, Expr]:
+        """Over the earlier lanes, and over all."""
+        before = value.like(0)
+        for level in range(5):
+            other = exchange(self, value, 1 << level)
+            before, value = (
+                where(self.lane & 1 << level != 0, before + other, before),
+                value + other,
+            )
+        return before, value
+
+    def narrowed(self, whole: Range, histogram: Expr) -> Range:
+        """To the bin that holds the rank. The histogram must be complete, and is then free."""
+        share, notes, warp = self.gpu.bins // self.gpu.threads, self._notes, self.thread >> 5
+        first = self.thread * share
+        counts = [histogram[first + j].cast("zext", self.index) for j in range(share)]
+        own = sum(counts[1:], counts[0])
+        below, total = self.warp_sums(own)
+        if self.gpu.threads > _WARP:
+            with self.when(self.lane == 0):
+                notes[warp] = total
+            barrier(self)
+            earlier = where(self.lane < warp, notes[smaller(self.lane, warp)], 0)
+            below = below + self.warp_sums(earlier)[1]
+        with self.when((below <= whole.rank) & (whole.rank < below + own)):
+            found = [first.cast("zext", self.index), below, counts[0]]
+            for j in range(1, share):
+                below = below + counts[j - 1]
+                later = first.cast("zext", self.index) + j, below, counts[j]
+                found = [
+                    where(below <= whole.rank, *pair) for pair in zip(later, found, strict=True)
+                ]
+            for i, value in enumerate(found):
+                notes[_WARP + i] = value
+        barrier(self)
+        digit, below, inside = (notes[_WARP + i] for i in range(3))
+        barrier(self)
+        shift = self.shift(whole.low, whole.high)
+        low = whole.low + (digit.cast("zext", self.entry) << shift)
+        high = smaller(low + ((1 << shift) - 1), whole.high)
+        last = low & -1 << self.index_bits | (self.length - 1).cast("zext", self.entry)
+        high = where(self._has_one_key(low, high), smaller(high, last), high)
+        return Range(low, high, whole.rank - below, inside)
+
+    def _has_one_key(self, low: Expr, high: Expr) -> Expr:
+        return (low ^ high) >> self.index_bits == 0

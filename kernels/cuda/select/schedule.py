@@ -1,81 +1,121 @@
-"""Lays each of the GPU's selection methods out over threads. Pure arithmetic: it needs no GPU.
+"""Lays the GPU's selection methods out over threads and memory. It needs no GPU.
 
-Short rows are bisected in the registers of a few lanes. Longer ones go to radix select, with a
-block to a row, or with several blocks and one launch a step. Radix select stops once few candidates
-are left, which near either end of a row is usually after its first step. The ends themselves, the
-minimum and the maximum, need only a reduction.
+Radix select works on entries: a key with its index below it, so that no two are equal and their
+order is the stable one.
 """
 
-from enum import Enum
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from minphi.core.dtypes import DType
-from minphi.kernels.plan.rows import Rows
-from minphi.kernels.plan.spaces import ceil_div, ceil_power_of_two
+from minphi.kernels.plan.spaces import Word, ceil_div, ceil_power_of_two
+from minphi.kernels.select.jobs import TOP, Job, Variant
 
-BISECT_THREADS = 128
-SCATTER_THREADS = 256
-LONGEST_BISECTED = 1024
-RADIX_THREADS = 1024  # at most
-RADIX_ITEMS = 16  # keys that a thread holds
-DIGIT_BITS = 11
-THREADS_PER_CANDIDATE = 4  # a block ranks the candidates directly once they are this few
-# 64-bit words of a shared row's record: its state, its histogram, then its candidates.
-STATE_WORDS = 16
-RECORD_WORDS = STATE_WORDS + (1 << DIGIT_BITS) + 2 * RADIX_THREADS // THREADS_PER_CANDIDATE
-TILE = RADIX_THREADS * RADIX_ITEMS
-SHARED_ROW_TILES = 4  # below this, the extra launches cost more than sharing saves
+NETWORK_THREADS, ROUTE_THREADS, SHARED_THREADS, SORT_THREADS = 128, 256, 512, 512
+SHARED_ITEMS = 16  # that a thread loads at a time
+SHARED_TILE = SHARED_THREADS * SHARED_ITEMS
 LONGEST_IN_A_BLOCK = 1 << 30  # a block counts in 32 bits
+MOST_QUANTILES, MOST_SHARED_QUANTILES = 32, 4  # of one launch
+CANDIDATES = 8192  # that one block is left to select among, after a shared row's passes
+_NETWORKS = (4, 8, 12, 16, 24, 32, 48, 64)
+_HELD_BYTES = _SORTED_BYTES = 16 << 10  # of shared memory
+_FEW_SORTED = 64
+
+# A shared row's record starts with these words, and then has a count for each slot's buffer.
+NANS, FILTERED_AT, COUNTS = range(3)
+# A slot's state, in words. An entry has room for two.
+LOW, HIGH, RANK, COUNT, LEADER, STATE_WORDS = 0, 2, 4, 5, 6, 8
 
 
-class Method(Enum):
-    BISECT = "minphi.kernels.cuda.select.bisect_code:build"
-    EXTREME = "minphi.kernels.cuda.select.extreme_code:build"
-    RADIX = "minphi.kernels.cuda.select.radix_code:build"
-    SHARED_RADIX = "minphi.kernels.cuda.select.radix_code:build_shared"
+class GpuVariant(NamedTuple):
+    """All that the machine code depends on."""
 
-
-class SelectVariant(NamedTuple):
-    dtype: DType
-    rank: int  # of the rows' space
-    items: int
+    job: Variant
+    space_rank: int
+    is_contiguous: bool
     threads: int
-    contiguous: bool
-
-
-class SelectSchedule(NamedTuple):
-    method: Method
-    items: int
-    grid: tuple[int, int]
-    threads: int
-    lanes: int  # threads of a block that work on one row
-    launches: int = 1
+    held: int = 0  # the keys of a row that are kept in registers or shared memory
+    slots: int = 0  # of a shared row: the ranks that are sought together
+    top: int = 0  # the top entries that a block can sort; 0 if other launches do it
+    is_long: bool = False  # its indices need 64 bits
 
     @property
-    def scratch_bytes(self) -> int:
-        return 8 * RECORD_WORDS * self.grid[0] if self.method is Method.SHARED_RADIX else 0
+    def entry_bytes(self) -> int:
+        return 16 if self.is_long or self.job.dtype.itemsize == 8 else 8
+
+    @property
+    def bins(self) -> int:
+        return 1024 if self.slots > 2 else min(8 * self.threads, 2048)
+
+    @property
+    def sorted_tile(self) -> int:
+        return _SORTED_BYTES // self.entry_bytes
 
 
-def plan_selection(method: Method, rows: Rows, multiprocessors: int) -> SelectSchedule:
-    length, total = rows.length, rows.total
-    if method is Method.BISECT:
-        items = 4 if length <= 4 else 16 if length <= 512 else 32
-        lanes = ceil_power_of_two(ceil_div(length, items))
-        grid = ceil_div(total * lanes, BISECT_THREADS), 1
-        return SelectSchedule(Method.BISECT, items, grid, BISECT_THREADS, lanes)
+class Layout(NamedTuple, Generic[Word]):
+    """It follows the job's sizes. Each row has a record, whose places are offsets in bytes."""
 
-    if method is Method.SHARED_RADIX:
-        tiles = ceil_div(length, TILE)
-        splits = max(min(tiles, multiprocessors // total), ceil_div(length, LONGEST_IN_A_BLOCK), 2)
-        candidates = RADIX_THREADS // THREADS_PER_CANDIDATE
-        index_bits = (ceil_div(length, candidates) - 1).bit_length()
-        steps = ceil_div(8 * rows.itemsizes[0], DIGIT_BITS) + ceil_div(index_bits, DIGIT_BITS)
-        splits = ceil_div(tiles, ceil_div(tiles, splits))
-        # One launch before the steps clears the records, and one after ranks the candidates.
-        shape = (total, splits), RADIX_THREADS, RADIX_THREADS
-        return SelectSchedule(Method.SHARED_RADIX, RADIX_ITEMS, *shape, launches=steps + 2)
+    stages: Word  # the most passes over a shared row; the last only filters
+    capacity: Word  # entries in a slot's buffer
+    states: Word  # for each stage and slot
+    histograms: Word  # likewise
+    buffers: Word
+    top: Word  # two arrays of the top entries, if a block cannot sort them
+    record_bytes: Word
 
-    # The fewest threads that hold the row, since every step waits for all of them.
-    fewest = 128 if total > multiprocessors else 256
-    threads = min(max(ceil_power_of_two(ceil_div(length, RADIX_ITEMS)), fewest), RADIX_THREADS)
-    return SelectSchedule(method, RADIX_ITEMS, (total, 1), threads, threads)
+
+def longest_network(dtype: DType) -> int:
+    return _NETWORKS[-1] // (1 + (dtype.itemsize == 8))
+
+
+def plan_network(job: Job) -> GpuVariant:
+    held = next(size for size in _NETWORKS if size >= job.rows.length)
+    return _variant(job, NETWORK_THREADS)._replace(held=held)
+
+
+def plan_block(job: Job, multiprocessors: int) -> GpuVariant:
+    length, is_busy = job.rows.length, job.rows.total > 2 * multiprocessors
+    if length * job.variant.dtype.itemsize > _HELD_BYTES:
+        return _variant(job, 512 if is_busy else 1024)
+    # Few threads spend the least on each pass's bookkeeping, if there are rows to fill the GPU.
+    held = max(ceil_power_of_two(length), 256)
+    threads = min(max(held // (16 if is_busy else 4), 32), 1024)
+    return _variant(job, threads)._replace(held=held)
+
+
+def plan_shared(job: Job, multiprocessors: int) -> tuple[GpuVariant, int]:
+    """The variant of the passes, and the blocks that share a row."""
+    length, several = job.rows.length, len(job.quantiles) > 1
+    slots = 2 * MOST_SHARED_QUANTILES if several else job.most_ranks
+    variant = _variant(job, SHARED_THREADS)._replace(
+        slots=slots, is_long=length > LONGEST_IN_A_BLOCK
+    )
+    tiles = ceil_div(length, SHARED_TILE)
+    splits = max(3 * multiprocessors // job.rows.total, ceil_div(length, LONGEST_IN_A_BLOCK), 1)
+    return variant, ceil_div(tiles, ceil_div(tiles, splits))
+
+
+def plan_layout(job: Job, variant: GpuVariant) -> Layout[int]:
+    slots, entry, count = variant.slots, variant.entry_bytes, job.rank + 1
+    digit, is_top = variant.bins.bit_length() - 1, job.variant.kind is TOP
+    index_bits = (ceil_div(job.rows.length, CANDIDATES) - 1).bit_length()
+    passes = ceil_div(8 * job.variant.dtype.itemsize, digit) + ceil_div(index_bits, digit)
+    capacity = min(CANDIDATES + count * is_top, job.rows.length)
+    sizes = [
+        8 * (COUNTS + slots) * bool(slots),
+        8 * STATE_WORDS * (passes + 1) * slots,
+        (8 if variant.is_long else 4) * variant.bins * passes * slots,
+        entry * capacity * slots,
+        2 * entry * count if is_top and not variant.top else 0,
+    ]
+    ends = [0]
+    for size in sizes:
+        ends.append(ends[-1] + ceil_div(size, 16) * 16)
+    return Layout(passes + 1, capacity, *ends[1:])
+
+
+def _variant(job: Job, threads: int) -> GpuVariant:
+    rows, count = job.rows, job.rank + 1
+    variant = GpuVariant(job.variant, len(rows.space), rows.step == 1, threads)
+    most = variant._replace(is_long=rows.length > LONGEST_IN_A_BLOCK).sorted_tile
+    top = _FEW_SORTED if count <= _FEW_SORTED else most if count <= most else 0
+    return variant._replace(top=top) if job.variant.kind is TOP else variant

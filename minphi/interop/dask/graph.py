@@ -4,43 +4,43 @@ A call runs over the axes of its largest tensor. Each tensor has some of those a
 that lacks one, or has it at size 1, is a sum along it.
 """
 
-import math
 from functools import partial
 from operator import itemgetter
 
 import dask.array as da
-import numpy as np
-from dask import config
-from dask.utils import parse_bytes
 
 from minphi.core.dtypes import FLOAT32, HALVES, DType
 from minphi.core.meta import Shape, TensorMeta
 from minphi.core.op import Array
 from minphi.dispatch.arguments import Call
-from minphi.dispatch.libraries import is_foreign
 from minphi.dispatch.prepare import Plan
 from minphi.eager import by_name
-from minphi.infermeta import is_elementwise, is_rowwise
+from minphi.infermeta import is_elementwise, is_rowwise, is_selection
 from minphi.infermeta.rows import CROSS_ENTROPY_RULE
+from minphi.interop.dask.chunks import Axes, in_one_piece, meta_like, unified
+from minphi.interop.dask.selection import selected
 from minphi.interop.dask.task import BlockCall
-
-Axes = tuple[int, ...]
 
 
 def lazy_results(call: Call, plan: Plan) -> list[Array]:
     operands = call.operands
-    grid = _Grid(plan, {i: one for i, one in enumerate(operands) if isinstance(one, da.Array)})
-    shapes = [meta.shape for meta in plan.outputs if meta]
+    arrays = {i: one for i, one in enumerate(operands) if isinstance(one, da.Array)}
     task = BlockCall(
         plan.op.name,
         plan.op,
         plan.op.revision,
         plan.attributes,
         call.options._replace(like=None),
-        constants={i: one for i, one in enumerate(operands) if not isinstance(one, da.Array)},
-        widens=any(map(grid.summed_axes, shapes)) and _can_widen(plan),
-        missing_axes=tuple(grid.missing_axes(meta.shape) if meta else () for meta in plan.outputs),
+        constants={i: one for i, one in enumerate(operands) if i not in arrays},
+        widens=False,
+        missing_axes=((),) * len(plan.outputs),
     )
+    if is_selection(plan.op):
+        return selected(plan, arrays, task)
+    grid = _Grid(plan, arrays)
+    shapes = [meta.shape for meta in plan.outputs if meta]
+    task.widens = any(map(grid.summed_axes, shapes)) and _can_widen(plan)
+    task.missing_axes = tuple([grid.missing_axes(m.shape) if m else () for m in plan.outputs])
     blocks = grid.run(task)
     return [m and grid.result(blocks, i, m, task.widens) for i, m in enumerate(plan.outputs)]
 
@@ -51,15 +51,14 @@ class _Grid:
     def __init__(self, plan: Plan, arrays: dict[int, Array]) -> None:
         rank = max(len(meta.shape) for meta in plan.inputs + plan.outputs if meta)
         self._axes, (self._reduced, whole) = tuple(range(rank)), _structure(plan, rank)
-        self._like = max((array._meta for array in arrays.values()), key=is_foreign)
         self._operands: list[Array] = []  # each array, then its axes
         for position, array in arrays.items():
             sizes = self._sizes(array.shape)
-            array = _in_one_piece(array, [axis in whole or n <= 1 for axis, n in sizes.items()])
+            array = in_one_piece(array, [axis in whole or n <= 1 for axis, n in sizes.items()])
             if plan.op.inputs[position] in plan.unread and array.size:
                 array = da.empty_like(array)  # so that it is not computed
             self._operands += array, tuple(sizes)
-        self._chunks, self._operands[::2] = _unified(self._operands[::2], self._operands[1::2])
+        self._chunks, self._operands[::2] = unified(self._operands[::2], self._operands[1::2])
         self._split = [axis for axis in self._axes if len(self._chunks.get(axis, ())) > 1]
 
     def missing_axes(self, shape: Shape) -> Axes:
@@ -99,8 +98,7 @@ class _Grid:
         return dict(zip(axes, shape, strict=True))
 
     def _meta(self, dtype: DType) -> Array:
-        like = self._like if is_foreign(self._like) else np.empty(0)
-        return np.empty_like(like, dtype, shape=(0,) * len(self._axes))
+        return meta_like(self._operands[::2], dtype, len(self._axes))
 
 
 def _structure(plan: Plan, rank: int) -> tuple[Axes, Axes]:
@@ -116,35 +114,7 @@ def _structure(plan: Plan, rank: int) -> tuple[Axes, Axes]:
         return every[-1:], every[-1:]
     if family == "sum":
         return tuple(axis % rank for axis in attributes["axis"] or every), ()
-    if family == "kthvalue":
-        return (attributes["axis"] % rank,), (attributes["axis"] % rank,)
     return (), every  # nothing is known of which elements a user's op combines
-
-
-def _unified(arrays: list[Array], axes: list[Axes]) -> tuple[dict[int, Shape], list[Array]]:
-    """As `unify_chunks`, which does not take the arrays of Dask's `array.query-planning`."""
-    offered: dict[int, set[Shape]] = {}
-    for array, own in zip(arrays, axes, strict=True):
-        for axis, sizes in zip(own, array.chunks, strict=True):
-            offered.setdefault(axis, set()).add(sizes)
-    chunks = {axis: da.core.common_blockdim(one - {(1,)} or one) for axis, one in offered.items()}
-    unified = []
-    for array, own in zip(arrays, axes, strict=True):
-        wanted = tuple(chunks[a] if n > 1 else (n,) for a, n in zip(own, array.shape, strict=True))
-        unified.append(array if wanted == array.chunks else array.rechunk(wanted))
-    return chunks, unified
-
-
-def _in_one_piece(array: Array, is_whole: list[bool]) -> Array:
-    """One chunk along some axes. The others shrink, so that a block still fits in memory."""
-    if all(count == 1 for count, whole in zip(array.numblocks, is_whole, strict=True) if whole):
-        return array
-    wanted = tuple(-1 if whole else own for whole, own in zip(is_whole, array.chunks, strict=True))
-    joined = array.rechunk(wanted)
-    limit = parse_bytes(config.get("array.chunk-size"))
-    if math.prod(map(max, joined.chunks)) * array.dtype.itemsize <= limit:
-        return joined
-    return array.rechunk(tuple(-1 if whole else "auto" for whole in is_whole))
 
 
 def _can_widen(plan: Plan) -> bool:

@@ -5,8 +5,8 @@ from numba import cuda
 from minphi.kernels.compile.aliases import Builder, Integers, Jitted, NumbaType, Pointer, Value
 from minphi.kernels.compile.cuda_toolchain import device, primitive, types
 from minphi.kernels.cuda.instructions_code import ALL_LANES
+from minphi.kernels.cuda.kth.schedule import DIGIT_BITS
 from minphi.kernels.cuda.primitives_code import warp_total
-from minphi.kernels.cuda.select.schedule import DIGIT_BITS
 
 int32 = types.int32
 BINS = 1 << DIGIT_BITS

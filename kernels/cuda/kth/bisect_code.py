@@ -8,9 +8,9 @@ from numba import cuda
 from minphi.kernels.compile.aliases import Integers, Pointer
 from minphi.kernels.compile.cuda_toolchain import Source, pointer_to, types
 from minphi.kernels.cuda.instructions_code import ALL_LANES
+from minphi.kernels.cuda.kth.rows_code import key_function, locate_row, selector
+from minphi.kernels.cuda.kth.schedule import BISECT_THREADS, SelectVariant
 from minphi.kernels.cuda.primitives_code import wait_for_previous_kernel
-from minphi.kernels.cuda.select.rows_code import key_function, locate_row, selector
-from minphi.kernels.cuda.select.schedule import BISECT_THREADS, SelectVariant
 
 int32, uint32 = types.int32, types.uint32
 

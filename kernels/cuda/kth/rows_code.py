@@ -1,16 +1,15 @@
-"""What the GPU kernels that work along rows share, and kthvalue's gradients."""
+"""What kthvalue's own GPU kernels share."""
 
 from numba import cuda
 
 from minphi.core.dtypes import DType
 from minphi.kernels.compile import cuda_toolchain
-from minphi.kernels.compile.aliases import Builder, Integers, Jitted, NumbaType, Pointer, Value
+from minphi.kernels.compile.aliases import Builder, Jitted, NumbaType, Pointer, Value
 from minphi.kernels.compile.builder_code import Expr
 from minphi.kernels.compile.cuda_toolchain import Source, device, pointer_to, primitive, types
 from minphi.kernels.compile.keys_code import key_range, order_key
 from minphi.kernels.cuda.instructions_code import offset_of, positions
-from minphi.kernels.cuda.primitives_code import wait_for_previous_kernel
-from minphi.kernels.cuda.select.schedule import SCATTER_THREADS, SelectVariant
+from minphi.kernels.cuda.kth.schedule import SelectVariant
 
 GROUP = 4  # items that a short tile skips together
 _TENSORS = 3
@@ -64,35 +63,6 @@ def selector(kernel: Jitted, variant: SelectVariant) -> Source:
     values = types.CPointer(types.Integer.from_bitwidth(8 * variant.dtype.itemsize))
     arguments = values, values, _WORDS, _WORDS, *[types.int64] * 7, _geometry(variant.rank)
     return Source(kernel, arguments, variant.threads)
-
-
-def build_copy(variant: tuple[int, int, bool]) -> Source:
-    """Between the indexed element of each row and that row's value: a gather, or a scatter."""
-    itemsize, rank, gathers = variant
-    values = types.CPointer(types.Integer.from_bitwidth(8 * itemsize))
-
-    def kernel(
-        whole: Pointer,
-        indices: Pointer,
-        per_row: Pointer,
-        rows: int,
-        length: int,
-        step: int,
-        geometry: Integers,
-    ) -> None:
-        row = cuda.blockIdx.x * SCATTER_THREADS + cuda.threadIdx.x
-        start, index_at, value_at = locate_row(geometry, row)
-        wait_for_previous_kernel()
-        if row < rows and gathers:
-            index = indices[index_at]
-            per_row[value_at] = whole[start + index * step] if 0 <= index < length else 0
-        elif row < rows:
-            index, value = indices[index_at], per_row[value_at]
-            if 0 <= index < length:
-                whole[start + index * step] = value
-
-    arguments = values, _WORDS, values, *[types.int64] * 3, _geometry(rank)
-    return Source(kernel, arguments, SCATTER_THREADS)
 
 
 def _geometry(rank: int) -> NumbaType:

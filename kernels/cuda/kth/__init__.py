@@ -1,0 +1,1 @@
+"""The GPU's methods that serve only kthvalue, which Numba compiles."""

@@ -1,0 +1,1 @@
+"""What the selection engines of both backends share."""
