@@ -207,15 +207,12 @@ def test_what_is_unsupported_raises():
     x, plain = rand(3, on="cpu", grad=True), torch.ones(3)
     with pytest.raises(NotImplementedError, match="wrap: no gradient for x"):
         wrap(x).sum().backward()
-    for transform in (torch.func.vmap, torch.func.grad):
-        with pytest.raises(NotImplementedError, match=r"sum: torch\.func"):
-            transform(mp.sum)(plain)
     with pytest.raises(NotImplementedError, match=r"abs: torch\.jit"):
         torch.jit.trace(mp.abs, plain)
-    mp.abs(plain)
-    forward_ad = torch.autograd.forward_ad
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        mp.abs(forward_ad.make_dual(plain, plain))
+    with pytest.raises(NotImplementedError, match="abs: functionalize"):
+        torch.func.functionalize(mp.abs)(plain)
+    with pytest.raises(NotImplementedError, match=r"abs_grad: is_grads_batched.*jacrev"):
+        torch.autograd.functional.jacobian(mp.abs, plain, vectorize=True)
     for lose in (mp.to_tensor, lambda x: mp.add(mp.to_tensor(1.0), x), mp.grad(mp.sum)):
         with pytest.raises(TypeError, match="detach"):
             lose(x)

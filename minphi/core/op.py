@@ -222,6 +222,12 @@ class Op:
             return names[name], False
         return names.get(name.removesuffix("_grad"), ""), True
 
+    def is_result_of_root(self, name: str) -> bool:
+        """Whether this tensor is an output of the first forward op, or a gradient of one."""
+        if self.forward_op:
+            return self.forward_op.is_result_of_root(self.source_of(name)[0])
+        return name in self.outputs
+
     def check_attributes(self, values: Attributes) -> Attributes:
         pairs = zip(self.attributes, values, strict=True)
         return tuple([attribute.check(self.name, value) for attribute, value in pairs])

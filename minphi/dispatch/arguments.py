@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from minphi.core.attributes import Attributes, as_bool
+from minphi.core.dtypes import DType
 from minphi.core.op import Array, Arrays, Op
 
 
@@ -12,6 +13,7 @@ class Options(NamedTuple):
     order: str | None = None
     like: type | None = None  # the results' kind of array, where the operands are not to decide
     is_inner: bool = False  # the library has seen this call, and is not to intercept it again
+    dtype: DType | None = None  # the kernel's, for a batch that would promote unlike its samples
 
 
 DEFAULT, INPLACE = Options(), Options(inplace=True)

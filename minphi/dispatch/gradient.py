@@ -46,7 +46,8 @@ class GradientRecipe:
     def __init__(self, call: Call, needed: Sequence[bool], like: type | None = None) -> None:
         """`needed` has a flag for each input, and `like` is the gradients' kind of array."""
         self.op = op = call.op
-        self._names, self._like = op.inputs + op.outputs, like
+        self._names = op.inputs + op.outputs
+        self._options = Options(like=like, dtype=call.options.dtype)
         self._wanted = {name for name, flag in zip(op.inputs, needed, strict=True) if flag}
         backward = gradient_ops(op) if self._wanted else ()
         gives = {one: [one.source_of(name)[0] for name in one.outputs] for one in backward}
@@ -114,7 +115,7 @@ class GradientRecipe:
         taken = picker([places.get(a.name, i) for i, a in enumerate(one.attributes, len(known))])
         defaults = tuple([attribute.default for attribute in one.attributes])
         wanted = tuple([name in self._wanted for name in self._gives[one]])
-        options = Options(wanted if one.result_type else None, like=self._like)
+        options = self._options._replace(wanted=wanted if one.result_type else None)
         needs = {sources[name] for name in one.inputs if name not in one.optional}
         required = [i for i, name in enumerate(op.outputs) if (name, True) in needs]
         return _GradientCall(one, one.revision, operands, taken, defaults, options, required)

@@ -104,10 +104,12 @@ class CheckedCall:
 
 def prepare(op: Op, inputs: Metas, attributes: Attributes, options: Options = DEFAULT) -> Plan:
     """`inputs` may go on with the metas of `out=`, which play no part here."""
-    return plan_call(check_call(op, inputs, attributes), options)
+    return plan_call(check_call(op, inputs, attributes, options.dtype), options)
 
 
-def check_call(op: Op, inputs: Metas, attributes: Attributes) -> CheckedCall:
+def check_call(
+    op: Op, inputs: Metas, attributes: Attributes, fixed: DType | None = None
+) -> CheckedCall:
     inputs = inputs[: len(op.inputs)]
     tensors = {name: meta for name, meta in zip(op.inputs, inputs, strict=True) if meta}
     for name in op.inputs:
@@ -118,7 +120,7 @@ def check_call(op: Op, inputs: Metas, attributes: Attributes) -> CheckedCall:
 
     (dtypes, promoted, integers), device = promote(op, tensors), _device(op.name, tensors)
     arguments = dict(zip(op.arguments, inputs + attributes, strict=True))
-    for dtype in dtypes:
+    for dtype in dtypes if fixed is None else (fixed,):
         results = infer_outputs(op, dtype, arguments)
         if (selection := _selection(op, device, dtype, tensors.values(), arguments)).kernel:
             break

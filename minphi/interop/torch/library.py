@@ -17,8 +17,9 @@ from minphi.dispatch.libraries import library_of, metas_of, plain_operand, regio
 from minphi.dispatch.prepare import check_call
 from minphi.eager.tensor import to_tensor
 from minphi.interop.torch import check_version, private
-from minphi.interop.torch.arrays import TorchArrays, check_memory, has_tangent, is_abstract
+from minphi.interop.torch.arrays import TorchArrays, check_memory, is_abstract, with_plain_numbers
 from minphi.interop.torch.autograd import MinphiOp, quick_apply, recipe_for, recording
+from minphi.interop.torch.func import apply_transformed, is_transformed
 from minphi.interop.torch.operator import call_operator
 
 
@@ -26,9 +27,10 @@ class _Torch(TorchArrays):
     def intercept(self, call: Call) -> Run | None:
         tensors = [operand for operand in call.operands if isinstance(operand, torch.Tensor)]
         is_recorded = torch.is_grad_enabled() and any([t.requires_grad for t in tensors])
-        is_plain, is_traced = all(map(self.is_plain, tensors)), False
+        is_plain, is_traced, is_func = all(map(self.is_plain, tensors)), False, False
         if not is_plain:  # and then the call has no key, so what is returned here runs only once
-            _refuse_transforms(call.op.name, tensors)
+            _refuse_tracers(call.op.name, tensors)
+            is_func = is_transformed(tensors)
             is_traced = bool(private.dispatch_modes()) or any(map(is_abstract, tensors))
         else:
             for operand, where in zip(call.operands, call.labels, strict=True):
@@ -39,8 +41,10 @@ class _Torch(TorchArrays):
         if targets := [call.operands[target.position] for target in call.targets]:
             if not all(isinstance(target, torch.Tensor) for target in targets):
                 return bind_importing(call, self)  # which refuses whatever torch is following
-            if is_recorded or is_traced or any(target.is_neg() for target in targets):
-                return _copying_in(call, is_recorded, is_traced)
+            if is_recorded or is_traced or is_func or any(target.is_neg() for target in targets):
+                return copying_in(call, is_recorded, is_traced, is_func)
+        if is_func:
+            return lambda *_: apply_transformed(call)
         op, options = call.op, call.options
 
         def traced(operands: Sequence[Array], attributes: Attributes) -> Array:
@@ -58,12 +62,12 @@ class _Torch(TorchArrays):
         return recording(call, run, quick_apply) if is_shared else record_apart
 
 
-def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
+def copying_in(call: Call, is_recorded: bool, is_traced: bool, is_func: bool = False) -> Run:
     """The results are computed apart, and `copy_` tells autograd or a tracer of the write."""
     op, options, targets = call.op, call.options, call.targets
-    if is_recorded and not is_traced:  # the recipe takes a valid call
-        check_call(op, metas_of(call), call.attributes)
-    recipe = recipe_for(call) if is_recorded else None
+    if is_func or (is_recorded and not is_traced):  # the recipe takes a valid call
+        check_call(op, metas_of(with_plain_numbers(call)), call.attributes)
+    recipe = recipe_for(call) if is_recorded and not is_func else None
 
     def run(operands: Sequence[Array], attributes: Attributes) -> Array:
         call = Call(op, tuple(operands), attributes, options)
@@ -73,7 +77,10 @@ def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
         if len(targets) > 1:
             check_apart(targets, _in_one_storage(arrays) if is_traced else arrays)
         inputs, apart = call.inputs, options._replace(inplace=False, like=torch.Tensor)
-        if recipe:
+        if is_func:  # whose wrappers hide what an outer gradient will save
+            shared = [any(_have_one_base(value, array) for array in arrays) for value in inputs]
+            inputs = tuple([v.clone() if s else v for v, s in zip(inputs, shared, strict=True)])
+        elif recipe:
             inputs = recipe.apart_from_targets(
                 call, _have_one_base if is_traced else _overlap, _copy
             )
@@ -81,6 +88,10 @@ def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
         outputs = op.outputs_of(result)
         results = tuple([None if one is None else TORCH.describe(one, "") for one in outputs])
         check_fit(call, metas_of(call), results)
+        for target, array in zip(targets, arrays, strict=True) if is_func else ():
+            if private.batch_levels(outputs[target.output]) - private.batch_levels(array):
+                problem = "is not batched by vmap, but the result is"
+                raise target.error(RuntimeError, problem, "map over it too")
         for target, array in zip(targets, arrays, strict=True):
             array.copy_(outputs[target.output])
             if not is_traced:
@@ -91,7 +102,11 @@ def _copying_in(call: Call, is_recorded: bool, is_traced: bool) -> Run:
 
 
 def _have_one_base(value: Array, target: Array) -> bool:
-    return isinstance(value, torch.Tensor) and private.base_of(value) is private.base_of(target)
+    return isinstance(value, torch.Tensor) and _base(value) is _base(target)
+
+
+def _base(tensor: Array) -> Array:
+    return private.base_of(private.unwrapped(tensor))
 
 
 def _overlap(value: Array, target: Array) -> bool:
@@ -109,6 +124,7 @@ def _copy(value: Array) -> Array:
 
 def _in_one_storage(tensors: list[Array]) -> list[Array]:
     """Traced tensors have no addresses. These arrays, never read, overlap where they would."""
+    tensors = list(map(private.unwrapped, tensors))
     bases = [id(private.base_of(tensor)) for tensor in tensors]
     arrays = []
     for tensor, base in zip(tensors, bases, strict=True):
@@ -124,18 +140,16 @@ def _in_one_storage(tensors: list[Array]) -> list[Array]:
     return arrays
 
 
-def _refuse_transforms(name: str, tensors: list[Array]) -> None:
-    if private.is_transforming() or any(map(private.is_legacy_batched, tensors)):
+def _refuse_tracers(name: str, tensors: list[Array]) -> None:
+    if any(map(private.is_legacy_batched, tensors)):
         raise NotImplementedError(
-            f"{name}: torch.func and batched gradients are not supported; "
-            "use torch.autograd, and broadcast in place of vmap"
+            f"{name}: is_grads_batched and vectorize=True are not supported; "
+            "use torch.func.jacrev, or torch.vmap over the gradient"
         )
+    if private.is_functionalizing():
+        raise NotImplementedError(f"{name}: functionalize is not supported; use torch.compile")
     if private.is_jit_tracing():
         raise NotImplementedError(f"{name}: torch.jit.trace is not supported; use torch.compile")
-    if any(map(has_tangent, tensors)):
-        raise NotImplementedError(
-            f"{name}: torch's forward-mode gradients are not supported; use minphi.jvp"
-        )
 
 
 check_version()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from minphi.core.cache import Cache
-from minphi.core.dtypes import FLOATS
+from minphi.core.dtypes import DTYPES, FLOATS
 from minphi.core.errors import UnknownOpError
 from minphi.core.factory import KernelFactory
 from minphi.core.modes import in_use, using
@@ -48,7 +48,8 @@ def call_operator(call: Call) -> Array:
     outputs = _plan(call).outputs
     layouts = [meta and (meta.dtype, str([*meta.shape, *meta.strides])) for meta in outputs]
     parts = op.name, call.operands, call.attributes, options.wanted, _unread(op)
-    form = json.dumps(_encoded((*parts, options.order, digest, tuple(layouts)), tensors, sizes))
+    later = options.order, digest, tuple(layouts), options.dtype
+    form = json.dumps(_encoded((*parts, *later), tensors, sizes))
     results = iter(torch.ops.minphi.call(tensors, sizes, form))
     return op.result([meta and next(results) for meta in outputs])
 
@@ -65,7 +66,7 @@ def _kernel(tensors: list[Array], sizes: list[Array], form: str) -> list[Array]:
 @lru_cache(maxsize=4096)
 def _traced_dtypes(form: str) -> list[object]:
     """Compiled code checks a result's shape and strides itself, but not its dtype."""
-    return [getattr(torch, layout[0]) for part in _parsed(form)[7:] for layout in part if layout]
+    return [getattr(torch, layout[0]) for part in _parsed(form)[7:8] for layout in part if layout]
 
 
 def _stale(name: str) -> RuntimeError:
@@ -153,14 +154,14 @@ def _decoded(value: Array, tensors: list[Array], sizes: list[Array]) -> Array:
 
 
 def _call_of(tensors: list[Array], sizes: list[Array], form: str, is_inner: bool = False) -> Call:
-    # A form that was saved before `order` and the digest existed ends without them.
-    parts = _decoded(_parsed(form), tensors, sizes or []) + (None,) * 2
-    name, operands, attributes, wanted, unread, order, digest = parts[:7]
+    # A form that was saved before the last four parts existed ends without them.
+    parts = _decoded(_parsed(form), tensors, sizes or []) + (None,) * 4
+    name, operands, attributes, wanted, unread, order, digest, _, dtype = parts[:9]
     op = _op_of(name, digest)
     counts = len(op.inputs), len(op.attributes)
     if op.retirement or unread != _unread(op) or (len(operands), len(attributes)) != counts:
         raise _stale(name)
-    options = Options(wanted, order=order, like=torch.Tensor, is_inner=is_inner)
+    options = Options(wanted, False, order, torch.Tensor, is_inner, DTYPES.get(dtype))
     return Call(op, operands, op.check_attributes(attributes), options)
 
 

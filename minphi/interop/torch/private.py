@@ -20,6 +20,9 @@ is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 is_legacy_batched: Callable[[Array], bool] = _C._functorch.is_legacy_batchedtensor
 is_wrapped: Callable[[Array], bool] = _C._functorch.is_functorch_wrapped_tensor
+# A pullback's saved tensors are still wrapped for a transform that has returned.
+unwrap_if_dead: Callable[[Array], Array] = _C._functorch.unwrap_if_dead
+forward_mode_on = partial(forward_ad._set_fwd_grad_enabled, True)
 below_autograd = _C._AutoDispatchBelowAutograd
 is_zero_tensor: Callable[[Array], bool] = torch.Tensor._is_zerotensor
 LIBRARY: str = _C.__file__
@@ -88,6 +91,24 @@ def callers_mode() -> modes.Mode | None:
     waiting = [thread for thread, top in sys._current_frames().items() if top.f_code is engine]
     found = {[None, *modes.in_use.get(thread, ())][-1] for thread in waiting}
     return found.pop() if len(found) == 1 else None
+
+
+def is_functionalizing() -> bool:
+    kinds = [one.key() for one in _C._functorch.get_interpreter_stack() or ()]
+    return _C._functorch.TransformType.Functionalize in kinds
+
+
+def unwrapped(tensor: Array) -> Array:
+    """What lies under all of `torch.func`'s wrappers."""
+    return unwrapped(_C._functorch.get_unwrapped(tensor)) if is_wrapped(tensor) else tensor
+
+
+def batch_levels(tensor: Array) -> set[int]:
+    """One for each `vmap` that maps over it."""
+    if not is_wrapped(tensor):
+        return set()
+    own = [_C._functorch.maybe_get_level(tensor)] * _C._functorch.is_batchedtensor(tensor)
+    return {*own, *batch_levels(_C._functorch.get_unwrapped(tensor))}
 
 
 def name_result_type(kind: Array) -> None:
