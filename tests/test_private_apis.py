@@ -106,6 +106,9 @@ def test_torch_keeps_what_we_use():
     assert private.tensor_key(tensor) and private.version(tensor) == 0
     assert private.list_reader([tensor])([tensor]) == [tensor.data_ptr()]
     assert private.base_of(tensor[1:]) is tensor
+    assert {"_spec", "_local_tensor"} <= {
+        *pytest.importorskip("torch.distributed.tensor").DTensor.__slots__
+    }
     assert private.unwrapped(tensor) is tensor and not private.is_functionalizing()
     assert torch.vmap(lambda x: x * len(private.batch_levels(x)))(tensor).tolist() == [1, 1]
     assert private.quick_empty("cpu")((2,), (1,), torch.int8).shape == (2,)

@@ -10,13 +10,15 @@ from minphi.backends.cpu import DATA_FIELDS, array_over
 from minphi.core.backend import Buffer, Memory
 from minphi.core.dtypes import DTYPES
 from minphi.core.meta import HOST, TensorMeta
-from minphi.core.op import Array, Run
+from minphi.core.op import Array, Arrays, Run
 from minphi.core.regions import Region, Watch, region_at
 from minphi.dispatch.arguments import Call, Target
 
 # An array's description in a form that is quick to make and hash; None if it needs converting.
 Key: TypeAlias = Callable[[Array], object]
 ListReader: TypeAlias = Callable[[Sequence[Array]], list[int] | None]
+# From a call, and its outputs on the operands' local shards, to its own outputs.
+Joiner: TypeAlias = Callable[[Call, Arrays], Arrays]
 
 
 class Imported(NamedTuple):
@@ -34,6 +36,7 @@ class ArrayLibrary(ABC):
     keys: Mapping[type, Key] = {}  # for the exact types that a kernel can take as they are
     priority = 1  # the highest among a call's operands gets the results
     is_foreign = False
+    is_sharded = False  # each process holds a part of an array
 
     @abstractmethod
     def describe(self, array: Array, where: str) -> TensorMeta:
@@ -96,6 +99,13 @@ class ArrayLibrary(ABC):
     def intercept(self, call: Call) -> Run | None:
         """What is to run in place of the bound kernel, for this call's signature."""
         return None
+
+    def local(self, array: Array) -> Array:
+        return array
+
+    def joiner(self, call: Call) -> Joiner | None:
+        """For this call's signature. None if the `local` parts of its operands are not enough."""
+        return lambda call, outputs: outputs
 
     def records_ops(self, array: Array) -> bool:
         """Whether the library must see each op on the array, as autograd or a task graph does."""

@@ -16,6 +16,7 @@ from minphi.infermeta import is_pointwise
 from minphi.lists.arguments import Each, ListCall, blaming, checked_list_call
 from minphi.lists.bind import Results, run_bound
 from minphi.lists.items import check_items
+from minphi.lists.shards import run_on_shards
 
 
 def foreach(op: Function | str, /, *args: Array, **attrs: Array) -> Array:
@@ -39,11 +40,16 @@ def foreach(op: Function | str, /, *args: Array, **attrs: Array) -> Array:
     attrs = {name: Each(value) if name in lists else value for name, value in attrs.items()}
     call = checked_list_call(length, *arguments_of(function, args, attrs))
     _check_op(found := call.op)
-    results = None if catching_trace() or not length else run_bound(call)
-    if results is None and length and not catching_trace() and (plain := _with_plain_scalars(call)):
-        results = run_bound(plain)
-    visible = list(map((results or _loop(call)).__getitem__, found.visible))
+    results = _loop(call) if catching_trace() or not length else _run(call)
+    visible = list(map(results.__getitem__, found.visible))
     return found.visible_type(*visible) if found.visible_type else visible[0]
+
+
+def _run(call: ListCall) -> Results:
+    results = run_bound(call) or run_on_shards(call, _run)
+    if results is None and (plain := _with_plain_scalars(call)):
+        results = run_bound(plain)
+    return results or _loop(call)
 
 
 def _is_list(key: int | str, value: object) -> bool:

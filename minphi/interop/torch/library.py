@@ -62,7 +62,13 @@ class _Torch(TorchArrays):
         return recording(call, run, quick_apply) if is_shared else record_apart
 
 
-def copying_in(call: Call, is_recorded: bool, is_traced: bool, is_func: bool = False) -> Run:
+def copying_in(
+    call: Call,
+    is_recorded: bool,
+    is_traced: bool,
+    is_func: bool = False,
+    like: type | None = torch.Tensor,
+) -> Run:
     """The results are computed apart, and `copy_` tells autograd or a tracer of the write."""
     op, options, targets = call.op, call.options, call.targets
     if is_func or (is_recorded and not is_traced):  # the recipe takes a valid call
@@ -76,7 +82,7 @@ def copying_in(call: Call, is_recorded: bool, is_traced: bool, is_func: bool = F
             TORCH.check_target(array, target)
         if len(targets) > 1:
             check_apart(targets, _in_one_storage(arrays) if is_traced else arrays)
-        inputs, apart = call.inputs, options._replace(inplace=False, like=torch.Tensor)
+        inputs, apart = call.inputs, options._replace(inplace=False, like=like)
         if is_func:  # whose wrappers hide what an outer gradient will save
             shared = [any(_have_one_base(value, array) for array in arrays) for value in inputs]
             inputs = tuple([v.clone() if s else v for v, s in zip(inputs, shared, strict=True)])

@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 
 import torch
 from torch.autograd import forward_ad
@@ -23,6 +24,9 @@ is_wrapped: Callable[[Array], bool] = _C._functorch.is_functorch_wrapped_tensor
 # A pullback's saved tensors are still wrapped for a transform that has returned.
 unwrap_if_dead: Callable[[Array], Array] = _C._functorch.unwrap_if_dead
 forward_mode_on = partial(forward_ad._set_fwd_grad_enabled, True)
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+# Of a DTensor: its mesh, placements, shape, strides and dtype; and its shard, without autograd.
+dtensor_spec, local_tensor = attrgetter("_spec"), attrgetter("_local_tensor")
 below_autograd = _C._AutoDispatchBelowAutograd
 is_zero_tensor: Callable[[Array], bool] = torch.Tensor._is_zerotensor
 LIBRARY: str = _C.__file__
