@@ -25,6 +25,7 @@ from minphi.extension.rules import register_infer_meta
 from minphi.extension.specs import load_ops
 from minphi.inspection.explain import explain
 from minphi.inspection.profile import profile
+from minphi.interop.jax import for_jax
 from minphi.interop.torch import register_operator
 from minphi.lists.foreach import foreach
 from minphi.static.build import build
@@ -51,6 +52,7 @@ __all__ = [
     "elementwise",
     "explain",
     "fallback",
+    "for_jax",
     "foreach",
     "grad",
     "jvp",
@@ -84,6 +86,7 @@ LIBRARY_PATHS["minphi", "Tensor"] = "minphi.eager.tensor:TENSORS"
 LIBRARY_PATHS["minphi", "Traced"] = "minphi.eager.traced:TRACED"
 LIBRARY_PATHS["torch", "Tensor"] = "minphi.interop.torch.library:TORCH"
 LIBRARY_PATHS["torch", "DTensor"] = "minphi.interop.torch.dtensor:DTENSORS"
+LIBRARY_PATHS["jax", "Tracer"] = "minphi.interop.jax.tracers:TRACERS"
 LIBRARY_PATHS["cupy", "ndarray"] = "minphi.interop.cupy:CUPY"
 LIBRARY_PATHS["dask", "Array"] = "minphi.interop.dask.library:DASK"
 LIBRARY_PATHS[ANY_PRODUCER] = "minphi.interop.producers:PRODUCERS"

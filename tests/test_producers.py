@@ -91,7 +91,7 @@ def test_jax(dtype, device, monkeypatch):
     assert_same(mp.grad(lambda x: mp.sum(x * x))(array), mp.add(x, x))
     with pytest.raises(ValueError, match="add_: x is read-only"):
         mp.add_(array, 1.0)
-    with pytest.raises(TypeError, match=r"abs: x is a \w*Tracer"):
+    with pytest.raises(TypeError, match=r"abs: x is a \w*Tracer.*for_jax"):
         jax.jit(mp.abs)(array)
 
 

@@ -74,7 +74,7 @@ def test_the_public_names_exist_and_are_documented():
 def test_examples(page, mock, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text(encoding="utf-8").replace("```", "")
-    for library in ("cupy", "dask", "torch"):
+    for library in ("cupy", "dask", "jax", "torch"):
         if f">>> import {library}" in text:
             pytest.importorskip(library)
     examples = doctest.DocTestParser().get_doctest(

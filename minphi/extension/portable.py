@@ -8,8 +8,8 @@ import multiprocessing
 import os
 import sys
 from contextlib import suppress
-from functools import update_wrapper
-from types import ModuleType
+from functools import partial, update_wrapper
+from types import FunctionType, ModuleType
 from typing import Any, Self
 
 from minphi.core.factory import KernelFactory
@@ -52,6 +52,20 @@ class OpFunction:
 
     def __repr__(self) -> str:
         return f"<minphi op {self.__name__}>"
+
+
+def check_op_function(caller: str, op: object) -> None:
+    """It must be an op's name or its function. Any other function might do more than call it."""
+    function = op
+    while isinstance(function, partial):
+        function = function.func
+    names = function.__globals__ if isinstance(function, FunctionType) else {}
+    is_generated = names.get("__name__") == "minphi.api" or "_MINPHI_FORMAT" in names
+    if not (isinstance(op, str) or isinstance(function, OpFunction) or is_generated):
+        raise TypeError(
+            f"{caller}: {op!r:.80} is not an op; pass one such as minphi.lerp, or make a formula "
+            "one with @minphi.elementwise"
+        )
 
 
 class OpModule(ModuleType):

@@ -1,17 +1,15 @@
 """`foreach`: from an op's function and lists of arguments, to a bound list or a plain loop."""
 
 from functools import partial
-from types import FunctionType
 
 import numpy as np
 
-from minphi import api
 from minphi.core.op import Array, Arrays, Function, Op
 from minphi.dispatch.host_arrays import BUFFERS
 from minphi.eager import by_name
 from minphi.eager.apply import arguments_of, is_compiling
 from minphi.eager.tracing import apply_checked, catching_trace
-from minphi.extension.portable import OpFunction
+from minphi.extension.portable import check_op_function
 from minphi.infermeta import is_pointwise
 from minphi.lists.arguments import Each, ListCall, blaming, checked_list_call
 from minphi.lists.bind import Results, run_bound
@@ -31,11 +29,7 @@ def foreach(op: Function | str, /, *args: Array, **attrs: Array) -> Array:
     length = _common_length(lists)
     if is_compiling():
         return _traced_loop(function, args, attrs, lists, length)
-    if not (isinstance(op, str) or _is_op_function(op)):
-        raise TypeError(
-            f"foreach: {op!r:.80} is not an op; pass one such as minphi.lerp_, or make a formula "
-            "one with @minphi.elementwise"
-        )
+    check_op_function("foreach", op)
     args = tuple([Each(value) if at in lists else value for at, value in enumerate(args)])
     attrs = {name: Each(value) if name in lists else value for name, value in attrs.items()}
     call = checked_list_call(length, *arguments_of(function, args, attrs))
@@ -68,15 +62,6 @@ def _common_length(lists: dict[int | str, Array]) -> int:
             "every item, or pass a single value to serve them all"
         )
     return next(iter(lengths))
-
-
-def _is_op_function(function: object) -> bool:
-    """Any other might do more than call one op."""
-    if isinstance(function, partial):
-        return _is_op_function(function.func)
-    if isinstance(function, FunctionType):
-        return function.__globals__ is vars(api) or "_MINPHI_FORMAT" in function.__globals__
-    return isinstance(function, OpFunction)
 
 
 def _check_op(op: Op) -> None:
