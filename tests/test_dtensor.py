@@ -116,6 +116,11 @@ def check_writes(mesh):
                 result.sum().backward()
 
 
+def check_compiled(mesh):
+    compiled = torch.compile(mp.multiply, backend="aot_eager", fullgraph=True)
+    compare(compiled, mesh, [rand(4, 2), rand(2)], [Shard(0), Replicate()])
+
+
 def check_refusals(mesh):
     x = spread(rand(4), mesh, Shard(0))
     with pytest.raises(TypeError, match=r"add: y is a float32\[4\] Tensor among DTensors"):
@@ -128,6 +133,9 @@ def check_refusals(mesh):
         mp.add(x, spread(rand(2), mesh, Replicate()))
     with pytest.raises(RuntimeError, match="add_: x is a leaf"):
         mp.add_(x.clone().requires_grad_(), 1.0)
+    for transformed in (torch.func.grad(mp.sum), lambda y: torch.vmap(mp.add, (0, None))(y, x)):
+        with pytest.raises(NotImplementedError, match="DTensors are not supported under"):
+            transformed(spread(rand(4), mesh, Replicate()))
     with pytest.raises(TypeError, match="is a DTensor; pass its"):
         mp.to_tensor(x)
 

@@ -8,6 +8,8 @@ import pytest
 
 import minphi as mp
 from minphi import row
+from minphi.core.op import BUILT_IN
+from minphi.dispatch.batching import ALONG_AXES
 from tests.support import AXPY
 
 torch = pytest.importorskip("torch")
@@ -248,6 +250,26 @@ def test_ops_with_no_rule_are_looped(load):
     check_vmap(lambda x, y: ops.axpy(x, y, 0.3), (None, 0), x, x)
 
 
+def test_a_result_with_a_new_leading_axis(load, monkeypatch):
+    ops = load("""
+        - op : twice
+          args : (Tensor x)
+          output : Tensor(out)
+          infer_meta : {func : "tests.test_torch_func:two_copies"}
+    """)
+    mp.register_formula("twice")(lambda x: x)
+    check_vmap(ops.twice, (0,), rand(2, 2), calls=2)
+    monkeypatch.setattr(mp.KernelFactory.op("twice"), "origin", BUILT_IN)
+    monkeypatch.setitem(ALONG_AXES, "twice", lambda _: True)
+    check_vmap(ops.twice, (0,), rand(2, 2))
+    check_vmap(func.grad(squared(ops.twice)), (0,), rand(2, 2), calls=2)
+    check_vmap(torch.vmap(ops.twice), (1,), rand(2, 2, 2), calls=1)
+
+
+def two_copies(ctx, x):
+    return (2, *x.shape), x.dtype
+
+
 def test_a_formula_that_reads_its_axis(load):
     ops = load("""
         - op : plus_axis
@@ -330,3 +352,14 @@ def test_a_compiled_batch():
     x, t = rand(3, 4, dtype=torch.float16), rand(3, dtype=torch.float32)
     compiled = torch.compile(torch.vmap(mp.multiply), backend="aot_eager", fullgraph=True)
     close(compiled(x, t), looped(mp.multiply, (0, 0), x, t), rtol=0, atol=0)
+
+
+def test_a_write_in_forward_mode():
+    x = rand(3)
+    with forward_ad.dual_level():
+        dual, out = forward_ad.make_dual(x.clone(), torch.ones_like(x)), torch.zeros_like(x)
+        mp.multiply_(dual, dual)
+        mp.add(dual, 1.0, out=out)
+        close(tuple(forward_ad.unpack_dual(out)), (x * x + 1, 2 * x))
+        mp.add(x, 1.0, out=out)
+        assert not forward_ad.unpack_dual(out).tangent.any()

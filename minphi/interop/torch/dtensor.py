@@ -25,9 +25,9 @@ class _DTensors(TorchArrays):
     is_sharded = True
 
     def key(self, array: Array) -> object:
-        if private.dispatch_modes():  # its sizes may be symbols
+        if private.is_watched():
             return None
-        return private.dtensor_spec(array), _is_recorded([array])
+        return private.dtensor_spec(array), array.requires_grad and torch.is_grad_enabled()
 
     def imported(self, array: Array, where: str) -> Imported:
         raise TypeError(f"{where} is a DTensor; pass its .to_local() or .full_tensor()")

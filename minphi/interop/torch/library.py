@@ -29,7 +29,7 @@ class _Torch(TorchArrays):
         is_recorded = torch.is_grad_enabled() and any([t.requires_grad for t in tensors])
         is_plain, is_traced, is_func = all(map(self.is_plain, tensors)), False, False
         if not is_plain:  # and then the call has no key, so what is returned here runs only once
-            _refuse_tracers(call.op.name, tensors)
+            refuse_unsupported(call.op.name, tensors)
             is_func = is_transformed(tensors)
             is_traced = bool(private.dispatch_modes()) or any(map(is_abstract, tensors))
         else:
@@ -146,7 +146,13 @@ def _in_one_storage(tensors: list[Array]) -> list[Array]:
     return arrays
 
 
-def _refuse_tracers(name: str, tensors: list[Array]) -> None:
+def refuse_unsupported(name: str, tensors: list[Array]) -> None:
+    is_sharded = any(library_of(private.unwrapped(tensor)).is_sharded for tensor in tensors)
+    if is_sharded and is_transformed(tensors):
+        raise NotImplementedError(
+            f"{name}: DTensors are not supported under torch.func or forward mode; "
+            "transform a function of their .to_local()"
+        )
     if any(map(private.is_legacy_batched, tensors)):
         raise NotImplementedError(
             f"{name}: is_grads_batched and vectorize=True are not supported; "

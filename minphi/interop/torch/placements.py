@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -9,10 +10,11 @@ from minphi.core.op import Array, Arrays
 from minphi.dispatch.arguments import Call
 from minphi.dispatch.batching import broadcasts
 from minphi.dispatch.inplace import check_fit
-from minphi.dispatch.libraries import library_of, metas_of
+from minphi.dispatch.libraries import metas_of
 from minphi.dispatch.prepare import Metas, prepare
 from minphi.infermeta import is_rowwise
 from minphi.interop.torch.arrays import with_plain_numbers
+from minphi.interop.torch.library import refuse_unsupported
 
 
 class Placed(NamedTuple):
@@ -27,6 +29,7 @@ class Placed(NamedTuple):
 def place(call: Call) -> Placed:
     """The results are sharded like a target, or else like the most sharded, largest input."""
     op, metas = call.op, metas_of(with_plain_numbers(call))
+    refuse_unsupported(op.name, list(filter(torch.is_tensor, call.operands)))
     _check_operands(call, metas)
     plan = prepare(op, metas, call.attributes, call.options)
     check_fit(call, metas, plan.outputs)
@@ -81,10 +84,15 @@ def _check_operands(call: Call, metas: Metas) -> None:
                     f"{where} is on {operand.device_mesh}, and another operand on {mesh}; "
                     "distribute them over one mesh"
                 )
-        elif meta and (
-            meta.shape or (library_of(operand).priority and not torch.is_tensor(operand))
-        ):
+        elif meta and (meta.shape or not _may_be_a_scalar(operand)):
             raise TypeError(
                 f"{where} is a {meta} {type(operand).__name__} among DTensors, and could differ "
                 "between ranks; make it a DTensor with distribute_tensor or DTensor.from_local"
             )
+
+
+def _may_be_a_scalar(operand: Array) -> bool:
+    """Another kind's key does not show its shape, so a later call would go unchecked."""
+    return type(operand) is np.ndarray or isinstance(
+        operand, torch.Tensor | np.generic | int | float
+    )

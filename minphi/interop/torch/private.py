@@ -97,6 +97,11 @@ def callers_mode() -> modes.Mode | None:
     return found.pop() if len(found) == 1 else None
 
 
+def is_watched() -> bool:
+    """Whether a tracer, a transform or forward mode is on."""
+    return bool(dispatch_modes() or is_transforming() or forward_ad._current_level >= 0)
+
+
 def is_functionalizing() -> bool:
     kinds = [one.key() for one in _C._functorch.get_interpreter_stack() or ()]
     return _C._functorch.TransformType.Functionalize in kinds
