@@ -15,8 +15,6 @@ from transformers.models.llama import modeling_llama as llama
 import minphi as mp
 from minphi import row
 
-ADAMW = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 1e-2}
-
 
 @mp.rowwise
 def rotary(x: float, cos: float, sin: float) -> float:
@@ -38,6 +36,8 @@ def rms_norm(norm: llama.LlamaRMSNorm, x: Tensor) -> Tensor:
 
 
 def swiglu(mlp: llama.LlamaMLP, x: Tensor) -> Tensor:
+    if (activation := mlp.config.hidden_act) != "silu":
+        raise ValueError(f"swiglu: hidden_act is {activation!r}; write a formula for that")
     return mlp.down_proj(mp.swiglu(mlp.gate_proj(x), mlp.up_proj(x)))
 
 
@@ -57,8 +57,15 @@ def next_token_loss(model: llama.LlamaForCausalLM, tokens: Tensor, chunk: int = 
 
 
 class AdamW(torch.optim.Optimizer):
-    def __init__(self, params: Iterable[Tensor], **options: float) -> None:
-        super().__init__(params, ADAMW | options)
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
 
     @torch.no_grad()
     def step(self) -> None:
@@ -70,5 +77,5 @@ class AdamW(torch.optim.Optimizer):
                     state.update(moment1=torch.zeros_like(p), moment2=torch.zeros_like(p), step=0.0)
                 state["step"] += 1
             kept = ([state[name] for state in states] for name in ("moment1", "moment2", "step"))
-            grads = [p.grad for p in params]
-            mp.foreach(mp.adamw_, params, grads, *kept, **{name: group[name] for name in ADAMW})
+            options = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
+            mp.foreach(mp.adamw_, params, [p.grad for p in params], *kept, *options)

@@ -16,15 +16,19 @@ def zero_up_to(weight: float, threshold: float) -> float:
     return 0.0 if abs(weight) <= threshold else weight
 
 
-def prune(weights: Weights, k: int) -> Weights:
-    threshold, _ = mp.kthvalue(mp.abs(torch.cat([w.flatten() for w in weights.values()])), k)
-    # The threshold of a mixed model may be wider than a layer, and must not be rounded to it.
-    return {name: zero_up_to(w, threshold[None]).to(w.dtype) for name, w in weights.items()}
+def prune(weights: Weights, sparsity: float) -> Weights:
+    magnitudes = mp.abs(torch.cat([w.flatten() for w in weights.values()]))
+    # It keeps an axis, since a 0-d threshold would be rounded to a narrower layer's dtype.
+    threshold = mp.nanquantile(magnitudes, sparsity, keepdim=True, method="lower")
+    return {name: zero_up_to(w, threshold).to(w.dtype) for name, w in weights.items()}
 
 
-def prune_with_torch(weights: Weights, k: int) -> Weights:
-    threshold, _ = torch.kthvalue(torch.cat([w.flatten() for w in weights.values()]).abs(), k)
-    return {name: w.masked_fill(w.abs() <= threshold[None], 0) for name, w in weights.items()}
+def prune_with_torch(weights: Weights, sparsity: float) -> Weights:
+    """torch's own quantile refuses more than 16 million elements."""
+    magnitudes = torch.cat([w.flatten() for w in weights.values()]).abs()
+    k = int(sparsity * max(int((magnitudes == magnitudes).sum()) - 1, 0)) + 1
+    threshold, _ = torch.kthvalue(magnitudes, k, keepdim=True)
+    return {name: w.masked_fill(w.abs() <= threshold, 0) for name, w in weights.items()}
 
 
 def load(options: argparse.Namespace) -> Weights:
@@ -61,16 +65,15 @@ def main() -> None:
     count = sum(w.numel() for w in weights.values())
     if not count:
         parser.error(f"{options.model} has no float matrices to prune")
-    k = max(round(options.sparsity * count), 1)
 
-    pruned = prune(weights, k)
-    torch.testing.assert_close(pruned, prune_with_torch(weights, k), rtol=0, atol=0, equal_nan=True)
+    pruned, expected = (f(weights, options.sparsity) for f in (prune, prune_with_torch))
+    torch.testing.assert_close(pruned, expected, rtol=0, atol=0, equal_nan=True)
     zeros = sum(int((w == 0).sum()) for w in pruned.values())
     print(f"{zeros / count:.1%} of {count:,} weights are zero; all agree with torch")
     for name, f in (("minphi", prune), ("torch", prune_with_torch)):
         timer = Timer(
-            "f(weights, k)",
-            globals={"f": f, "weights": weights, "k": k},
+            "f(weights, sparsity)",
+            globals={"f": f, "weights": weights, "sparsity": options.sparsity},
             num_threads=torch.get_num_threads(),
         )
         print(f"{name}: {timer.blocked_autorange(min_run_time=1).median * 1e3:.2f} ms")

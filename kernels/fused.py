@@ -100,7 +100,7 @@ class FusedKernel(PlannedKernel):
         outputs: Tensors = [meta for _, meta in self._outputs]
         piece_length = engine(backend.name, "map").piece_length
         loops = plan_loops(formula, tuple(range(len(metas))), [*metas], outputs, piece_length)
-        assert loops
+        assert loops and len(loops) == 1 and not loops[0].body.sums
         loop = loops[0]._replace(positions=tuple([positions[at] for at in loops[0].positions]))
         return Launch(bind_loops([loop], backend).run, (lambda _: numbers) if numbers else None)
 

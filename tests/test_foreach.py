@@ -1,5 +1,6 @@
 import math
 import pickle
+from collections import deque
 from functools import partial
 
 import numpy as np
@@ -145,6 +146,18 @@ def test_keywords_casts_and_gradient_ops(device):
     assert_all_same(y_grads, [mp.multiply_grad(x, scale, x, wanted=(False, True))[1] for x in xs])
 
 
+def test_out_for_several_outputs():
+    @mp.elementwise(outputs=("total", "gap"))
+    def both(x, y):
+        return x + y, x - y
+
+    xs = [np.float32([10]), np.float32([20])]
+    totals, gaps = result = mp.foreach(both, xs, 1.0)
+    for y, out in (2, result), (3, list(zip(totals, gaps, strict=True))), (4, (totals, None)):
+        mp.foreach(both, xs, y, out=out)
+        assert np.ravel(result).tolist() == [10 + y, 20 + y, 10 - min(y, 3), 20 - min(y, 3)]
+
+
 def test_empty_lists():
     assert mp.foreach(mp.add_, [], 1.0) == []
     assert mp.foreach(mp.adamw, [], [], [], [], 1) == ([], [], [])
@@ -224,6 +237,9 @@ def test_bad_arguments():
         mp.foreach(mp.add_, xs, y=[1.0] * 3)
     with pytest.raises(TypeError, match="no argument is a list"):
         mp.foreach(mp.abs, xs[0])
+    for container in iter(xs), deque(xs), dict(enumerate(xs)).values():
+        with pytest.raises(TypeError, match=r"argument 2 is a \w+; pass list\(\) of it"):
+            mp.foreach(mp.add_, xs, container)
     with pytest.raises(TypeError, match="is not an op"):
         mp.foreach(lambda x: mp.abs(x) + 1, xs)
     for op in (mp.softmax, mp.sum):

@@ -58,6 +58,28 @@ def test_each_call_sees_what_has_changed_in_its_tensors():
     assert mp.foreach(mp.multiply, xs, 2.0)[1].requires_grad
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_tensors_without_strides_are_refused():
+    x = torch.ones(2, 2)
+    for odd in torch.nested.nested_tensor([x, x]), x.to_sparse(), x.to_sparse_csr():
+        for _ in range(2):
+            mp.foreach(mp.add, [x, x + 1], 1.0)
+        with pytest.raises(TypeError, match="pass a dense one"):
+            mp.foreach(mp.add, [x, odd], 1.0)
+
+
+def test_a_loop_under_autograd_is_checked_first_too():
+    weight, shrunk, first = torch.ones(3, requires_grad=True), torch.ones(300), torch.zeros(3)
+    shrunk.untyped_storage().resize_(4)
+    for target, y, message in (
+        (torch.ones(3).numpy(), weight, "autograd"),
+        (shrunk, 1.0, "no memory"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=f"item 1: .*{message}"):
+            mp.foreach(mp.add_, [first, target], [weight, y])
+        assert not first.any()
+
+
 def freed():
     tensor = torch.zeros(3)
     tensor.untyped_storage().resize_(0)

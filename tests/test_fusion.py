@@ -69,6 +69,18 @@ def test_a_step_that_sums_is_a_group_of_its_own(device):
     assert_same_bits(program(x, b), f(x, b))
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 1), -1), ((2, 1, 3), 1), ((2, 3, 1), 2), ((1,), 0)]
+)
+def test_a_sum_over_one_element(device, shape, axis):
+    def f(x):
+        total, pullback = mp.vjp(lambda x: mp.tanh(mp.sum(x * x, axis)), x)
+        return mp.sum(x * 2, axis), total, *pullback(total)
+
+    x = place(random(shape, "float32"), device)
+    assert_same_bits(mp.build(f, x)(x), f(x))
+
+
 def test_the_listing_and_a_profile_show_the_groups():
     x = random(20_000, "float32")
     program = mp.build(lambda x: mp.sum(mp.exp(x * 2)), x)
@@ -103,6 +115,8 @@ def test_a_users_kernel_is_never_fused_away():
     assert groups(program) == [["add", "exp"], ["multiply"], ["subtract", "abs"]]
     program(x)
     assert seen == [x.shape]
+    mp.register_formula("exp")(lambda x: 1 + x)
+    assert groups(mp.build(lambda x: mp.exp(x + 1), x)) == [["add"], ["exp"]]
 
 
 def test_users_formulas_fuse_unless_they_are_opaque(device):

@@ -54,7 +54,9 @@ def test_the_optimizer_follows_torchs_under_a_schedule(kernels, cuda_or_cpu):
     trained = []
     for kind in (torch.optim.AdamW, kernels["AdamW"]):
         model, _ = tiny_model(cuda_or_cpu)
-        optimizer = kind(parameters := list(model.parameters()), lr=0.01, weight_decay=0.1)
+        optimizer = kind(
+            parameters := list(model.parameters()), lr=0.01, betas=(0.5, 0.7), weight_decay=0.1
+        )
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         for step in range(4):
             for i, parameter in enumerate(parameters):  # some miss a step

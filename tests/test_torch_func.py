@@ -8,8 +8,6 @@ import pytest
 
 import minphi as mp
 from minphi import row
-from minphi.core.op import BUILT_IN
-from minphi.dispatch.batching import ALONG_AXES
 from tests.support import AXPY
 
 torch = pytest.importorskip("torch")
@@ -82,6 +80,13 @@ CASES = {
     "sum_axes": (lambda x: mp.sum(x, (0, -1), True), lambda x: x.sum((0, -1), True), [(3, 2, 3)]),
     "cast": (lambda x: mp.cast(x, "float32"), lambda x: x.float(), [(3,)]),
     "kthvalue": (lambda x: mp.kthvalue(x, 2, 0).values, lambda x: x.sort(0)[0][1], [(3, 4)]),
+    "topk": (lambda x: mp.topk(x, 2, 0).values, lambda x: -(-x).sort(0)[0][:2], [(3, 4)]),
+    "median": (mp.nanmedian, lambda x: x.flatten().sort()[0][5:7].mean(), [(3, 4)]),
+    "quantiles": (
+        lambda x: mp.quantile(x, [1, 0, 0.5], 0),
+        lambda x: x.sort(0)[0].roll(1, 0),
+        [(3, 3)],
+    ),
     "kthvalue_0d": (lambda x: mp.kthvalue(x, 1).values, lambda x: x * 1, [()]),
 }
 cases = pytest.mark.parametrize(("ours", "theirs", "shapes"), CASES.values(), ids=CASES)
@@ -248,26 +253,6 @@ def test_ops_with_no_rule_are_looped(load):
         func.jvp(ops.running, (x,), (x,))
     mp.register_formula("axpy")(lambda x, y, alpha: alpha * x + y)
     check_vmap(lambda x, y: ops.axpy(x, y, 0.3), (None, 0), x, x)
-
-
-def test_a_result_with_a_new_leading_axis(load, monkeypatch):
-    ops = load("""
-        - op : twice
-          args : (Tensor x)
-          output : Tensor(out)
-          infer_meta : {func : "tests.test_torch_func:two_copies"}
-    """)
-    mp.register_formula("twice")(lambda x: x)
-    check_vmap(ops.twice, (0,), rand(2, 2), calls=2)
-    monkeypatch.setattr(mp.KernelFactory.op("twice"), "origin", BUILT_IN)
-    monkeypatch.setitem(ALONG_AXES, "twice", lambda _: True)
-    check_vmap(ops.twice, (0,), rand(2, 2))
-    check_vmap(func.grad(squared(ops.twice)), (0,), rand(2, 2), calls=2)
-    check_vmap(torch.vmap(ops.twice), (1,), rand(2, 2, 2), calls=1)
-
-
-def two_copies(ctx, x):
-    return (2, *x.shape), x.dtype
 
 
 def test_a_formula_that_reads_its_axis(load):

@@ -1,6 +1,6 @@
 """A batch of calls as one call, for any library's `vmap`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 from minphi.core.attributes import Attributes
@@ -8,15 +8,20 @@ from minphi.core.meta import Shape, TensorMeta, dense_meta
 from minphi.core.op import BUILT_IN, Array, Arrays, Op
 from minphi.dispatch.arguments import Call, Options
 from minphi.dispatch.prepare import Metas, Plan, prepare
-from minphi.infermeta import is_built_in, is_elementwise, is_pointwise, is_rowwise, traits
+from minphi.infermeta import (
+    is_built_in,
+    is_elementwise,
+    is_pointwise,
+    is_rowwise,
+    is_selection,
+    traits,
+)
 
-# The built-in ops that work along `axis`, or else the last axis, and leave the other axes apart.
-# From the attributes, each says whether its results have a new axis in front.
-ALONG_AXES: dict[str, Callable[[Mapping[str, object]], bool]] = {
-    "sum": lambda _: False,
-    "kthvalue": lambda _: False,
-    "cross_entropy": lambda _: False,
-}
+
+def _works_along_axes(op: Op) -> bool:
+    """Along `axis`, or else the last one. It leaves the other axes apart."""
+    root = op.root
+    return is_selection(op) or (root.origin == BUILT_IN and root.name in ("sum", "cross_entropy"))
 
 
 def broadcasts(plan: Plan) -> bool:
@@ -38,12 +43,12 @@ def as_one_call(
     `xp` is the arrays' module, and `apply` takes the arguments of `dispatch`.
     """
     op, is_broadcast = call.op, broadcasts(sample)
-    along = ALONG_AXES.get(op.root.name) if op.root.origin == BUILT_IN else None
+    along = _works_along_axes(op)
     if not (sample.kernel.is_ours and (is_broadcast or along)) or _computes_with_axis(op):
         return None
     size = call.operands[is_batched.index(True)].shape[0]
     named = dict(zip(op.arguments[len(op.inputs) :], call.attributes, strict=True))
-    has_new_axis = along is not None and along(named)
+    has_new_axis = along and isinstance(named.get("q"), tuple)
     # Where each tensor has its batch during the call.
     place = {n: int(has_new_axis and op.is_result_of_root(n)) for n in op.inputs + op.outputs}
     ranks = [len(meta.shape) if meta else 0 for meta in sample.inputs]

@@ -114,6 +114,9 @@ class ArrayLibrary(ABC):
     def check_target(self, array: Array, target: Target) -> None:  # noqa: B027
         """Raises if an op may not write to the array."""
 
+    def check_ahead(self, call: Call) -> None:  # noqa: B027
+        """Raises what it would on running a call that writes, since others are to run first."""
+
     def note_written(self, array: Array) -> None:  # noqa: B027
         """Told that a kernel wrote to the array."""
 
@@ -122,8 +125,8 @@ class ArrayLibrary(ABC):
             self.note_written(array)
 
     def list_reader(self, arrays: Sequence[Array]) -> ListReader | None:
-        """A quick way to the addresses of arrays that have these ones' keys and would pass
-        `check_target` as they do. It may give None for any, and must for others."""
+        """A quick way to the addresses of arrays of these types, if they have these keys and pass
+        `check_target` as these do. It may give None for any, and must for others."""
         return None
 
     def version(self, array: Array) -> Callable[[], int]:

@@ -31,10 +31,10 @@ class Column:
 
     def addresses(self, arrays: Sequence[Array]) -> list[Array] | None:
         """None if an array is unlike its forerunner. A number is its own address."""
-        if self._quick and (found := self._quick(arrays)) is not None:
-            return found
         if list(map(type, arrays)) != self._types:
             return None
+        if self._quick and (found := self._quick(arrays)) is not None:
+            return found
         if list(map(operator.call, self._key_readers, arrays)) != self._keys:
             return None
         try:

@@ -1,11 +1,14 @@
 """`foreach`: from an op's function and lists of arguments, to a bound list or a plain loop."""
 
+from collections.abc import Iterable
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from minphi.core.op import Array, Arrays, Function, Op
 from minphi.dispatch.host_arrays import BUFFERS
+from minphi.dispatch.libraries import KEYS, is_operand
 from minphi.eager import by_name
 from minphi.eager.apply import arguments_of, is_compiling
 from minphi.eager.tracing import apply_checked, catching_trace
@@ -24,11 +27,17 @@ def foreach(op: Function | str, /, *args: Array, **attrs: Array) -> Array:
     of lists for several outputs, with the bits of a Python loop.
     """
     function = partial(by_name.call, op) if isinstance(op, str) else op
+    if _is_list_for_each_output(out := attrs.get("out")):
+        attrs["out"] = _by_item(out)
     given: list[tuple[int | str, Array]] = [*enumerate(args), *attrs.items()]
     lists = {key: value for key, value in given if _is_list(key, value)}
-    length = _common_length(lists)
     if is_compiling():
-        return _traced_loop(function, args, attrs, lists, length)
+        return _traced_loop(function, args, attrs, lists, _common_length(lists))
+    for key, value in given:
+        if key not in lists and type(value) not in KEYS and _is_container(value):
+            name = type(value).__name__
+            raise TypeError(f"foreach: {_named(key)} is a {name}; pass list() of it")
+    length = _common_length(lists)
     check_op_function("foreach", op)
     args = tuple([Each(value) if at in lists else value for at, value in enumerate(args)])
     attrs = {name: Each(value) if name in lists else value for name, value in attrs.items()}
@@ -50,13 +59,32 @@ def _is_list(key: int | str, value: object) -> bool:
     return isinstance(value, list | tuple) and key != "wanted"
 
 
+def _is_container(value: object) -> bool:
+    """A call would stack it, and every item would then get the whole."""
+    return isinstance(value, Iterable) and not (isinstance(value, str | tuple) or is_operand(value))
+
+
+def _is_list_for_each_output(out: object) -> bool:
+    """As `foreach` returns them."""
+    is_columns = isinstance(out, tuple) and all([isinstance(one, list | None) for one in out])
+    return is_columns and any([one is not None for one in cast(Arrays, out)])
+
+
+def _by_item(columns: Array) -> list[Arrays]:
+    length = _common_length({f"out[{i}]": c for i, c in enumerate(columns) if c is not None})
+    return [tuple([column and column[i] for column in columns]) for i in range(length)]
+
+
+def _named(key: int | str) -> str:
+    return f"argument {key + 1}" if isinstance(key, int) else key
+
+
 def _common_length(lists: dict[int | str, Array]) -> int:
     lengths = {len(value): key for key, value in reversed(list(lists.items()))}
     if not lengths:
         raise TypeError("foreach: no argument is a list or tuple; pass one, or call the op itself")
     if len(lengths) > 1:
-        names = [f"argument {key + 1}" if isinstance(key, int) else key for key in lists]
-        found = [f"{name} has {len(v)}" for name, v in zip(names, lists.values(), strict=True)]
+        found = [f"{_named(key)} has {len(value)}" for key, value in lists.items()]
         raise ValueError(
             f"foreach: the lists differ in length ({', '.join(found)}); give each one value for "
             "every item, or pass a single value to serve them all"

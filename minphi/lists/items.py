@@ -86,6 +86,8 @@ def check_items(calls: Sequence[Call]) -> None:
     for i, call in enumerate(calls if any(call.targets for call in calls) else ()):
         with blaming(i):
             check_operands(call)
+            for library in set(map(library_of, call.operands)) if call.targets else ():
+                library.check_ahead(call)
             is_plain = all(library_of(one).is_plain(one) for one in call.operands)
             key = item_key(call) if is_plain else None
             if not is_plain:

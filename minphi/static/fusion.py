@@ -48,6 +48,8 @@ class _Fuser:
     def _as_part(self, step: Step) -> Part | None:
         if not ((plan := step.plan) and plan.kernel.is_elementwise) or step.fallback:
             return None
+        if plan.kernel.is_users_formula and not plan.op.is_formula:  # by `register_formula`
+            return None
         outputs = tuple([value.meta if value else None for value in step.outputs])
         signature = replace(plan, kernel_outputs=outputs).signature()
         inputs = list(map(self._place, step.inputs))
@@ -97,7 +99,8 @@ class _Fuser:
         for step, part in zip(members, parts, strict=True):
             group.add(step, part)
         inputs, outputs, name = tuple(group.inputs), group.outputs(), _name(members)
-        views = [(value, value.meta) for value in outputs]
+        seen = dict(view for part in parts for view in part.outputs if view)  # a sum's lacks axes
+        views = [(value, seen[value]) for value in outputs]
         code = FusedKernel(name, parts, inputs, views)
         names = tuple([f"x{i}" for i in range(len(inputs))])
         op = Op(

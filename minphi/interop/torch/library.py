@@ -24,6 +24,14 @@ from minphi.interop.torch.operator import call_operator
 
 
 class _Torch(TorchArrays):
+    def check_ahead(self, call: Call) -> None:
+        is_own = all(isinstance(call.operands[t.position], torch.Tensor) for t in call.targets)
+        for operand, where in zip(call.operands, call.labels, strict=True):
+            if isinstance(operand, torch.Tensor) and not is_own:
+                self.imported(operand, where)
+            elif isinstance(operand, torch.Tensor) and not is_abstract(operand):
+                check_memory(operand, self.describe(operand, where), where)
+
     def intercept(self, call: Call) -> Run | None:
         tensors = [operand for operand in call.operands if isinstance(operand, torch.Tensor)]
         is_recorded = torch.is_grad_enabled() and any([t.requires_grad for t in tensors])

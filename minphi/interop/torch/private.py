@@ -30,6 +30,7 @@ dtensor_spec, local_tensor = attrgetter("_spec"), attrgetter("_local_tensor")
 below_autograd = _C._AutoDispatchBelowAutograd
 is_zero_tensor: Callable[[Array], bool] = torch.Tensor._is_zerotensor
 LIBRARY: str = _C.__file__
+_is_nested = attrgetter("is_nested")
 _grad_enabled = torch.is_grad_enabled
 # A view of a freed storage has its offset for an address, so only a low one needs a closer look.
 _LOW_ADDRESS = 1 << 40
@@ -68,10 +69,16 @@ def list_reader(arrays: Sequence[Array]) -> Callable[[Sequence[Array]], list[int
     def read(given: Sequence[Array]) -> list[int] | None:
         if modes != (_grad_enabled(), torch.is_inference_mode_enabled()):
             return None
-        # The first one's key shows whether a tracer is on.
-        if not guards.check(*given) or tensor_key(given[0]) is None:
+        # The first one's key shows whether a tracer is on. The guards abort the process at a
+        # tensor that has no strides, and that is nested or has no address.
+        if tensor_key(given[0]) is None or any(map(_is_nested, given)):
             return None
-        addresses = list(map(address, given))
+        try:
+            addresses = list(map(address, given))
+        except RuntimeError:
+            return None
+        if not guards.check(*given):
+            return None
         if min(addresses) < _LOW_ADDRESS:
             pairs = zip(given, addresses, strict=True)
             if any(_has_no_memory(tensor) for tensor, at in pairs if at < _LOW_ADDRESS):
