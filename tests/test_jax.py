@@ -104,6 +104,26 @@ def test_nested_batches_scans_and_checkpoints():
     close(*[jax.grad(layers, (1, 2))(f, x, ws) for f in (ours(mp.rms_norm), rms_norm)])
 
 
+def test_gradients_for_one_input_and_then_another():
+    x, y = rand(2), rand(2) + 1
+    for at in (0, 1, 0):
+        close(jax.grad(jax.jit(lambda x, y: ours(mp.multiply)(x, y).sum()), at)(x, y), (y, x)[at])
+    for f, reference in [(ours(mp.rms_norm), rms_norm), (ours(mp.divide), jnp.divide)]:
+        _, first = jax.vjp(lambda x, f=f: f(x, y), x)
+        _, second = jax.vjp(lambda y, f=f: f(x, y), y)
+        close(first(x) + second(x), jax.vjp(reference, x, y)[1](x))
+
+
+def test_a_pullback_notices_a_new_formula(load):
+    ops, x = load(AXPY), rand(3)
+    mp.register_formula("axpy")(lambda x, y, alpha: alpha * x + y)
+    _, pullback = jax.vjp(ours(ops.axpy), x, x)
+    mp.register_formula("axpy", override=True)(lambda x, y, alpha: alpha * x * y)
+    with pytest.raises(RuntimeError, match="redefined after the forward call"):
+        pullback(x)
+    close(jax.grad(lambda y: ours(ops.axpy)(x, y, 2.0).sum())(x), 2 * x)
+
+
 def test_users_ops(load):
     @mp.elementwise(outputs={"wave": None, "large": "bool"})
     def wave(x, scale=2.0, shift=None):

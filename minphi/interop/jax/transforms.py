@@ -9,6 +9,7 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from minphi.core.attributes import Attributes
+from minphi.core.derived import gradient_ops
 from minphi.core.dtypes import FLOATS
 from minphi.core.modes import Mode, current_mode, using
 from minphi.core.op import Array, Arrays, Function, Op, Run
@@ -80,29 +81,43 @@ def _batch(call: Call, is_batched: list[bool]) -> Arrays:
 
 
 def _pullback(call: Call, outputs: Arrays, needed: list[bool], mode: Mode | None) -> Function:
-    """A function of the outputs' gradients. To JAX it is a tree of the arrays that it saves."""
-    recipe, values = GradientRecipe(call, needed), (*call.operands, *outputs)
-    count, attributes = len(needed), call.attributes
+    """A function of the outputs' gradients. To JAX it is a tree of the arrays that it saves.
+
+    JAX keeps only the last such tree of a traced call, whichever inputs were `needed` for it. So
+    the tree is the same for any of them, and they are told by an empty array's shape.
+    """
+    op, values, count = call.op, (*call.operands, *outputs), len(needed)
     types = {at: (v.shape, v.dtype) for at, v in enumerate(values) if isinstance(v, jax.Array)}
     numbers = [None if at in types else value for at, value in enumerate(values)]
     zeros = {at: partial(jnp.zeros, *kind) for at, kind in types.items()}
-    order = recipe.reads + recipe.described
-    pullback = recipe.bind(order, apply, lambda output: zeros[count + output]())
+    floats = [at in types and types[at][1] in FLOATS for at in range(count)]
+    reads = GradientRecipe(call, floats).reads
+    form, revisions = call._replace(operands=()), _revisions(op)
 
-    def backward(saved: dict[int, Array], given: Arrays) -> Arrays:
+    def backward(saved: dict[int, Array], flags: Array, given: Arrays) -> Arrays:
         given = tuple(
             None if g is None or isinstance(g, SymbolicZero) or g.dtype not in FLOATS else g
             for g in given
         )
         if all(gradient is None for gradient in given):
             return (None,) * count
+        if _revisions(op) != revisions:
+            raise op.redefined("the forward call")
+        wanted, order = list(map(bool, flags.shape[1:])), range(len(numbers))
         kept = [saved[i] if i in saved else zeros[i]() if i in types else numbers[i] for i in order]
+        recipe = GradientRecipe(form._replace(operands=tuple(kept[:count])), wanted)
+        pullback = recipe.bind(order, apply, lambda output: zeros[count + output]())
         with using(mode):
-            found = enumerate(pullback(tuple(kept), attributes, None, given))
+            found = enumerate(pullback(tuple(kept), form.attributes, None, given))
         return tuple(
-            one.astype(types[at][1]) if needed[at] and one is not None else None
+            one.astype(types[at][1]) if wanted[at] and one is not None else None
             for at, one in found
         )
 
-    saved = {at: values[at] for at in recipe.reads if at in types}
-    return jax.tree_util.Partial(backward, saved)  # type: ignore[no-any-return]
+    saved = {at: values[at] for at in reads if at in types}
+    flags = jnp.zeros((0, *map(int, needed)), bool)
+    return jax.tree_util.Partial(backward, saved, flags)  # type: ignore[no-any-return]
+
+
+def _revisions(op: Op) -> list[str]:
+    return [one.revision for one in gradient_ops(op)]
