@@ -185,6 +185,29 @@ def test_subnormals_are_kept_in_and_after_a_call():
     assert run_python(code, JAX_PLATFORMS="cpu") == "True True"
 
 
+def test_gradients_under_shard_map():
+    code = """
+        import jax, jax.numpy as jnp, numpy as np, minphi as mp
+        P, mesh = jax.sharding.PartitionSpec, jax.sharding.Mesh(jax.devices(), "i")
+        x, w = jnp.arange(8.0).reshape(4, 2), jnp.array([2.0, 3.0])
+
+        def gradients(multiply, total):
+            def loss(x, w):
+                return jax.lax.psum(total(multiply(x, w) ** 2), "i")
+
+            def mapped(f):
+                return jax.shard_map(f, mesh=mesh, in_specs=(P("i"), P()), out_specs=P())
+
+            outside = jax.jit(jax.grad(mapped(loss), (0, 1)))(x, w)
+            return *outside, jax.jit(mapped(jax.grad(loss, 1)))(x, w)
+
+        want, multiply = gradients(jnp.multiply, jnp.sum), mp.for_jax(mp.multiply)
+        for f in (multiply, jax.vmap(multiply, (0, None))):
+            print(all(map(np.array_equal, gradients(f, mp.for_jax(mp.sum)), want)))
+    """
+    assert run_python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split() == ["True"] * 2
+
+
 def test_a_mode_is_that_of_the_trace():
     x = -jnp.ones(2)
     assert jnp.isnan(ours(mp.sqrt)(x)).all()

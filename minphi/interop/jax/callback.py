@@ -23,7 +23,7 @@ from minphi.dispatch.libraries import describe
 from minphi.dispatch.prepare import Metas, Plan, prepare
 from minphi.eager import by_name
 from minphi.eager.tensor import Tensor
-from minphi.interop.jax.tracers import TRACERS
+from minphi.interop.jax.tracers import TRACERS, varying_with
 
 _held = jax.dtypes.canonicalize_dtype
 _libc = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
@@ -51,7 +51,8 @@ def call_back(call: Call, mode: Mode | None) -> Arrays:
     if not any(plan.outputs):
         return shapes
     step = _Step(call, plan, mode)
-    return tuple(buffer_callback(step, shapes)(*[call.operands[at] for at in step.passed]))
+    outputs = buffer_callback(step, shapes)(*[call.operands[at] for at in step.passed])
+    return varying_with(call.operands, outputs)
 
 
 class _Step:

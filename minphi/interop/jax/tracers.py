@@ -4,7 +4,7 @@ import jax
 
 from minphi.core.dtypes import as_dtype
 from minphi.core.meta import HOST, TensorMeta, dense_meta, gpu_device
-from minphi.core.op import Array
+from minphi.core.op import Array, Arrays
 from minphi.dispatch.libraries import Imported
 from minphi.eager.tensor import Tensor
 from minphi.interop.foreign import ForeignLibrary
@@ -23,6 +23,24 @@ class _Tracers(ForeignLibrary):
             f"{where} is a {type(array).__name__}, which has no values; "
             "under jax.jit, jax.grad and jax.vmap, call minphi.for_jax(op) in the op's place"
         )
+
+
+def varying_with(operands: Arrays, values: Arrays) -> Arrays:
+    """Under `shard_map`, marks the arrays as differing between devices wherever an operand does."""
+    axes = frozenset[object]().union(*map(_varying, operands))
+
+    def marked(value: Array) -> Array:
+        missing = isinstance(value, jax.Array) and axes - _varying(value)
+        return jax.lax.pcast(value, tuple(missing), to="varying") if missing else value
+
+    return tuple(map(marked, values))
+
+
+def _varying(value: Array) -> frozenset[object]:
+    kind = jax.typeof(value) if isinstance(value, jax.core.Tracer) else None
+    if manual := getattr(kind, "manual_axis_type", None):
+        return frozenset(manual.varying)
+    return frozenset(getattr(kind, "vma", ()))  # as older versions name it
 
 
 TRACERS = _Tracers()

@@ -18,6 +18,7 @@ from minphi.dispatch.batching import as_one_call, sample_plan
 from minphi.dispatch.gradient import GradientRecipe
 from minphi.dispatch.libraries import plain_operand
 from minphi.interop.jax.callback import call_back, operand_metas
+from minphi.interop.jax.tracers import varying_with
 
 
 def as_operand(value: Array, where: str) -> Array:
@@ -34,7 +35,7 @@ def apply(op: Op, operands: Arrays, attributes: Attributes, options: Options) ->
     key = "jax", repr((numbers, attributes)), options, current_mode()  # by text, so 0.0 is not -0.0
     calls = op.calls
     run = calls.get(key) or calls.add(key, _bind(Call(op, numbers, attributes, options)))
-    return run(operands, attributes)
+    return run(varying_with(operands, operands), attributes)  # so JAX adds up a shared gradient
 
 
 def _bind(form: Call) -> Run:
