@@ -116,6 +116,16 @@ def check_writes(mesh):
                 result.sum().backward()
 
 
+def check_a_frozen_parameter(mesh):
+    """Its shard still requires grad."""
+    x = rand(4)
+    frozen = distribute_tensor(x.clone().requires_grad_(), mesh, [Shard(0)]).requires_grad_(False)
+    assert not (mp.exp(frozen).requires_grad or mp.foreach(mp.exp, [frozen])[0].requires_grad)
+    mp.add_(frozen, 1.0)
+    mp.foreach(mp.add_, [frozen], 1.0)
+    close(whole(mp.add(frozen, 1.0, out=frozen)), x + 3)
+
+
 def check_compiled(mesh):
     compiled = torch.compile(mp.multiply, backend="aot_eager", fullgraph=True)
     compare(compiled, mesh, [rand(4, 2), rand(2)], [Shard(0), Replicate()])

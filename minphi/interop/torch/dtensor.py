@@ -33,7 +33,8 @@ class _DTensors(TorchArrays):
         raise TypeError(f"{where} is a DTensor; pass its .to_local() or .full_tensor()")
 
     def local(self, array: Array) -> Array:
-        return private.local_tensor(array)
+        shard = private.local_tensor(array)  # which may require grad though the DTensor is frozen
+        return shard.detach() if torch.is_grad_enabled() and shard.requires_grad else shard
 
     def joiner(self, call: Call) -> Joiner | None:
         check_operands(call)
@@ -90,7 +91,7 @@ def _shard(mesh: Array, operand: Array, placements: Arrays, gradient: Arrays) ->
         operand = operand.redistribute(mesh, placements)
     if is_recorded:
         return operand.to_local(grad_placements=gradient)
-    return private.local_tensor(operand)
+    return DTENSORS.local(operand)
 
 
 def _joined(placed: Placed, call: Call, shards: Arrays) -> Arrays:
