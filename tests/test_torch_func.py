@@ -215,6 +215,11 @@ def test_a_batch_of_scalars_promotes_as_each_does(dtype, scalar, cuda_or_cpu):
         close(whole, looped(gradient, (0, 0), x, t), **exact)
 
 
+def test_a_batch_of_scalars_needs_no_kernel_of_its_own_dtype():
+    x = torch.tensor([1, 200], dtype=torch.uint8)
+    check_vmap(mp.add, (0, None), x, torch.tensor(300), calls=None)
+
+
 def test_ops_with_no_rule_are_looped(load):
     ops = load(
         AXPY
@@ -264,6 +269,24 @@ def test_a_formula_that_reads_its_axis(load):
     """)
     mp.register_formula("plus_axis")(lambda x, axis: x + row.sum(x) + axis)
     check_vmap(lambda x: ops.plus_axis(x, 0), (0,), rand(3, 3, 3), calls=3)
+
+
+def test_a_gradient_that_reads_its_axis(load):
+    ops = load("""
+        - op : centre
+          args : (Tensor x, int axis = -1)
+          output : Tensor(out)
+          infer_meta : {func : RowInferMeta}
+          backward : centre_grad
+        - backward_op : centre_grad
+          forward : centre (Tensor x, int axis) -> Tensor(out)
+          args : (Tensor x, Tensor out_grad, int axis)
+          output : Tensor(x_grad)
+          infer_meta : {func : UnchangedInferMeta, param : [x]}
+    """)
+    mp.register_formula("centre")(lambda x: x - row.mean(x))
+    mp.register_formula("centre_grad")(lambda out_grad, axis: out_grad + row.sum(out_grad) * axis)
+    check_vmap(func.grad(lambda x: ops.centre(x, 0).sum()), (0,), rand(3, 3, 3), calls=None)
 
 
 def test_errors_speak_of_the_sample():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 
 from minphi.core.attributes import Attributes
+from minphi.core.errors import KernelNotFoundError
 from minphi.core.meta import Shape, TensorMeta, dense_meta
 from minphi.core.op import BUILT_IN, Array, Arrays, Op
 from minphi.dispatch.arguments import Call, Options
@@ -96,7 +97,9 @@ def _past_the_batch(op: Op, named: dict[str, Array], rank: int) -> dict[str, Arr
 
 def _computes_with_axis(op: Op) -> bool:
     """A spec's row formula may take `axis` as a number, which must then stay as it is."""
-    return is_rowwise(op) and "axis" in getattr(op.root.derivable, "names", ())
+    if is_rowwise(op) and "axis" in getattr(op.derivable, "names", ()):
+        return True
+    return op.forward_op is not None and _computes_with_axis(op.forward_op)
 
 
 def _like_its_samples(
@@ -108,7 +111,7 @@ def _like_its_samples(
         plan = prepare(op, metas, attributes, options)
         if plan.dtype != sample.dtype:  # a 0-d tensor yields in promotion, and its batch does not
             plan = prepare(op, metas, attributes, options := options._replace(dtype=sample.dtype))
-    except (TypeError, ValueError):  # the samples are valid, so a loop will do
+    except (TypeError, ValueError, KernelNotFoundError):  # the samples are valid, so a loop will do
         return None
     found = [meta and (meta.shape, meta.dtype) for meta in plan.outputs]
     wanted = [m and (shape, m.dtype) for m, shape in zip(sample.outputs, shapes, strict=True)]
