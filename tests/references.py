@@ -90,3 +90,6 @@ def check(op, device, inputs, dtype):
         error = np.abs(got.astype(np.float64) - want)
         assert np.all(error <= bound), f"{op} {name}: off by {np.max(error - bound)}"
     return results
+
+
+SELECTION_OPS = ["topk", "median", "nanmedian", "quantile", "nanquantile"]

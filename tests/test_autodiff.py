@@ -9,7 +9,7 @@ import pytest
 
 import minphi as mp
 from minphi.core.regions import address_space
-from tests.references import ROW_OPS
+from tests.references import ROW_OPS, SELECTION_OPS
 from tests.support import FLOATS, assert_same, place, random
 from tests.test_formula_ops import make_softgate
 from tests.test_specs import AXPY, WITH_GRADIENT, axpy
@@ -49,7 +49,7 @@ FUNCTIONS = {
 
 def test_every_op_is_covered():
     forward = {name for name in mp.KernelFactory if not mp.KernelFactory.op(name).forward}
-    assert forward - FUNCTIONS.keys() == {"cast", "adamw", *ROW_OPS}
+    assert forward - FUNCTIONS.keys() == {"cast", "adamw", *ROW_OPS, *SELECTION_OPS}
 
 
 def gradients(name, device="cpu"):

@@ -269,6 +269,7 @@ def test_every_algorithm_of_kthvalue_is_right_wherever_it_is_eligible(shape, dev
                 ran.add(mp.explain("kthvalue", tensor, k).kernel.name)
                 assert_same(mp.kthvalue(tensor, k).indices, want)
     limits = {"bracket": n >= 1024, "bisect": n <= 1024, "shared_radix": n > 16384}
+    limits |= {"network": n <= 64, "shared": n > 8192}
     assert ran == {name for name in names if limits.get(name, True)}
 
 

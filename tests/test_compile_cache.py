@@ -18,7 +18,14 @@ def directory(tmp_path, monkeypatch):
 
 
 def test_a_second_process_needs_no_numba(directory):
-    code = "import sys, minphi as mp; print(mp.kthvalue([3.0, 2.0], 1)[0], 'numba' in sys.modules)"
+    code = """
+        import sys, minphi as mp
+        @mp.elementwise
+        def f(x):
+            while x < 2: x *= 2  # so that Numba compiles it
+            return x
+        print(mp.kthvalue(f([3.0, 1.0]), 1)[0], 'numba' in sys.modules)
+    """
     assert [run_python(code), run_python(code)] == ["2.0 True", "2.0 False"]
 
 
@@ -98,7 +105,11 @@ def test_code_that_is_for_one_process_is_not_kept(level, change, directory):
         def f(x):
             while x < 2: x = double(x)  # so that Numba compiles it
             return x + 1
-        mp.abs([1.0]), mp.kthvalue([1.0], 1)
+        @mp.elementwise
+        def earlier(x):
+            while x < 2: x += 1
+            return x
+        earlier([1.0])
         entries = os.listdir({str(directory)!r})
         {change}
         print(f([1.0]), os.listdir({str(directory)!r}) == entries)

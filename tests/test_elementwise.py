@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import minphi as mp
-from tests.references import ELEMENTWISE, TESTED_ELSEWHERE, check, make_inputs
+from tests.references import ELEMENTWISE, SELECTION_OPS, TESTED_ELSEWHERE, check, make_inputs
 from tests.support import (
     FLOATS,
     assert_same,
@@ -43,7 +43,8 @@ PATTERNS = {
 
 
 def test_every_op_has_a_reference():
-    assert set(mp.KernelFactory) == set(ELEMENTWISE) | TESTED_ELSEWHERE
+    selection = {op + end for op in SELECTION_OPS for end in ("", "_grad")}
+    assert set(mp.KernelFactory) == set(ELEMENTWISE) | TESTED_ELSEWHERE | selection
 
 
 def test_the_gpu_has_every_kernel_that_the_cpu_has():

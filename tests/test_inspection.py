@@ -61,7 +61,7 @@ def test_explain_a_fallback(mock):
 
 
 def test_explain_a_missing_kernel_and_a_bad_call():
-    explanation = mp.explain("kthvalue", np.ones((2, 3), np.uint8), 1)
+    explanation = mp.explain("kthvalue", np.ones((2, 3), bool), 1)
     assert explanation.kernel is None and "int64[2]" in str(explanation)
     with pytest.raises(ValueError, match="k=9 is out of range"):
         mp.explain("kthvalue", F32, 9)

@@ -14,13 +14,9 @@ IR = ["Assign", "Const", "Var", "Global", "FreeVar", "Expr.call", "Block.append"
 REWRITES = ["Rewrite", "register_rewrite"]
 CONTEXT = ["call_internal_no_propagate", "cast", "create_module", "make_array", "subtarget"]
 CONTEXT += ["make_constant_array", "populate_array"]
-CGUTILS = """alloca_once alloca_once_value bool_t for_range_slice global_constant make_bytearray
-    pack_array true_bit unpack_tuple voidptr_t"""
 NVVM = "NVVM.data_layout add_ir_version compile_ir set_cuda_kernel set_launch_bounds"
 NAMES = {
     "numba.core.base": [f"BaseContext.{name}" for name in (*CONTEXT, "get_dummy_value")],
-    "numba.core.ccallback": ["CFunc.native_name"],
-    "numba.core.cgutils": CGUTILS.split(),
     "numba.core.compiler_lock": ["global_compiler_lock"],
     "numba.core.config": ["reload_config", "DISABLE_JIT", "_config_fname"],
     "numba.core.cpu": ["CPUContext"],

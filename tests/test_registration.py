@@ -16,13 +16,13 @@ def test_a_kernel_for_a_new_dtype():
 
     try:
         assert [out.tolist() for out in mp.kthvalue(x, 2)] == [[5], [2]]
-        (record,) = mp.list_kernels("kthvalue", dtype="uint8")
+        record = mp.explain("kthvalue", x, 2).kernel
+        assert record in mp.list_kernels("kthvalue", dtype="uint8")
         assert (record.backend, record.layout) == ("CPU", "ALL_LAYOUT")
         assert "test_registration.py:" in record.source
     finally:
         mp.unregister_kernel(kthvalue_u8)
-    with pytest.raises(mp.KernelNotFoundError):
-        mp.kthvalue(x, 2)
+    assert mp.explain("kthvalue", x, 2).kernel.source.startswith("minphi.kernels")
     with pytest.raises(ValueError, match="is not registered"):
         mp.unregister_kernel(kthvalue_u8)
 

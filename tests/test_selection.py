@@ -13,6 +13,7 @@ import minphi as mp
 from minphi.bench.workloads import PATTERNS
 from minphi.core.dtypes import DTYPES
 from minphi.core.quantiles import METHODS
+from tests.references import SELECTION_OPS
 from tests.support import EPSILON, FLOATS, assert_same, place, random, run, shifted, spaced
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -22,7 +23,7 @@ CASES = {
     "middling": ((5, 700), {"cpu": "quickselect", "gpu": "block"}),
     "long": ((2, 40_001), {"cpu": "bracket", "gpu": "shared"}),
 }
-OPS = ["kthvalue", "topk", "median", "nanmedian", "quantile", "nanquantile"]
+OPS = ["kthvalue", *SELECTION_OPS]
 
 
 @pytest.fixture(params=CASES)

@@ -289,6 +289,13 @@ def test_a_gradient_that_reads_its_axis(load):
     check_vmap(func.grad(lambda x: ops.centre(x, 0).sum()), (0,), rand(3, 3, 3), calls=None)
 
 
+def test_forward_mode_inside_a_dispatch_mode():
+    x, tangent = rand(3), rand(4)[1:]
+    with pytest.importorskip("torch.utils.flop_counter").FlopCounterMode(display=False):
+        close(func.jvp(mp.exp, (x,), (tangent,)), (x.exp(), x.exp() * tangent))
+    close(func.linearize(mp.exp, x)[1](tangent), x.exp() * tangent)
+
+
 def test_errors_speak_of_the_sample():
     x = rand(3, 4)
     with pytest.raises(IndexError, match=r"sum: axis=-2 is out of range for shape \(4,\)"):

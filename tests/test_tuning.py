@@ -197,7 +197,7 @@ def test_the_command_adds_to_a_file_that_another_process_uses(command, tmp_path,
     code = "import minphi as mp; x = mp.TensorSpec([4000], 'int32')"
     code += "; print(mp.explain('kthvalue', x, 5).kernel.name)"
     assert run_python(code, MINPHI_TUNING=str(path)) == "bracket"
-    assert "no kernel" in command("tune", "kthvalue", "uint8[9]", "5", status=2)
+    assert "no kernel" in command("tune", "kthvalue", "bool[9]", "5", status=2)
 
 
 def test_tuning_does_not_undo_an_override():

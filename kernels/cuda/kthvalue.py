@@ -74,8 +74,11 @@ shared_radix = SelectionKernel(
         row_length(x.shape, axis) > TILE and row_count(x.shape, axis) <= _MOST_SHARED_ROWS
     ),
     default_when=lambda x, axis, device: (
-        row_length(x.shape, axis) > (SHARED_ROW_TILES - 1) * TILE
-        and 2 * row_count(x.shape, axis) <= device.multiprocessors
+        (length := row_length(x.shape, axis)) > LONGEST_IN_A_BLOCK
+        or (
+            length > (SHARED_ROW_TILES - 1) * TILE
+            and 2 * row_count(x.shape, axis) <= device.multiprocessors
+        )
     ),
 )
 bisect = SelectionKernel(

@@ -133,11 +133,8 @@ shared = SelectionKernel(
     ),
     # Its launches pay only for long rows that are too few to fill the GPU.
     default_when=lambda x, axis, device: (
-        (
-            row_length(x.shape, axis) > 4 * schedule.SHARED_TILE
-            and row_count(x.shape, axis) < device.multiprocessors
-        )
-        or row_length(x.shape, axis) > schedule.LONGEST_IN_A_BLOCK
+        (length := row_length(x.shape, axis)) > schedule.LONGEST_IN_A_BLOCK
+        or (length > 4 * schedule.SHARED_TILE and row_count(x.shape, axis) < device.multiprocessors)
     ),
 )
 indexed_grad = SelectionGradKernel(_bind_route)

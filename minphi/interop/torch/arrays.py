@@ -156,6 +156,8 @@ def is_abstract(array: Array) -> bool:
 
 
 def has_tangent(array: Array) -> bool:
+    if private.is_below_autograd():  # as in a dispatch mode, where torch would fail an assertion
+        return False
     return torch.autograd.forward_ad.unpack_dual(array).tangent is not None
 
 

@@ -28,6 +28,9 @@ keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_grap
 # Of a DTensor: its mesh, placements, shape, strides and dtype; and its shard, without autograd.
 dtensor_spec, local_tensor = attrgetter("_spec"), attrgetter("_local_tensor")
 below_autograd = _C._AutoDispatchBelowAutograd
+is_below_autograd: Callable[[], bool] = partial(
+    _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
+)
 is_zero_tensor: Callable[[Array], bool] = torch.Tensor._is_zerotensor
 LIBRARY: str = _C.__file__
 _is_nested = attrgetter("is_nested")
