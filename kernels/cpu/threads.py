@@ -66,10 +66,10 @@ def runner(kernel: NativeKernel, tasks: int) -> Callable[[bytes, int], None]:
     """`kernel` with all of its tasks as task 0, so that a single task needs no wrapper."""
     # Loaded even for one task, so that a larger shape later compiles nothing.
     serve = load_kernel(f"{_CODE}:build", None)
+    join = ctypes.c_void_p(load_kernel(f"{_CODE}:build_join", None).address)
     if tasks == 1:
         return kernel.run
     helpers = min(tasks, most := thread_count()) - 1
-    join = ctypes.c_void_p(load_kernel(f"{_CODE}:build_join", None).address)
 
     def run(words: bytes, _: int) -> None:
         # torch takes a thread for each core, and we take one for each of a core's own threads.

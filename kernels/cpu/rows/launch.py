@@ -36,11 +36,13 @@ def bind_loop(loop: RowLoop, backend: Backend) -> tuple[Launch, int]:
     def launch(*addresses: object) -> None:
         run(pack(*operands(addresses), 0) + constants, 0)
 
+    # The phase, then each piece's share of each row's reductions.
+    size, phases = 1 + loop.rows * len(reductions_of(body)) * tasks.pieces, len(passes_of(body))
+
     def launch_phases(*addresses: object) -> None:
-        # The phase, then each piece's share of each row's reductions.
-        state = np.empty(1 + loop.rows * len(reductions_of(body)) * tasks.pieces, np.int64)
+        state = np.empty(size, np.int64)
         words = pack(*operands(addresses), address_of(state)) + constants
-        for state[0] in range(len(passes_of(body))):
+        for state[0] in range(phases):
             run(words, 0)
 
     return Launch(launch if tasks.pieces == 1 else launch_phases), tasks.splits

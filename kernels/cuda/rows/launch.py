@@ -41,9 +41,11 @@ def bind_loop(loop: RowLoop, backend: CudaBackend) -> tuple[Launch, int]:
     if not variant.is_split:
         return Launch(partial(run, 0, 0)), sizes.splits
 
+    nbytes, phases = 8 * loop.rows * len(reductions_of(body)) * sizes.pieces, len(passes_of(body))
+
     def launch_phases(*addresses: object) -> None:
-        shares = backend.allocate(8 * loop.rows * len(reductions_of(body)) * sizes.pieces)
-        for phase in range(len(passes_of(body))):
+        shares = backend.allocate(nbytes)
+        for phase in range(phases):
             run(shares.pointer, phase, *addresses)
 
     return Launch(launch_phases), sizes.splits

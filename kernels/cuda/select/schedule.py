@@ -19,6 +19,7 @@ CANDIDATES = 8192  # that one block is left to select among, after a shared row'
 _NETWORKS = (4, 8, 12, 16, 24, 32, 48, 64)
 _HELD_BYTES = _SORTED_BYTES = 16 << 10  # of shared memory
 _FEW_SORTED = 64
+_RESIDENT_BLOCKS = 2  # of a shared row's passes, in a multiprocessor, at 64 registers a thread
 
 # A shared row's record starts with these words, and then has a count for each slot's buffer.
 NANS, FILTERED_AT, COUNTS = range(3)
@@ -90,7 +91,11 @@ def plan_shared(job: Job, multiprocessors: int) -> tuple[GpuVariant, int]:
         slots=slots, is_long=length > LONGEST_IN_A_BLOCK
     )
     tiles = ceil_div(length, SHARED_TILE)
-    splits = max(3 * multiprocessors // job.rows.total, ceil_div(length, LONGEST_IN_A_BLOCK), 1)
+    splits = max(
+        _RESIDENT_BLOCKS * multiprocessors // job.rows.total,
+        ceil_div(length, LONGEST_IN_A_BLOCK),
+        1,
+    )
     return variant, ceil_div(tiles, ceil_div(tiles, splits))
 
 
