@@ -271,6 +271,31 @@ def test_check_op(op):
     assert {op, f"{op}_grad"} == {one.op for one in mp.testing.check_op(op, backend="CPU")}
 
 
+def test_many_quantiles_add_their_gradients_before_rounding(device):
+    x, q = np.arange(4).astype(DTYPES["bfloat16"]), np.linspace(0, 1, 1000).tolist()
+    (got,) = run("quantile_grad", device, x, np.ones(1000, x.dtype), q)
+    assert_same(got, np.array([167, 333, 333, 167], x.dtype))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float64"])
+def test_a_long_strided_row(device, dtype):
+    x = spread_over((70_001, 2), dtype)[:, 0]
+    check_topk(device, x, 300)
+    check_quantile(device, x, [0.9, 0.1, 0.5])
+
+
+def test_a_spec_may_name_the_released_kernel_beside_any_attribute(load):
+    ops = load("""
+        - op : kth
+          args : (Tensor x, int64_t k, int axis = -1, bool keepdim = false, bool largest = true)
+          output : Tensor(out), Tensor(indices)
+          infer_meta : {func : KthvalueInferMeta, param : [x, k, axis, keepdim]}
+          register :
+            - {backend : CPU, dtypes : [float64], impl : "minphi.kernels.cpu.kthvalue:kthvalue"}
+    """)
+    assert_same(ops.kth(np.array([[3.0, 1, 2, 5], [7, 9, 8, 6]]), 2)[0], np.array([2.0, 7]))
+
+
 def test_the_gradient_takes_out_grad_in_another_dtype(device):
     x = np.array([3, 1, 2, 9], DTYPES["bfloat16"])
     assert_same(*run("median_grad", device, x, np.array(3.0)), np.array([1.5, 0, 1.5, 0], x.dtype))

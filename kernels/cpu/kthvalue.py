@@ -1,6 +1,6 @@
 """The paths by which a user's spec may name kthvalue's CPU kernels."""
 
-from minphi.kernels.cpu.select.launch import indexed_grad as kthvalue_grad
-from minphi.kernels.cpu.select.launch import quickselect as kthvalue
+from minphi.kernels.cpu.select.launch import indexed_grad, quickselect
+from minphi.kernels.select.kernel import KthvalueKernel
 
-__all__ = ["kthvalue", "kthvalue_grad"]
+kthvalue, kthvalue_grad = KthvalueKernel(quickselect.bind), indexed_grad

@@ -23,7 +23,7 @@ from minphi.kernels.cuda.select.launch import indexed_grad
 from minphi.kernels.plan.rows import Rows, row_count, row_length
 from minphi.kernels.plan.spaces import divisor_words
 from minphi.kernels.select.jobs import Job
-from minphi.kernels.select.kernel import SelectionKernel
+from minphi.kernels.select.kernel import KthvalueKernel, SelectionKernel
 
 if TYPE_CHECKING:
     from minphi.backends.cuda.backend import CudaBackend
@@ -90,7 +90,7 @@ bisect = SelectionKernel(
     ),
 )
 # For a user's spec that names this path, and so gets one kernel for rows of any length.
-kthvalue = SelectionKernel(
+kthvalue = KthvalueKernel(
     lambda job, backend: _bind_selection(
         Method.SHARED_RADIX if job.rows.length > LONGEST_IN_A_BLOCK else Method.RADIX, job, backend
     )

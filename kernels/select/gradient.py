@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from minphi.core.backend import Backend
-from minphi.core.dtypes import INT64
+from minphi.core.dtypes import FLOAT32, HALVES, INT64
 from minphi.core.kernel import Launch, PlannedKernel, Signature, Usage, Wiring
 from minphi.core.meta import TensorMeta, dense_meta, number_meta
 from minphi.kernels.plan.rows import plan_rows
@@ -75,13 +75,17 @@ class SelectionGradKernel(PlannedKernel):
         self, signature: Signature, whole: TensorMeta, values: TensorMeta
     ) -> Callable[[int, int, int], None]:
         backend, given, gathers = signature.backend, signature.attributes, self.order % 2 == 0
-        rows, stage = staged(whole, given, backend, is_read=gathers)
+        leading = bool(self.methods) and has_several(given)
+        # Several quantiles may add to one element, which a half type would round each time.
+        wider = FLOAT32 if leading and not gathers and whole.dtype in HALVES else None
+        rows, stage = staged(whole, given["axis"], backend, gathers, wider)
         indices, find = signature.inputs.get("indices"), None
         if self.methods:
             indices, find = self._places(signature, values)
-        planned = plan_rows(given["axis"], rows, values, indices, leading=has_several(given))
+        planned = plan_rows(given["axis"], rows, values, indices, leading=leading)
         job = Job(Variant(KTH, whole.dtype), planned, values.size // planned.total - 1)
-        route = self.bind_route(Route(whole.dtype, gathers, bool(find)), job, backend).run
+        variant = Route(whole.dtype, gathers, bool(find), wider is not None)
+        route = self.bind_route(variant, job, backend).run
         clear = None if gathers else copier(number_meta(INT64), rows, backend)
         unstage = copier(rows, whole, backend) if clear and rows is not whole else None
 
@@ -99,7 +103,7 @@ class SelectionGradKernel(PlannedKernel):
     def _places(self, signature: Signature, values: TensorMeta) -> tuple[TensorMeta, Find]:
         x, given, backend = signature.inputs["x"], signature.attributes, signature.backend
         assert x
-        (rows, stage), axis = staged(x, given, backend), given["axis"]
+        (rows, stage), axis = staged(x, given["axis"], backend), given["axis"]
         places = dense_meta((*values.shape, PLACE_WORDS), INT64, x.device)
         nbytes, places = (
             places.nbytes,

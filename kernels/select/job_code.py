@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from minphi.core.dtypes import FLOAT64, FLOATS
+from minphi.core.dtypes import FLOAT32, FLOAT64, FLOATS
 from minphi.core.quantiles import METHODS, quantile_dtype
 from minphi.kernels.compile.builder_code import F64, I64, Expr, Function, larger, where
 from minphi.kernels.compile.keys_code import key_dtype, key_range, value_of_key
@@ -114,19 +114,21 @@ class Selector(Function):
                 (value if route.gathers else element)[0] = (element if route.gathers else value)[0]
             return
 
-        def read(pointer: Expr) -> Expr:
-            return self.convert(pointer[0], route.dtype, FLOAT64)
-
-        kind, weight = storage_type(route.dtype), indices[2].cast("bitcast", F64)
-        value = row.out.pointer_to(kind, space).at(j * sizes.out_step)
-        low, high = (row.x.pointer_to(kind, space).at(indices[i] * sizes.step) for i in range(2))
+        dtype = FLOAT32 if route.is_widened else route.dtype
+        elements = row.x.pointer_to(storage_type(dtype), space)
+        value = row.out.pointer_to(storage_type(route.dtype), space).at(j * sizes.out_step)
+        weight = indices[2].cast("bitcast", F64)
+        low, high = (elements.at(indices[i] * sizes.step) for i in range(2))
         if route.gathers:
-            total = where(weight > 0, (1 - weight) * read(low) + weight * read(high), read(low))
-            value[0] = self.convert(total, FLOAT64, route.dtype)
+            a, b = (self.convert(element[0], dtype, FLOAT64) for element in (low, high))
+            total = where(weight > 0, (1 - weight) * a + weight * b, a)
+            value[0] = self.convert(total, FLOAT64, dtype)
             return
+        given = self.convert(value[0], route.dtype, FLOAT64)
         for element, share in (low, 1 - weight), (high, weight):
             with self.when(share > 0):
-                element[0] = self.convert(read(element) + share * read(value), FLOAT64, route.dtype)
+                total = self.convert(element[0], dtype, FLOAT64) + share * given
+                element[0] = self.convert(total, FLOAT64, dtype)
 
 
 def _between(low: Expr, high: Expr, weight: Expr) -> Expr:

@@ -87,6 +87,7 @@ class Route(NamedTuple):
     dtype: DType
     gathers: bool
     has_weights: bool  # its indices are `PLACES`
+    is_widened: bool = False  # the rows are float32, and the values a half type
 
     @property
     def adds(self) -> bool:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from minphi.core.backend import Backend
-from minphi.core.dtypes import FLOAT64, FLOATS
+from minphi.core.dtypes import FLOAT64, FLOATS, DType
 from minphi.core.kernel import Launch, PlannedKernel, Signature
-from minphi.core.meta import TensorMeta, number_meta
+from minphi.core.meta import Axes, TensorMeta, number_meta
 from minphi.kernels.formulas import cast
 from minphi.kernels.plan.rows import in_memory_order, plan_rows, row_step, with_dense_rows
 from minphi.kernels.select.jobs import KTH, QUANTILE, TOP, Job, Variant
@@ -44,7 +45,7 @@ class SelectionKernel(PlannedKernel):
         if not x.size:
             fill = copier(number_meta(FLOAT64), out, backend)
             return Launch(lambda _, out: fill(math.nan, out))
-        rows, stage = staged(in_memory_order(x, axis), given, backend)
+        rows, stage = staged(in_memory_order(x, axis), axis, backend)
         planned = plan_rows(axis, rows, out, None, leading=has_several(given))
         job = quantile_job(Job(Variant(QUANTILE, x.dtype), planned), given, self._skips_nan)
         run = self.bind(job, backend).run
@@ -54,6 +55,14 @@ class SelectionKernel(PlannedKernel):
             run(x, out, 0)
 
         return Launch(launch)
+
+
+class KthvalueKernel(SelectionKernel):
+    """For a user's spec, whose other attributes may have any names."""
+
+    def plan(self, signature: Signature) -> Launch:
+        own = {name: signature.attributes[name] for name in ("k", "axis")}
+        return super().plan(replace(signature, attributes=own))
 
 
 def has_several(attributes: Mapping[str, Any]) -> bool:
@@ -75,12 +84,16 @@ def copier(source: TensorMeta, target: TensorMeta, backend: Backend) -> Callable
 
 
 def staged(
-    meta: TensorMeta, attributes: Mapping[str, Any], backend: Backend, is_read: bool = True
+    meta: TensorMeta,
+    axis: Axes,
+    backend: Backend,
+    is_read: bool = True,
+    dtype: DType | None = None,
 ) -> tuple[TensorMeta, Callable[[int], tuple[int, object]]]:
-    """The tensor, or a copy if its rows are not evenly spaced; and its address and owner."""
-    if row_step(meta, attributes["axis"]) is not None:
+    """The tensor, and its address and owner. A copy, for uneven rows or another `dtype`."""
+    if dtype is None and row_step(meta, axis) is not None:
         return meta, lambda address: (address, None)
-    dense = with_dense_rows(meta, attributes["axis"])
+    dense = with_dense_rows(meta, axis)._replace(dtype=meta.dtype if dtype is None else dtype)
     copy = copier(meta, dense, backend) if is_read else None
 
     def stage(address: int) -> tuple[int, object]:

@@ -57,15 +57,16 @@ class _SharedRow(Task):
         )
         self._keys = (scratch + layout.keys).pointer_to(self.scans.key)
         self._row = self.locate(self.state[schedule.ROW])[0]
-        self._copy = self.array(self.scans.stored, PIECE)
 
     def _piece(self, number: Expr) -> tuple[Expr, Expr]:
         """Its elements, and how many."""
         step, count = self.sizes.step, smaller(self.sizes.length - number * PIECE, PIECE)
         start = self._row.x + number * step * (PIECE * self.itemsize)
+        # A copy lies at the end of the piece's room for keys, which never catch up with it.
+        copy = self._keys.at(number * PIECE + count).address() - count * self.itemsize
         with self.when(step != 1):
-            self.gather(start, count, self.constant(1), self._copy)
-        return self.elements(where(step != 1, self._copy.address(), start)), count
+            self.gather(start, count, self.constant(1), self.elements(copy))
+        return self.elements(where(step != 1, copy, start)), count
 
     def _tally(self, piece: Expr) -> Expr:
         return self._tallies.at(piece * self.layout.tally_words)
@@ -177,7 +178,7 @@ class _SharedRow(Task):
         if self.variant.kind is TOP:
             self.write_top(self._row, self._pairs)
         else:
-            lookup = self.slot_lookup(self._slots, self._find)
+            lookup = self.slot_lookup(self._slots, self.state[RANKS], self._find)
             self.write_results(self._row, self.state[NANS], lookup)
 
     def _find(self, slot: Expr, key: Expr, skip: Expr) -> Expr:

@@ -41,7 +41,7 @@ def _select(f: Task, row: Row, address: Expr, scratch: Expr) -> None:
         f.collect(source, length, f.constant(0), slots[KEY], slots[SKIP] + 1, pairs, count)
         f.write_top(row, pairs)
     else:
-        lookup = f.slot_lookup(slots, lambda _, key, skip: scans.find(source, length, key, skip))
+        lookup = f.slot_lookup(slots, end, lambda _, *found: scans.find(source, length, *found))
         f.write_results(row, nans, lookup)
 
 

@@ -78,11 +78,12 @@ class Scans:
         left, index = f.variable(skip), self.counter()  # 0 if another thread is changing the row
         with self.leaving() as leave:
             for block in self.blocks(source, count):
-                with f.when((mask := block.mask(block.keys == keys)) != 0):
-                    for lane in block.lanes_of(mask):
+                with f.when(left < (same := block.count(block.keys == keys))):
+                    for lane in block.lanes_of(block.mask(block.keys == keys)):
                         index.set(block.start + lane)
-                        leave(left == 0)
+                        leave(left <= 0)
                         left += -1
+                left.set(left - same)
         return index.get()
 
     def among_few(self, keys: Expr, count: Expr, rank: Expr) -> Expr:

@@ -103,13 +103,16 @@ class Task(Selector):
                     used += SLOT_WORDS
         return slots.at(used).address()
 
-    def slot_lookup(self, slots: Expr, find: Callable[[Expr, Expr, Expr], Expr]) -> Lookup:
+    def slot_lookup(self, slots: Expr, end: Expr, find: Callable[..., Expr]) -> Lookup:
         """`find` gives the index for a slot's number, key and skip."""
-        at = self.scans.counter()
 
         def lookup(rank: Expr, _: Expr) -> tuple[Expr, Expr | None]:
-            with self.repeat(lambda: slots[at * SLOT_WORDS + RANK] != rank):
-                at.set(at + where(slots[at * SLOT_WORDS + RANK] < rank, rank.like(1), -1))
+            at, left = self.scans.counter(), self.variable(end - slots.address())
+            left.set(left // (8 * SLOT_WORDS))
+            with self.repeat(lambda: left > 1):
+                half = left >> 1
+                at += where(slots[(at + half) * SLOT_WORDS + RANK] <= rank, half, 0)
+                left.set(left - half)
             slot = slots.at(at * SLOT_WORDS)
             is_needed = self.variant.kind is not QUANTILE
             return slot[KEY], find(at.get(), slot[KEY], slot[SKIP]) if is_needed else None
