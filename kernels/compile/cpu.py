@@ -19,7 +19,6 @@ ENTRY = "minphi_kernel"  # the name of the function in every kernel's code
 
 class Source(NamedTuple):
     modules: tuple[str, ...]  # of LLVM IR, to be linked
-    is_optimised: bool = False
 
 
 class NativeKernel(NamedTuple):
@@ -82,12 +81,8 @@ def optimised_module(source: Source) -> llvm.ModuleRef:
     options.loop_vectorization = options.loop_interleaving = True
     options.loop_unrolling = False  # it doubles the code, and interleaving has done its job
     builder = llvm.create_pass_builder(machine, options)
-    if source.is_optimised:
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_global_dead_code_eliminate_pass()
-    else:
-        passes = builder.getModulePassManager()
-        passes.add_always_inliner_pass()  # for the calls that the vectoriser has put in
+    passes = builder.getModulePassManager()
+    passes.add_always_inliner_pass()  # for the calls that the vectoriser has put in
     passes.run(module, builder)
     return module
 

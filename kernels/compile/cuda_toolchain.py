@@ -1,7 +1,7 @@
 """Python to PTX to cubin, with or without a GPU. Every use of numba-cuda's internals is here."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -17,10 +17,17 @@ from numba.cuda.target import CUDATargetContext
 
 from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
-from minphi.kernels.compile.aliases import Builder, Capability, Context, NumbaType, Typed, Value
+from minphi.kernels.compile.aliases import (
+    Builder,
+    Capability,
+    Context,
+    Jitted,
+    NumbaType,
+    Typed,
+    Value,
+)
 from minphi.kernels.compile.builder_code import Function
 from minphi.kernels.compile.formula_code import formula_compiler
-from minphi.kernels.compile.scalar_code import primitive_decorator
 from minphi.kernels.compile.settings import toolkits
 from minphi.kernels.compile.tables_code import embedding
 from minphi.kernels.plan.body import Formula
@@ -28,7 +35,6 @@ from minphi.kernels.plan.body import Formula
 __all__ = ["cgutils", "types"]
 
 restore_row_stack()
-primitive = primitive_decorator(intrinsic)
 # A device function keeps its first target's code, so one that depends on the target is made anew
 # for each kernel.
 device = cuda.jit(device=True, forceinline=True)
@@ -36,6 +42,23 @@ _tables = partial(embedding, CUDATargetContext, global_compiler_lock, space=1)  
 _compile_formula = formula_compiler(device, intrinsic, ir, rewrites, _tables, {})
 # Whether a multiply and an add fuse would differ between variants, and from the CPU.
 _OPTIONS = {"fma": False}
+
+
+def primitive(signature: NumbaType) -> Callable[[Callable[..., Value]], Jitted]:
+    """Turns a function of a builder and values into one that kernels can call.
+
+    The signature may be a function of the arguments' types.
+    """
+
+    def decorate(emit: Callable[..., Value]) -> Jitted:
+        @wraps(emit)  # Numba reads the parameters' names, and takes the first for its own
+        def typing(_: Context, *kinds: NumbaType) -> Typed:
+            found = signature(*kinds) if callable(signature) else signature
+            return found, lambda context, builder, _, args: emit(builder, *args)
+
+        return intrinsic(typing)
+
+    return decorate
 
 
 class Source(NamedTuple):

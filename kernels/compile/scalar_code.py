@@ -4,35 +4,13 @@ Numba has no half types on the CPU, so on both backends they are held as 16-bit 
 """
 
 import math
-from collections.abc import Callable
-from functools import partial, wraps
 
 import numpy as np
 from llvmlite import ir
 
 from minphi.core.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, DType
-from minphi.kernels.compile.aliases import Builder, Context, IrType, Jitted, NumbaType, Typed, Value
+from minphi.kernels.compile.aliases import Builder, IrType, Value
 from minphi.kernels.compile.builder_code import F32, F64, I8, I16, I32, I64, Expr, Function, where
-
-Emitter = Callable[..., Value]
-
-
-def primitive_decorator(intrinsic: Jitted) -> Callable[..., Callable[[Emitter], Jitted]]:
-    """Makes `@primitive(signature)` from the CPU's or the GPU's own `intrinsic`.
-
-    It turns a function of a builder and values into one that kernels can call. The signature may
-    be a function of the arguments' types.
-    """
-
-    def decorate(signature: NumbaType, emit: Emitter) -> Jitted:
-        @wraps(emit)  # Numba reads the parameters' names, and takes the first for its own
-        def typing(_: Context, *kinds: NumbaType) -> Typed:
-            found = signature(*kinds) if callable(signature) else signature
-            return found, lambda context, builder, _, args: emit(builder, *args)
-
-        return intrinsic(typing)
-
-    return lambda signature: partial(decorate, signature)
 
 
 def storage_type(dtype: DType) -> IrType:

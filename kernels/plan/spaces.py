@@ -1,6 +1,7 @@
 """Index spaces: the dimensions that one flat index runs through, for several tensors at once."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from minphi.core.meta import Shape
@@ -28,6 +29,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def ceil_power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length() if n > 0 else 1
+
+
+def aligned_ends(sizes: Iterable[int], alignment: int) -> list[int]:
+    """Of parts that follow one another, each padded to a multiple of `alignment`."""
+    return list(accumulate(ceil_div(size, alignment) * alignment for size in sizes))
 
 
 def count(dims: Iterable[Dim]) -> int:

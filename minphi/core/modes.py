@@ -31,3 +31,7 @@ def using(mode: Mode | None) -> Iterator[None]:
         if not entered:
             in_use.pop(thread, None)
         _mode.reset(token)
+
+
+def checks_numerics() -> bool:
+    return bool((mode := current_mode()) and mode.checks_numerics)

@@ -228,6 +228,9 @@ class Op:
             return self.forward_op.is_result_of_root(self.source_of(name)[0])
         return name in self.outputs
 
+    def named_attributes(self, values: Attributes) -> dict[str, Any]:
+        return dict(zip(self.arguments[len(self.inputs) :], values, strict=True))
+
     def check_attributes(self, values: Attributes) -> Attributes:
         pairs = zip(self.attributes, values, strict=True)
         return tuple([attribute.check(self.name, value) for attribute, value in pairs])

@@ -48,7 +48,7 @@ def as_one_call(
     if not (sample.kernel.is_ours and (is_broadcast or along)) or _computes_with_axis(op):
         return None
     size = call.operands[is_batched.index(True)].shape[0]
-    named = dict(zip(op.arguments[len(op.inputs) :], call.attributes, strict=True))
+    named = op.named_attributes(call.attributes)
     has_new_axis = along and isinstance(named.get("q"), tuple)
     # Where each tensor has its batch during the call.
     place = {n: int(has_new_axis and op.is_result_of_root(n)) for n in op.inputs + op.outputs}

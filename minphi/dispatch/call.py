@@ -8,7 +8,7 @@ import numpy as np
 from minphi.core.attributes import Attributes
 from minphi.core.devices import backend_name
 from minphi.core.meta import BY_VALUE, HOST
-from minphi.core.modes import current_mode
+from minphi.core.modes import checks_numerics, current_mode
 from minphi.core.op import Array, Arrays, Op, Run
 from minphi.dispatch.arguments import DEFAULT, Call, Options
 from minphi.dispatch.bind import BoundCall, Libraries
@@ -98,7 +98,7 @@ def bind_arrays(call: Call, home: ArrayLibrary) -> Run:
     if (metas := direct_metas(call, libraries, home)) is None:
         return bind_importing(call, home)
     plan = prepare(call.op, metas, call.attributes, call.options)
-    plan.is_checked = bool((mode := current_mode()) and mode.checks_numerics)
+    plan.is_checked = checks_numerics()
     if call.targets:
         run = bind_writing(call, plan, metas, home)
     else:

@@ -17,8 +17,6 @@ from minphi.lists.columns import Column
 from minphi.lists.items import ItemPlan, item_key, plan_item
 from minphi.lists.overlap import FREE, Order, Overlaps
 
-__all__ = ["Results", "run_bound"]
-
 _MOST_LISTS = 32  # for each op
 Action = Callable[[ListCall, Addresses, Results], None]
 

@@ -15,7 +15,8 @@ from minphi.eager.tracing import apply_checked, catching_trace
 from minphi.extension.portable import check_op_function
 from minphi.infermeta import is_pointwise
 from minphi.lists.arguments import Each, ListCall, blaming, checked_list_call
-from minphi.lists.bind import Results, run_bound
+from minphi.lists.batch import Results
+from minphi.lists.bind import run_bound
 from minphi.lists.items import check_items
 from minphi.lists.shards import run_on_shards
 

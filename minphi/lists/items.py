@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from minphi.core.devices import get_backend
 from minphi.core.kernel import ListItem, PlannedKernel
 from minphi.core.meta import HOST
-from minphi.core.modes import current_mode
+from minphi.core.modes import checks_numerics
 from minphi.core.op import Array
 from minphi.dispatch.arguments import Call, Target
 from minphi.dispatch.bind import Libraries
@@ -72,7 +72,7 @@ def plan_item(call: Call, varying: frozenset[str]) -> ItemPlan | None:
 
 
 def _can_share(plan: Plan) -> bool:
-    if not plan.kernel.is_elementwise or ((mode := current_mode()) and mode.checks_numerics):
+    if not plan.kernel.is_elementwise or checks_numerics():
         return False
     conversions = plan.conversions()
     return plan.device == plan.kernel_device and all(

@@ -15,7 +15,7 @@ from minphi.backends.cuda.install import gpu_backend
 from minphi.core.backend import Buffer
 from minphi.core.devices import backend_name, get_backend
 from minphi.core.meta import BY_VALUE, HOST
-from minphi.core.modes import current_mode
+from minphi.core.modes import checks_numerics
 from minphi.core.op import Array, Arrays, Function
 from minphi.core.regions import region_at
 from minphi.core.text import printable
@@ -181,7 +181,7 @@ class Program:
         with self._lock:
             streams = tuple(map(_stream_on, self._devices)) if self._devices else ()
             # A check must see each op's result, so it has a replay of its own, without fusion.
-            is_checked = (mode := current_mode()) and mode.checks_numerics
+            is_checked = checks_numerics()
             if (replay := replays.get(key := (*streams, None) if is_checked else streams)) is None:
                 arguments = [parameter.value for parameter in self._parameters]
                 steps, slabs = self._unfused() if is_checked else self._schedule

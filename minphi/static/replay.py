@@ -10,7 +10,7 @@ from minphi.backends.cuda.install import gpu_backend
 from minphi.core.backend import Buffer, Memory
 from minphi.core.devices import get_backend
 from minphi.core.meta import HOST, TensorMeta
-from minphi.core.modes import Mode, current_mode
+from minphi.core.modes import checks_numerics, current_mode
 from minphi.core.regions import MOST_SCANNED, Region, RegionIndex, region_at
 from minphi.dispatch.bind import BoundCall, bare
 from minphi.dispatch.host_arrays import BUFFERS
@@ -117,7 +117,7 @@ class Replay:
 
     def _watched(self) -> Iterator[Action]:
         """Step by step, with no graph, if each is to be timed or checked."""
-        observer, is_checked = profiler.observer, (current_mode() or Mode()).checks_numerics
+        observer, is_checked = profiler.observer, checks_numerics()
         if not (observer or is_checked):
             yield from self._actions
             return

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from minphi.kernels.compile.aliases import IrType
-from minphi.kernels.compile.builder_code import I8, I32, VOID, Expr, Function, smaller
+from minphi.kernels.compile.builder_code import I32, Expr, Function, smaller
 from minphi.kernels.compile.scalar_code import splat
 from minphi.kernels.cpu.map.schedule import SQUARE
+from minphi.kernels.cpu.prefetch_code import prefetch
 
 FILL_BYTES = 32  # by which a fill may overshoot
 
@@ -39,8 +40,7 @@ def transpose(
             lines = _lines(source, across, column, row, kind)
             vectors = _transposed([line.load(align=1) for line in lines])
             for line in lines:  # the runs are too short for the hardware's prefetcher
-                ahead = (line.address() + across * (2 * SQUARE)).pointer_to(I8)
-                f.call("llvm.prefetch.p0", VOID, ahead, *[f.constant(n, I32) for n in (0, 3, 1)])
+                prefetch(f, line.address() + across * (2 * SQUARE))
             for line in _lines(target, down, row, column, kind):
                 line.store(vectors.pop(0), align=1)
 

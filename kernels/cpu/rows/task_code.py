@@ -8,20 +8,18 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from minphi.kernels.compile.builder_code import I8, I32, I64, VOID, Expr, Function, smaller
+from minphi.kernels.compile.builder_code import I8, I32, I64, Expr, Function, smaller
 from minphi.kernels.compile.cpu import ENTRY
 from minphi.kernels.compile.graph_code import loaded, stored
 from minphi.kernels.compile.scalar_code import from_word, storage_type
 from minphi.kernels.cpu.convert_code import CpuConverter
 from minphi.kernels.cpu.map.block_code import prefer_wide_vectors, simd_hints
 from minphi.kernels.cpu.map.schedule import ANY, NONE
+from minphi.kernels.cpu.prefetch_code import L2, prefetch_run
 from minphi.kernels.cpu.rows.schedule import RowVariant, TileSchedule
 from minphi.kernels.cpu.words import OPERANDS, STRIDES, word_positions
 from minphi.kernels.expr.nodes import Node
 from minphi.kernels.plan.row_loops import graph_of, reductions_of, result_of
-
-_LINE_BYTES = 64
-_READ_INTO_L2 = 0, 2, 1  # the arguments of llvm.prefetch. A tile already fills L1
 
 
 class Task(Function):
@@ -88,12 +86,8 @@ class Task(Function):
         self._pointer(n, j, i).store(value, align=1, group=self.accesses)
 
     def prefetch(self, n: int, j: Expr, i: Expr, count: int) -> None:
-        first, hints = (
-            self._pointer(n, j, i).address(),
-            [self.constant(h, I32) for h in _READ_INTO_L2],
-        )
-        for offset in range(0, count * self.body.itemsizes[n], _LINE_BYTES):
-            self.call("llvm.prefetch.p0", VOID, (first + offset).pointer_to(I8), *hints)
+        """Into L2, since a tile already fills L1."""
+        prefetch_run(self, self._pointer(n, j, i).address(), count * self.body.itemsizes[n], L2)
 
     def share_of(self, node: Node, j: Expr, piece: Expr) -> Expr:
         """Where a piece leaves its share of a reduction for later phases."""

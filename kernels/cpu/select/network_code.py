@@ -10,13 +10,13 @@ from llvmlite import ir
 
 from minphi.kernels.compile.builder_code import I64, Expr, smaller, where
 from minphi.kernels.compile.cpu import Source
+from minphi.kernels.cpu.prefetch_code import prefetch_run
 from minphi.kernels.cpu.select.schedule import LONGEST_NETWORK, NETWORK_ROWS
 from minphi.kernels.cpu.select.task_code import Task
 from minphi.kernels.cpu.words import STRIDES
 from minphi.kernels.select.job_code import Row
 from minphi.kernels.select.jobs import KTH, PLACES, Variant
 
-_LINE_BYTES = 64
 Line = Callable[[Expr], Expr]  # from a place in a row, to that of one row or of a vector of rows
 
 
@@ -78,8 +78,8 @@ def _load(f: Task, first: Expr, count: Expr, bits: Expr, places: list[Expr]) -> 
         for is_dense in f.branches(gap == f.itemsize):
             with f.range(0, f.sizes.length, hints=f.scalar_hints()) as i:
                 line, target = start.x + i * step, bits.at(i * NETWORK_ROWS + at)
-                for offset in range(0, NETWORK_ROWS * f.itemsize, _LINE_BYTES) if is_dense else ():
-                    f.prefetch(line + (2 * NETWORK_ROWS * f.itemsize + offset))
+                if is_dense:
+                    prefetch_run(f, line + 2 * NETWORK_ROWS * f.itemsize, NETWORK_ROWS * f.itemsize)
                 with f.range(0, run, hints=() if is_dense else f.scalar_hints(4)) as r:
                     target[r] = f.elements(line)[r] if is_dense else f.elements(line + r * gap)[0]
         filled += run

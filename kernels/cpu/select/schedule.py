@@ -3,7 +3,7 @@
 from typing import Generic, NamedTuple
 
 from minphi.core.dtypes import DType
-from minphi.kernels.plan.spaces import Word, ceil_div
+from minphi.kernels.plan.spaces import Word, aligned_ends, ceil_div
 from minphi.kernels.select.jobs import TOP, Job
 
 _VECTOR_BYTES = 64  # the widest
@@ -84,7 +84,5 @@ def _layout(job: Job, tasks: int, tile: int, pieces: int = 0) -> Layout[int]:
         keys,
         tile * region * dtype.itemsize,
     ]
-    ends = [0]
-    for size in sizes:
-        ends.append(ends[-1] + ceil_div(size, _VECTOR_BYTES) * _VECTOR_BYTES)
-    return Layout(tasks, len(job.rows.space), tile, region, tally_words, 0, *ends[1:])
+    ends = aligned_ends(sizes, _VECTOR_BYTES)
+    return Layout(tasks, len(job.rows.space), tile, region, tally_words, 0, *ends)

@@ -6,10 +6,8 @@ from llvmlite import ir
 
 from minphi.kernels.compile.builder_code import (
     F64,
-    I8,
     I32,
     I64,
-    VOID,
     Expr,
     larger,
     smaller,
@@ -18,6 +16,7 @@ from minphi.kernels.compile.builder_code import (
 from minphi.kernels.compile.cpu import ENTRY, Source
 from minphi.kernels.cpu.convert_code import CpuConverter
 from minphi.kernels.cpu.map.block_code import prefer_wide_vectors
+from minphi.kernels.cpu.prefetch_code import prefetch
 from minphi.kernels.cpu.select.quickselect_code import KEY, RANK, SKIP
 from minphi.kernels.cpu.select.scan_code import Scans
 from minphi.kernels.cpu.select.schedule import SLOT_WORDS, Layout
@@ -76,15 +75,11 @@ class Task(Selector):
         """Along the innermost dimension."""
         return Row(*[address + steps * self.dims[STRIDES + n] for n, address in enumerate(row)])
 
-    def prefetch(self, address: Expr) -> None:
-        hints = [self.constant(hint, I32) for hint in (0, 3, 1)]
-        self.call("llvm.prefetch.p0", VOID, address.pointer_to(I8), *hints)
-
     def gather(self, first: Expr, length: Expr, rows: Expr, target: Expr) -> None:
         """Copies neighbouring strided rows together, since they share their cache lines."""
         step = self.sizes.step * self.itemsize
         with self.range(0, length, hints=self.scalar_hints()) as i:
-            self.prefetch(first + (i + _PREFETCH_DISTANCE) * step)
+            prefetch(self, first + (i + _PREFETCH_DISTANCE) * step)
             with self.range(0, rows, hints=self.scalar_hints()) as row:
                 element = self.elements(first + i * step + row * self.dims[STRIDES])[0]
                 target[row * self.layout.region + i] = element

@@ -7,7 +7,7 @@ order is the stable one.
 from typing import Generic, NamedTuple
 
 from minphi.core.dtypes import DType
-from minphi.kernels.plan.spaces import Word, ceil_div, ceil_power_of_two
+from minphi.kernels.plan.spaces import Word, aligned_ends, ceil_div, ceil_power_of_two
 from minphi.kernels.select.jobs import TOP, Job, Variant
 
 NETWORK_THREADS, ROUTE_THREADS, SHARED_THREADS, SORT_THREADS = 128, 256, 512, 512
@@ -112,10 +112,7 @@ def plan_layout(job: Job, variant: GpuVariant) -> Layout[int]:
         entry * capacity * slots,
         2 * entry * count if is_top and not variant.top else 0,
     ]
-    ends = [0]
-    for size in sizes:
-        ends.append(ends[-1] + ceil_div(size, 16) * 16)
-    return Layout(passes + 1, capacity, *ends[1:])
+    return Layout(passes + 1, capacity, *aligned_ends(sizes, 16))
 
 
 def _variant(job: Job, threads: int) -> GpuVariant:

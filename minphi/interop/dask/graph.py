@@ -104,7 +104,7 @@ class _Grid:
 def _structure(plan: Plan, rank: int) -> tuple[Axes, Axes]:
     """The axes that the forward op removes, and those that a block must hold whole."""
     op = plan.op
-    attributes = dict(zip(op.arguments[len(op.inputs) :], plan.attributes, strict=True))
+    attributes = op.named_attributes(plan.attributes)
     family, every = op.root.name, tuple(range(rank))
     if is_elementwise(op) or family == "cast" or not rank:
         return (), ()

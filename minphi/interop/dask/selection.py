@@ -16,16 +16,14 @@ _QUANTILES = -1  # the label of their axis; any other is labelled by its place i
 def selected(plan: Plan, arrays: dict[int, Array], task: BlockCall) -> list[Array]:
     op, x = plan.op, plan.inputs[0]
     assert x
-    attributes = dict(zip(op.arguments[len(op.inputs) :], plan.attributes, strict=True))
+    attributes = op.named_attributes(plan.attributes)
     every = tuple(range(len(x.shape)))
     kept = [axis for axis in every if axis not in chosen_axes(attributes["axis"], len(every))]
+    has_quantile_axis = isinstance(attributes.get("q"), tuple)
 
     def labels(name: str, meta: TensorMeta) -> Shape:
         """Those of a tensor that is shaped like x, or else like a result."""
-        own = op
-        while own.forward_op:
-            name, own = own.source_of(name)[0], own.forward_op
-        first = (_QUANTILES,) * (name not in own.inputs and isinstance(attributes.get("q"), tuple))
+        first = (_QUANTILES,) * (has_quantile_axis and op.is_result_of_root(name))
         return *first, *(every if len(meta.shape) - len(first) == len(every) else kept)
 
     # The axes that a block holds whole differ in size, so each tensor's get labels of their own.

@@ -1,6 +1,6 @@
 """PyTorch's tensors, streams and allocator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 
 import torch
@@ -153,6 +153,11 @@ def is_abstract(array: Array) -> bool:
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return True
     return bool(array.is_meta or private.is_wrapped(array))
+
+
+def needs_grad(operands: Iterable[Array]) -> bool:
+    """Whether autograd would record a call on them."""
+    return torch.is_grad_enabled() and any([getattr(o, "requires_grad", False) for o in operands])
 
 
 def has_tangent(array: Array) -> bool:

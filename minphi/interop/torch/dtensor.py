@@ -12,7 +12,7 @@ from minphi.dispatch.arguments import Call
 from minphi.dispatch.call import check_operands, dispatch
 from minphi.dispatch.libraries import Imported, Joiner
 from minphi.interop.torch import private
-from minphi.interop.torch.arrays import TorchArrays
+from minphi.interop.torch.arrays import TorchArrays, needs_grad
 from minphi.interop.torch.autograd import recipe_for
 from minphi.interop.torch.library import copying_in
 from minphi.interop.torch.placements import Placed, place
@@ -43,11 +43,11 @@ class _DTensors(TorchArrays):
             not isinstance(one, DTensor) or one.placements == wanted
             for one, wanted in zip(call.inputs, placed.inputs, strict=True)
         )
-        return partial(_joined, placed) if is_ready and not _is_recorded(call.operands) else None
+        return partial(_joined, placed) if is_ready and not needs_grad(call.operands) else None
 
     def intercept(self, call: Call) -> Run:
         op, options = call.op, call.options
-        placed, is_recorded = place(call), _is_recorded(call.operands)
+        placed, is_recorded = place(call), needs_grad(call.operands)
         if call.targets and (is_recorded or not _fits_targets(call, placed)):
             return copying_in(call, is_recorded, is_traced=True, like=None)
         reads = recipe_for(call).reads if is_recorded else []
@@ -68,10 +68,6 @@ class _DTensors(TorchArrays):
         return run
 
 
-def _is_recorded(operands: Sequence[Array]) -> bool:
-    return torch.is_grad_enabled() and any(getattr(o, "requires_grad", False) for o in operands)
-
-
 def _fits_targets(call: Call, placed: Placed) -> bool:
     return all(call.operands[t.position].placements == placed.results for t in call.targets)
 
@@ -81,7 +77,7 @@ def _mesh(operands: Sequence[Array]) -> Array:
 
 
 def _shard(mesh: Array, operand: Array, placements: Arrays, gradient: Arrays) -> Array:
-    is_recorded = _is_recorded([operand])
+    is_recorded = needs_grad([operand])
     if not isinstance(operand, DTensor):
         if not is_recorded:
             return operand

@@ -17,7 +17,13 @@ from minphi.dispatch.libraries import library_of, metas_of, plain_operand, regio
 from minphi.dispatch.prepare import check_call
 from minphi.eager.tensor import to_tensor
 from minphi.interop.torch import check_version, private
-from minphi.interop.torch.arrays import TorchArrays, check_memory, is_abstract, with_plain_numbers
+from minphi.interop.torch.arrays import (
+    TorchArrays,
+    check_memory,
+    is_abstract,
+    needs_grad,
+    with_plain_numbers,
+)
 from minphi.interop.torch.autograd import MinphiOp, quick_apply, recipe_for, recording
 from minphi.interop.torch.func import apply_transformed, is_transformed
 from minphi.interop.torch.operator import call_operator
@@ -34,7 +40,7 @@ class _Torch(TorchArrays):
 
     def intercept(self, call: Call) -> Run | None:
         tensors = [operand for operand in call.operands if isinstance(operand, torch.Tensor)]
-        is_recorded = torch.is_grad_enabled() and any([t.requires_grad for t in tensors])
+        is_recorded = needs_grad(tensors)
         is_plain, is_traced, is_func = all(map(self.is_plain, tensors)), False, False
         if not is_plain:  # and then the call has no key, so what is returned here runs only once
             refuse_unsupported(call.op.name, tensors)

@@ -23,7 +23,7 @@ from minphi.dispatch.libraries import metas_of, plain_operand
 from minphi.dispatch.prepare import Plan, prepare
 from minphi.infermeta import is_elementwise
 from minphi.interop.torch import private
-from minphi.interop.torch.arrays import TORCH_DTYPES, with_plain_numbers
+from minphi.interop.torch.arrays import TORCH_DTYPES, needs_grad, with_plain_numbers
 
 _traced = Cache[str, Op](4096)  # the op behind each digest that this process has put in a graph
 _library = torch.library.Library("minphi", "DEF")
@@ -74,7 +74,7 @@ def _stale(name: str) -> RuntimeError:
 
 
 def _with_autograd(tensors: list[Array], sizes: list[Array], form: str) -> list[Array]:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if needs_grad(tensors):
         return _present(dispatch(*_call_of(tensors, sizes, form)))
     with private.below_autograd():  # AOTInductor passes an empty `sizes` as None
         results: list[Array] = torch.ops.minphi.call(tensors, sizes or [], form)

@@ -38,7 +38,7 @@ def place(call: Call) -> Placed:
     whole = torch.broadcast_shapes(*shapes) if broadcasts(plan) and not op.forward else ()
     sizes = dict(enumerate(whole, -len(whole)))
     if sizes and is_rowwise(op):
-        axis = dict(zip(op.arguments[len(shapes) :], call.attributes, strict=True)).get("axis", -1)
+        axis = op.named_attributes(call.attributes).get("axis", -1)
         del sizes[axis % len(whole) - len(whole)]
 
     def spans(shape: tuple[int, ...], axis: int) -> bool:
