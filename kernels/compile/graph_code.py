@@ -106,8 +106,9 @@ class Lowering:
 def combined(reduction: Node, total: Expr, term: Expr) -> Expr:
     if reduction.op == "row_sum":
         return total + term
-    wins = term > total if reduction.op == "row_max" else term < total
-    return where(wins | (term != term), term, total)
+    best = where(term > total if reduction.op == "row_max" else term < total, term, total)
+    # As one choice between term and total, it would be a masked store, which AMD's CPUs do slowly.
+    return where(term != term, math.nan, best) if term.is_float else best
 
 
 def identity(reduction: Node) -> float:
