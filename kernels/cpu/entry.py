@@ -6,8 +6,9 @@ position in its place, then the operands' struct codes, and the kernel's address
 
 import ctypes
 import struct
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -15,23 +16,30 @@ from minphi.kernels.compile.cpu import NativeKernel, load_kernel
 
 _FASTCALL = 0x80
 _PYTHON = """PyBytes_AsString PyBytes_Size PyFloat_AsDouble PyLong_AsUnsignedLongLongMask
-    PyErr_Occurred PyEval_SaveThread PyEval_RestoreThread Py_IncRef"""
+    PyErr_Occurred PyEval_SaveThread PyEval_RestoreThread Py_IncRef PyBytes_FromStringAndSize
+    PyErr_Clear PyObject_CallOneArg PyTuple_GetItem"""
 _new_function = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
-@lru_cache(maxsize=1)
-def _method() -> int:
+@cache  # one for each C function
+def _method(builder: str, variant: Hashable) -> int:
     """The address of a PyMethodDef, which is never freed."""
     for name in _PYTHON.split():
         llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-    function = load_kernel("minphi.kernels.cpu.entry_code:build", None).address
+    function = load_kernel(builder, variant).address
     definition = ctypes.create_string_buffer(64)
     name_at = ctypes.addressof(definition) + 32
     struct.pack_into("PPiP7s", definition, 0, name_at, function, _FASTCALL, 0, b"kernel")
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
     return ctypes.addressof(definition)
+
+
+def python_function(builder: str, variant: Hashable, self: object) -> Callable[..., Any]:
+    """Of a C function that takes `self`, the arguments and their count."""
+    function: Callable[..., Any] = _new_function(_method(builder, variant), self, None)
+    return function
 
 
 def built_in(
@@ -41,4 +49,4 @@ def built_in(
     count = len(positions)
     words = struct.pack(f"{count + 1}q8x", count, *positions)
     tail = codes.encode() + struct.pack("Q", kernel.address)
-    return _new_function(_method(), words + constants + tail, None)
+    return python_function("minphi.kernels.cpu.entry_code:build", None, words + constants + tail)

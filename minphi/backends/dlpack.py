@@ -31,12 +31,29 @@ class _DLTensorStart(ctypes.Structure):
     )
 
 
+class _ExchangeApi(ctypes.Structure):
+    _fields_ = (
+        ("major_version", ctypes.c_uint32),
+        ("minor_version", ctypes.c_uint32),
+        ("others", ctypes.c_void_p * 4),
+        ("dltensor_from_py_object_no_sync", ctypes.c_void_p),
+    )
+
+
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def describer(kind: type) -> int | None:
+    """The address of the C function that fills a DLTensor for this type's arrays, if any."""
+    if (offered := getattr(kind, "__dlpack_c_exchange_api__", None)) is None:
+        return None
+    api = _ExchangeApi.from_address(_capsule_pointer(offered, b"dlpack_exchange_api"))
+    return api.dltensor_from_py_object_no_sync if api.major_version == 1 else None
 
 
 def capsule(

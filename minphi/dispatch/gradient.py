@@ -5,7 +5,7 @@ Our tape and PyTorch's autograd both follow it. A call's values are its inputs, 
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import itemgetter
-from typing import NamedTuple, cast
+from typing import cast
 
 from minphi.core.attributes import Attributes
 from minphi.core.derived import gradient_ops
@@ -31,17 +31,6 @@ def picker(places: Sequence[int]) -> Picker:
     return cast(Picker, itemgetter(*keys))
 
 
-class _GradientCall(NamedTuple):
-    op: Op
-    revision: str
-    # These pick from the kept values, the outputs' gradients, the attributes and `defaults`.
-    operands: Picker
-    attributes: Picker
-    defaults: Attributes
-    options: Options
-    required: list[int]  # the outputs whose gradient, if absent, it takes as zeros
-
-
 class GradientRecipe:
     def __init__(self, call: Call, needed: Sequence[bool], like: type | None = None) -> None:
         """`needed` has a flag for each input, and `like` is the gradients' kind of array."""
@@ -59,6 +48,7 @@ class GradientRecipe:
         self.described = [at for at, n in enumerate(self._names) if (n, False) in taken - read]
         given = [name for names in self._gives.values() for name in names]
         self._arrange = picker([given.index(n) + 1 if n in given else 0 for n in op.inputs])
+        self._is_arranged = tuple(given) == op.inputs
         is_derived = any(one.is_derived for one in backward)
         self._uncovered = self._wanted - {*given} - {*(op.no_need_buffer if is_derived else ())}
         outputs = op.float_outputs if self._gives else ()
@@ -84,41 +74,52 @@ class GradientRecipe:
 
     def bind(self, order: Sequence[int], apply: Apply, zeros: Callable[[int], Array]) -> Pullback:
         """`order` is that in which the read and described values will be given."""
-        calls = [self._call(one, [self._names[at] for at in order]) for one in self._gives]
-        may_fail, arrange = self._uncovered or self._untaken, self._arrange
+        kept = [self._names[at] for at in order]
+        calls = [self._call(one, kept, apply, zeros) for one in self._gives]
+        if len(calls) == 1 and self._is_arranged and not (self._uncovered or self._untaken):
+            return calls[0]  # as for most ops, whose small calls would show the loop below
 
         def pullback(kept: Arrays, values: Attributes, watches: Watches, given: Arrays) -> Arrays:
-            if watches or may_fail:
-                self._check(given, watches or {})
+            self._check(given, watches or {})
             results: Arrays = (None,)
-            for op, revision, operands, taken, defaults, options, required in calls:
-                if op.revision != revision:
-                    raise op.redefined("the forward call")
-                gradients = given
-                for i in required:
-                    if given[i] is None:
-                        gradients = (*gradients[:i], zeros(i), *gradients[i + 1 :])
-                known = kept + gradients + values + defaults
-                checked = op.check_attributes(taken(known)) if defaults else ()
-                result = apply(op, operands(known), checked, options)
-                results += result if op.result_type else (result,)
-            return arrange(results)
+            for call in calls:
+                results += call(kept, values, None, given)
+            return self._arrange(results)
 
         return pullback
 
-    def _call(self, one: Op, kept: list[str]) -> _GradientCall:
+    def _call(
+        self, one: Op, kept: list[str], apply: Apply, zeros: Callable[[int], Array]
+    ) -> Pullback:
+        """The pullback of one backward op, which gives that op's outputs."""
         op, sources = self.op, {name: one.source_of(name) for name in one.arguments}
         known = [(name, False) for name in kept] + [(name, True) for name in op.outputs]
         known += [(attribute.name, False) for attribute in op.attributes]
         places = {name: known.index(source) for name, source in sources.items() if source[0]}
+        # These pick from the kept values, the outputs' gradients, the attributes and `defaults`.
         operands = picker([places[name] for name in one.inputs])
         taken = picker([places.get(a.name, i) for i, a in enumerate(one.attributes, len(known))])
         defaults = tuple([attribute.default for attribute in one.attributes])
         wanted = tuple([name in self._wanted for name in self._gives[one]])
-        options = self._options._replace(wanted=wanted if one.result_type else None)
+        revision, is_several = one.revision, bool(one.result_type)
+        options = self._options._replace(wanted=wanted if is_several else None)
         needs = {sources[name] for name in one.inputs if name not in one.optional}
         required = [i for i, name in enumerate(op.outputs) if (name, True) in needs]
-        return _GradientCall(one, one.revision, operands, taken, defaults, options, required)
+
+        def call(kept: Arrays, values: Attributes, watches: Watches, given: Arrays) -> Arrays:
+            if watches:
+                self._check(given, watches)
+            if one.revision != revision:
+                raise one.redefined("the forward call")
+            for i in required:
+                if given[i] is None:
+                    given = (*given[:i], zeros(i), *given[i + 1 :])
+            known = kept + given + values + defaults
+            checked = one.check_attributes(taken(known)) if defaults else ()
+            result = apply(one, operands(known), checked, options)
+            return result if is_several else (result,)
+
+        return call
 
     def apart_from_targets(
         self, call: Call, overlap: Callable[[Array, Array], bool], copy: Callable[[Array], Array]

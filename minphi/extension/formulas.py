@@ -92,9 +92,9 @@ def _formula_op(decorator: str, formula: object, outputs: Outputs) -> OpFunction
         inplace_pairs=pairs or ((inputs[0], own[0]),) * (len(own) == 1),
     )
     op = _define(op, function, UserFormulaKernel(name, function, inputs, along_rows=along_rows))
-    caller, inplace = OpFunction.of(op, _caller(op), like=function), _caller(op, inplace=True)
+    caller, inplace = _FormulaFunction(op, like=function), _FormulaFunction(op, inplace=True)
     gradient = functools.partial(_gradient, op)
-    vars(caller).update(formula=function, gradient=gradient, inplace=OpFunction.of(op, inplace))
+    vars(caller).update(formula=function, gradient=gradient, inplace=inplace)
     return caller
 
 
@@ -153,7 +153,7 @@ def _gradient(forward: Op, formula: Formula) -> Function:
     forward.backward = (name,)
     link([forward, op])
     forward.invalidate()
-    return OpFunction.of(op, _caller(op))
+    return _FormulaFunction(op)
 
 
 def _define(op: Op, function: FunctionType, code: UserFormulaKernel) -> Op:
@@ -161,28 +161,33 @@ def _define(op: Op, function: FunctionType, code: UserFormulaKernel) -> Op:
     return KernelFactory.define([op], kernels_for(op, code), whole_files=False)[0]
 
 
-def _caller(op: Op, inplace: bool = False) -> Function:
-    count, own, revision = len(op.inputs), cast(UserFormulaKernel, op.formula), op.revision
-    defaults = tuple([attribute.default for attribute in op.attributes])
+class _FormulaFunction(OpFunction):
+    """It wraps no function, since the second call would show in a small op's time."""
 
-    def function(*operands: Array, **named: Array) -> Array:
-        if op.revision != revision and not is_compiling():
-            check_unchanged()
-        if named or inplace or len(operands) != count:
-            return apply(*bind_arguments(op, inplace, operands, named))
-        return apply(op, operands, defaults)
+    def __init__(self, op: Op, inplace: bool = False, like: Function | None = None) -> None:
+        self.__name__ = self.__qualname__ = op.name + "_" * inplace
+        if like:
+            functools.update_wrapper(self, like)
+        self._own, self._revision = cast(UserFormulaKernel, op.formula), op.revision
+        self._defaults = tuple([attribute.default for attribute in op.attributes])
+        self._inplace, self._count = inplace, len(op.inputs)
+        self.attach_to(op)
 
-    def check_unchanged() -> None:
+    def __call__(self, /, *operands: Array, **named: Array) -> Array:
+        op: Op = self.op  # type: ignore[assignment]
+        if op.revision != self._revision and not is_compiling():
+            self._check_unchanged(op)
+        if named or self._inplace or len(operands) != self._count:
+            return apply(*bind_arguments(op, self._inplace, operands, named))
+        return apply(op, operands, self._defaults)
+
+    def _check_unchanged(self, op: Op) -> None:
         """A definition can look the same when it is made, and then have its helper edited."""
-        nonlocal revision
-        newer = cast(UserFormulaKernel, op.formula)
+        own, newer = self._own, cast(UserFormulaKernel, op.formula)
         if own.fixed and newer.fingerprint() != own.fingerprint():
             raise TypeError(
                 f"{op.name}: the op was redefined, and what its formula captures has changed; "
                 "call it through its new function"
             )
         if newer.fixed or not own.fixed:
-            revision = op.revision
-
-    function.__name__ = function.__qualname__ = op.name + "_" * inplace
-    return function
+            self._revision = op.revision

@@ -34,11 +34,13 @@ class OpFunction:
         return self.func(*args, **kwargs)
 
     @classmethod
-    def of(cls, op: Op, function: Function, like: Function | None = None) -> Self:
-        """`like` lends its signature and docstring."""
-        update_wrapper(self := cls(function), like or function)
-        self.op, op.functions = op, op.functions | {self.__name__: self}
+    def of(cls, op: Op, function: Function) -> Self:
+        update_wrapper(self := cls(function), function)
+        self.attach_to(op)
         return self
+
+    def attach_to(self, op: Op) -> None:
+        self.op, op.functions = op, op.functions | {self.__name__: self}
 
     def __reduce__(self) -> tuple[object, ...]:
         op = self.op or op_named(self.__name__)[0]

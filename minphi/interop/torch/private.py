@@ -13,6 +13,7 @@ from torch.utils import _pytree
 from minphi.core import modes
 from minphi.core.op import Array
 from minphi.interop.torch import check_version
+from minphi.interop.torch.layout import LOW_ADDRESS, layout_reader
 
 check_version()
 _C = torch._C
@@ -35,31 +36,24 @@ is_zero_tensor: Callable[[Array], bool] = torch.Tensor._is_zerotensor
 LIBRARY: str = _C.__file__
 _is_nested = attrgetter("is_nested")
 _grad_enabled = torch.is_grad_enabled
-# A view of a freed storage has its offset for an address, so only a low one needs a closer look.
-_LOW_ADDRESS = 1 << 40
-
-
-def tensor_key(tensor: Array) -> tuple[object, ...] | None:
-    """All that a bound call depends on; None if a tracer is on, or its memory is not its values.
-
-    It is here, and in one piece, because each function call would show in every op's time.
-    """
-    if dispatch_modes() or is_transforming() or is_jit_tracing() or forward_ad._current_level >= 0:
-        return None
-    try:
-        if tensor.is_neg() or (tensor.data_ptr() < _LOW_ADDRESS and _has_no_memory(tensor)):
-            return None
-        strides = tensor.is_contiguous() or tensor.stride()
-        is_recorded = tensor.requires_grad and _grad_enabled()
-        return tensor.shape, strides, tensor.dtype, tensor.get_device(), is_recorded
-    except RuntimeError:  # it is sparse or nested
-        return None
 
 
 def _has_no_memory(tensor: Array) -> bool:
-    if tensor.is_meta or is_wrapped(tensor):
-        return True
-    return bool(tensor.numel()) and not (tensor.data_ptr() and tensor.untyped_storage().data_ptr())
+    if tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize:
+        return False
+    return bool(tensor.is_meta or is_wrapped(tensor) or tensor.numel())
+
+
+_layout = layout_reader(_has_no_memory)
+
+
+def tensor_key(tensor: Array) -> tuple[object, ...] | None:
+    """All that a bound call depends on; None if a tracer is on, or its memory is not its values."""
+    if dispatch_modes() or is_transforming() or is_jit_tracing() or forward_ad._current_level >= 0:
+        return None
+    if tensor.is_neg() or not (layout := _layout(tensor)):
+        return None
+    return layout, tensor.requires_grad and _grad_enabled()
 
 
 def list_reader(arrays: Sequence[Array]) -> Callable[[Sequence[Array]], list[int] | None]:
@@ -82,9 +76,9 @@ def list_reader(arrays: Sequence[Array]) -> Callable[[Sequence[Array]], list[int
             return None
         if not guards.check(*given):
             return None
-        if min(addresses) < _LOW_ADDRESS:
+        if min(addresses) < LOW_ADDRESS:
             pairs = zip(given, addresses, strict=True)
-            if any(_has_no_memory(tensor) for tensor, at in pairs if at < _LOW_ADDRESS):
+            if any(_has_no_memory(tensor) for tensor, at in pairs if at < LOW_ADDRESS):
                 return None
         return addresses
 
