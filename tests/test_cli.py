@@ -210,6 +210,21 @@ def test_a_format_1_report_is_shown_and_drawn(command, tmp_path):
     assert "lerp-flat" in "".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
 
 
+def test_rows_are_chosen_from_a_saved_report(command, tmp_path):
+    saved, chart = (
+        ["bench", "--report", ROOT / "tests/data/report_format_1.json"],
+        tmp_path / "c.svg",
+    )
+    printed = command(*saved, "program-*")
+    assert "program-chain" in printed and "lerp-flat" not in printed and "Start-up" not in printed
+    assert "did you mean 'lerp-flat'" in command(*saved, "lerp-flt", status=2)
+    pytest.importorskip("matplotlib")
+    command(*saved, "program-*", "--chart", chart)
+    drawn = "".join(ElementTree.parse(chart).getroot().itertext())
+    assert "program-chain" in drawn and "lerp-flat" not in drawn
+    assert "no ratios to draw" in command(*saved, "call-*", "--chart", chart, status=2)
+
+
 def test_a_report_with_every_kind_of_host_row_opens_again(bench, command, tmp_path):
     pytest.importorskip("torch")
     printed, report = bench("call-*", "--peers", "torch")

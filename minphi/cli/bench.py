@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 from rich.console import Console
 from rich.progress import Progress
@@ -36,13 +37,15 @@ def run(options: Namespace) -> int:
         raise ValueError(f"--chart {options.chart} is not an SVG file; end its name with .svg")
     if options.chart and not find_spec("matplotlib"):
         raise ValueError("--chart needs matplotlib; install minphi with its chart extra")
-    if options.report and (options.rows or options.peers is not None):
-        raise ValueError("--report shows a whole saved run; drop the rows and --peers")
+    if options.report and options.peers is not None:
+        raise ValueError("--report shows every peer of a saved run; drop --peers")
     try:
         report = _saved(options.report) if options.report else _measured(options)
     except WrongResultError as error:
         print(f"minphi bench: {error}", file=sys.stderr)
         return 1
+    if options.report and options.rows:
+        report = _only(report, options.rows)
 
     text = json.dumps(report, indent=1)
     if json_path:
@@ -52,8 +55,6 @@ def run(options: Namespace) -> int:
     else:
         print_report(report)
     if options.chart:
-        if not report["rows"] + report["sweep"]:
-            raise ValueError("--chart has no ratios to draw; add a row such as 'lerp-*'")
         from minphi.bench.chart import chart
 
         write_text(options.chart, chart(report))
@@ -70,6 +71,15 @@ def _saved(path: Path) -> BenchReport:
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ValueError(f"{path} is not a report; name a file that --json wrote") from None
     raise ValueError(f"{path} is in format {report['format']}; upgrade minphi")
+
+
+def _only(report: BenchReport, patterns: list[str]) -> BenchReport:
+    tables = {key: rows for key, rows in report.items() if isinstance(rows, list)}
+    names = [row["id"] for rows in tables.values() for row in rows]
+    chosen = _matching(names + ["start-up"] * bool(report["startup"]), patterns)
+    kept = {key: [row for row in rows if row["id"] in chosen] for key, rows in tables.items()}
+    startup = report["startup"] if "start-up" in chosen else {}
+    return cast(BenchReport, {**report, **kept, "startup": startup})
 
 
 def _measured(options: Namespace) -> BenchReport:
@@ -93,10 +103,14 @@ def _measured(options: Namespace) -> BenchReport:
 def _chosen_rows(patterns: list[str], seed: int) -> dict[str, AnyWorkload]:
     tables = load_workloads(), math_workloads(), sweep(seed), PROGRAMS, JOBS, CALLS, COMPILES
     rows = {row.id: row for table in tables for row in table} | {"start-up": None}
+    return {name: rows[name] for name in _matching(list(rows), patterns or ["*"])}
+
+
+def _matching(names: list[str], patterns: list[str]) -> list[str]:
     for pattern in patterns:
-        if not any(fnmatch(name, pattern) for name in rows):
-            raise ValueError(f"no row matches {pattern!r}; {suggest(pattern, rows)}")
-    return {name: rows[name] for name in rows if any(fnmatch(name, p) for p in patterns or ["*"])}
+        if not any(fnmatch(name, pattern) for name in names):
+            raise ValueError(f"no row matches {pattern!r}; {suggest(pattern, names)}")
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
 
 
 def _chosen_peers(text: str | None) -> list[str]:
