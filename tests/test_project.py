@@ -3,6 +3,8 @@
 import ast
 import doctest
 import graphlib
+import json
+import re
 import tomllib
 
 import pytest
@@ -64,6 +66,28 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_the_public_names_exist_and_are_documented():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     assert [name for name in mp.__all__ if not hasattr(mp, name) or name not in text] == []
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / (name or page.name)
+            assert target.exists(), page.name
+            text = target.read_text("utf-8") if anchor else ""
+            headings = [re.sub(r"[^\w -]", "", h) for h in re.findall(r"(?m)^#+ (.*)", text)]
+            assert anchor in ["", *(h.lower().replace(" ", "-") for h in headings)], page.name
+
+
+def test_every_loss_in_the_published_report_is_listed():
+    report = json.loads((ROOT / "docs/cpu.json").read_text("utf-8"))
+    losses = (ROOT / "docs/performance.md").read_text("utf-8").partition("## Losses")[2]
+    worst = {
+        row["id"]: min(ratio for peer, ratio in row["speedup"].items() if peer != "formula")
+        for row in report["rows"]
+    }
+    worst |= {j["id"]: min(j["wall_us"].values()) / j["wall_us"]["minphi"] for j in report["jobs"]}
+    for name, ratio in worst.items():
+        assert ratio >= 1 or re.search(rf"{name} .*{ratio:.2f}", losses), name
 
 
 @pytest.mark.filterwarnings("ignore:.*Grid size")
