@@ -329,3 +329,13 @@ def test_it_travels_in_a_pickle(tmp_path):
 def test_its_code():
     explained = mp.explain("softmax", X)
     assert "row.sum(" in explained.code("formula") and "minphi_kernel:" in explained.code("asm")
+
+
+def test_row_functions_through_the_package(device):
+    found = as_op(lambda x, s: x / mp.row.sum(x * s))(place(X, device), SCALE)
+    np.testing.assert_allclose(np.asarray(found), X / (X * SCALE).sum(-1, keepdims=True), 1e-10)
+
+
+def test_the_sum_op_in_the_place_of_the_rows():
+    with pytest.raises(TypeError, match=r"mp\.sum is an op on whole arrays"):
+        as_op(lambda x, s: x / mp.sum(x * s) + row.max(x))(X, SCALE)

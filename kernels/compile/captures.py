@@ -47,7 +47,7 @@ def is_helper(value: object) -> TypeGuard[FunctionType]:
 
 def undecorated(value: Any) -> Any:
     """The function behind Numba's decorators, or behind an op that is only a formula."""
-    if isinstance(value, FunctionType) and value.__globals__.get("__name__") == "minphi.api":
+    if _is_built_in_op(value):
         op = KernelFactory.built_in.get(value.__name__)
         return getattr(op.code, "source", value) if op and not op.backward else value
     if type(value).__name__ in ("CFunc", "DUFunc"):
@@ -111,7 +111,9 @@ def frozen(
         return snapshot[key][1]
 
     def copy(value: Any, name: str) -> object:
-        if is_helper(source := undecorated(value)):
+        if _is_built_in_op(source := undecorated(value)):  # `mp.row.sum` names `mp.sum` too
+            return Unusable(f"{name} is an op on whole arrays")
+        if is_helper(source):
             if gradient_of(source):  # from a pickle, and so frozen already
                 return source
             kernel: Any = getattr(getattr(value, "op", None), "formula", None)
@@ -183,6 +185,10 @@ def _contents(cell: CellType) -> object:
         return cell.cell_contents
     except ValueError:
         return _ABSENT
+
+
+def _is_built_in_op(value: object) -> TypeGuard[FunctionType]:
+    return isinstance(value, FunctionType) and value.__globals__.get("__name__") == "minphi.api"
 
 
 def _is_from_library(value: object) -> bool:
