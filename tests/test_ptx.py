@@ -1,5 +1,6 @@
 """Every family of GPU kernel compiles and assembles, with no GPU."""
 
+import math
 import pkgutil
 import re
 
@@ -180,6 +181,21 @@ def test_row_kernels_keep_their_values_in_registers(layout):
     assert ("ld.global.v4" in ptx) == (axis == -1) and ".f64" not in ptx
     summing = assembled(mp.explain("layer_norm_grad", x, weight, weight, x).code("ptx"))
     assert not re.search(r"\b(atom|red)\.", summing)
+    assert ("prefetch" in summing) == (layout not in ("streamed", "in pieces"))
+
+
+def test_a_long_row_is_read_once_for_its_maximum_and_its_exponentials():
+    def loads(formula):
+        op, x = mp.rowwise(formula), mp.TensorSpec((2048, 65536), "float32", "gpu")
+        return assembled(mp.explain(op.__name__, x).code("ptx")).count("ld.global.v4")
+
+    def shifted(x):
+        return mp.row.sum(math.exp(x - mp.row.max(x)))
+
+    def scaled(x):
+        return mp.row.sum(math.exp(x / mp.row.max(x)))
+
+    assert loads(scaled) == 2 * loads(shifted) > 0
 
 
 def test_a_table_is_in_global_memory_since_constant_memory_is_small():

@@ -153,6 +153,23 @@ def test_huge_and_masked_logits(name, device):
     check(getattr(mp, name), IN_TORCH[name], [x, *[one * 0 for one in label]], device)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("length", "axis"), [(24_001, -1), (70_000, -1), (500, 0)])
+def test_a_maximum_that_comes_late_in_a_long_row(length, axis, dtype, device):
+    x, ramp = random((70, length), dtype), np.linspace(0, 1, length)
+    x[:4] = [0.01 * ramp, 5 * ramp, 3000 * ramp, -3000 * ramp]
+    x[4, :-1], x[5, : length // 2], x[6, 1:], x[7] = (-np.inf,) * 4
+    x[8, -1], x[9, 0], x[10, -1], x[11, 0] = np.inf, np.inf, np.nan, np.nan
+    x[12] -= 10_000
+    x[13, : length // 2] = np.finfo(dtype).min
+    x = np.ascontiguousarray(np.moveaxis(x, -1, axis))
+    found = np.moveaxis(np.asarray(mp.softmax(place(x, device), axis)), axis, -1)
+    want = np.moveaxis(F.softmax(torch.tensor(x).double(), axis).numpy(), axis, -1)
+    assert np.isnan(found[7:12]).all()
+    np.testing.assert_allclose(found, want, 64 * EPSILON[dtype], 1e-30)
+    check(mp.log_softmax, IN_TORCH["log_softmax"], [x.take(range(7), ~axis)], device, axis=axis)
+
+
 @pytest.mark.parametrize("name", ROW_OPS)
 def test_a_nan_spoils_only_its_own_row(name, device):
     x, *others = operands_of(name, (3, 300), "float32")

@@ -156,6 +156,10 @@ class Total:
         self.add(other._total[0])
         self._error[0] += other._error[0]
 
+    def scale(self, factor: Expr) -> None:
+        self._total[0] *= factor
+        self._error[0] *= factor
+
     def settled(self) -> Expr:
         """Once the total is infinite, the error is NaN."""
         total, error = self._total[0], self._error[0]

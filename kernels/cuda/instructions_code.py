@@ -64,6 +64,11 @@ def parameter_at(f: Function, offset: Expr, kind: IrType, position: int = 0) -> 
     return Expr(f.builder, asm(f.builder, kind, text, constraints, offset.cast("zext", I64).value))
 
 
+def prefetch(pointer: Expr) -> None:
+    """Into L2, which takes no register."""
+    asm(pointer.builder, VOID, "prefetch.global.L2 [$0];", "l,~{memory}", pointer.address().value)
+
+
 def barrier(f: Function) -> None:
     f.call("llvm.nvvm.barrier0", VOID)
 

@@ -11,7 +11,13 @@ from minphi.kernels.compile.builder_code import I64, Expr, Function, where
 from minphi.kernels.compile.graph_code import Values, loaded, stored
 from minphi.kernels.compile.scalar_code import from_word, storage_type
 from minphi.kernels.cuda import vector_code
-from minphi.kernels.cuda.instructions_code import GLOBAL, GpuConverter, offset_of, positions
+from minphi.kernels.cuda.instructions_code import (
+    GLOBAL,
+    GpuConverter,
+    offset_of,
+    positions,
+    prefetch,
+)
 from minphi.kernels.cuda.map.variants import PACK_BYTES, SAME, SCATTERED, VECTOR
 from minphi.kernels.cuda.rows.variants import RowVariant, Sizes
 from minphi.kernels.cuda.vector_code import Loading
@@ -95,6 +101,11 @@ class Row:
         for pack, n, values in loading:
             for element, value in zip(pack.elements, self._converted(n, values), strict=True):
                 element[self._inputs[n]] = value
+
+    def prefetch(self, packs: list[Pack]) -> None:
+        for n in self.variant.prefetched:
+            for pack in packs:
+                prefetch(self._parts(n, pack.column, 1, 0)[0][0])
 
     def store(self, n: int, column: Expr, values: list[Expr], moved: Expr | int = 0) -> None:
         dtypes = result_of(self.body, n).dtype, self.body.operands[n].dtype

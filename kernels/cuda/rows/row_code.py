@@ -14,11 +14,19 @@ from minphi.kernels.compile.graph_code import Lowering, identity
 from minphi.kernels.compile.scalar_code import Total, storage_type
 from minphi.kernels.cuda.instructions_code import GLOBAL, register, wait_for_previous_kernel
 from minphi.kernels.cuda.map.loop_code import DIALECT
+from minphi.kernels.cuda.rows.online_code import ExponentialSum
 from minphi.kernels.cuda.rows.pack_code import Kernel, Pack, Row
 from minphi.kernels.cuda.rows.team_code import Teams, combiner
 from minphi.kernels.cuda.rows.variants import RowVariant
 from minphi.kernels.expr.nodes import Level, Node
-from minphi.kernels.plan.row_loops import Writing, graph_of, passes_of, reductions_of, roots_of
+from minphi.kernels.plan.row_loops import (
+    Writing,
+    graph_of,
+    maximum_under,
+    passes_of,
+    reductions_of,
+    roots_of,
+)
 
 
 def build(variant: RowVariant) -> WrittenSource:
@@ -71,18 +79,22 @@ class _Block:
 
     def _run_row(self, swept: Expr) -> None:
         f, is_split = self.f, self.variant.is_split
-        self.has_row = swept < f.sizes.swept
+        self.has_row, ahead = swept < f.sizes.swept, swept + f.sizes.splits * self.variant.slots
         swept = smaller(swept, f.sizes.swept - 1)
         self.number, self.row = self.group * f.sizes.swept + swept, Row(f, swept, self.group)
         self.shared, row = self.row.shared_inputs(), self.row
         if self.variant.is_held:
             self.held = row.packs(row.head.like(0), row.packed, self.lane)
             self.held += row.edges(self.lane, f.constant(1, I1))
+            if self.variant.prefetched:  # few blocks fit, so memory would idle while they reduce
+                Row(f, smaller(ahead, f.sizes.swept - 1), self.group).prefetch(self.held)
             row.load(
                 self.held, set(self.lowering.needs(graph_of(self.body).results, lambda _: False))
             )
         with ExitStack() as later:
             for phase, work in enumerate(passes_of(self.body)):
+                if isinstance(work, list) and work[0] in self.shared:  # see `_riders`
+                    continue
                 roots = roots_of(self.body, work)
                 needed = self.lowering.needs(roots, lambda node: node.level is Level.ROW)
                 self.lowering([node for node in needed if node.level is Level.ROW], self.shared)
@@ -128,6 +140,8 @@ class _Block:
 
     def _reduce(self, nodes: list[Node], needed: list[Node]) -> None:
         totals, roots = list(map(self._new_total, nodes)), roots_of(self.body, nodes)
+        riders = {nodes.index(top): node for top, node in self._riders(nodes).items()}
+        sums = {k: ExponentialSum(self.f, node.dtype) for k, node in riders.items()}
         for packs in self._sweep(roots, needed):
             for k, (node, total) in enumerate(zip(nodes, totals, strict=True)):
                 combine = combiner(node)
@@ -135,13 +149,28 @@ class _Block:
                     where(p.is_inside, pairwise(combine, of[k]), identity(node)) for p, of in packs
                 ]
                 self._absorb(node, total, pairwise(combine, terms))
+                if k in sums:
+                    sums[k].add([(p.is_inside, of[k]) for p, of in packs], total.plain())
         found = self._across_lanes(nodes, totals)
+        if sums:
+            own, adds = [one.under(found[k]) for k, one in sums.items()], [Expr.__add__] * len(sums)
+            joined = self.teams.reduce(own, adds, self.variant.lanes, self.lane_gap)
+            self.shared.update(zip(riders.values(), joined, strict=True))
         if not self.variant.is_split:
             self.shared.update(zip(nodes, found, strict=True))
             return
         with self.f.when(self.has_row & (self.lane == 0)):
             for node, value in zip(nodes, found, strict=True):
                 self._shares(node)[self.piece * (8 // node.dtype.itemsize)] = value
+
+    def _riders(self, nodes: list[Node]) -> dict[Node, Node]:
+        """The next pass's sums, by their maxima, if this pass can spare that reading of the row."""
+        passes = passes_of(self.body)
+        following = passes[passes.index(nodes) + 1]
+        if self.variant.is_held or self.variant.is_split or not isinstance(following, list):
+            return {}
+        riders = {top: node for node in following if (top := maximum_under(node)) in nodes}
+        return riders if len(riders) == len(following) else {}
 
     def _join_pieces(self, nodes: list[Node]) -> None:
         f, totals = self.f, list(map(self._new_total, nodes))

@@ -48,6 +48,7 @@ class RowVariant(NamedTuple):
     is_held: bool
     is_split: bool  # into pieces
     aligned_to: int | None  # in ragged rows, the operand whose packs are aligned
+    prefetched: tuple[int, ...]  # the inputs of its next row that a block which stays asks for
     ranks: tuple[int, int]  # of the swept and the kept space
     index_bits: int  # within a row
 
@@ -104,9 +105,11 @@ def plan_rows(loop: RowLoop, multiprocessors: int) -> tuple[RowVariant, Sizes[in
     piece_length = ceil_div(length, pieces * span) * span
     pieces = ceil_div(length, piece_length or 1) or 1
     reach = (length + span) * max(1, *map(abs, steps))
+    moving = [n for n in body.inputs if steps[n] == 1 and loop.swept[0].strides[n]]
+    prefetched = tuple(moving) if body.sums and is_held else ()
     variant = RowVariant(
         body, tuple([_access(loop, n, width, aligned_to) for n in range(len(steps))]), width, packs,
-        lanes, slots, loop.by_columns, is_held, pieces > 1, aligned_to,
+        lanes, slots, loop.by_columns, is_held, pieces > 1, aligned_to, prefetched,
         (len(loop.swept), len(loop.kept)), 32 if reach < NARROW_LIMIT else 64,
     )  # fmt: skip
     return variant, Sizes(length, swept, splits, pieces, piece_length, groups * length)
