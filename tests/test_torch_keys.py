@@ -19,8 +19,8 @@ def read(request, monkeypatch):
     return layout.layout_reader(private._has_no_memory)
 
 
-def test_different_tensors_have_different_keys(read, device):
-    place = "cpu" if device == "cpu" else "cuda"
+def test_different_tensors_have_different_keys(read, cuda_or_cpu):
+    place = cuda_or_cpu
     names = "float16 bfloat16 float32 float64 int8 uint8 uint4 int16 uint16 int32 int64 bool"
     shapes = [(), (1,), (0,), (6,), (1, 6), (2, 3), (3, 2), (0, 3), (1,) * 40 + (2,), (1,) * 41]
     tensors = [
