@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import minphi as mp
+from tests.support import run_python
 
 torch = pytest.importorskip("torch")
 
@@ -44,7 +45,8 @@ def test_a_tensor_that_cannot_be_addressed_has_no_key(read):
     for transform in (torch.vmap, torch.func.grad, torch.func.functionalize):
         transform(lambda x: wrapped.append(x) or x.sum())(torch.ones(8)[4:])
     meta, zeros = torch.empty(8, device="meta"), torch._efficientzerotensor(8)
-    others = [torch.eye(2).to_sparse(), torch.eye(2).to_sparse_csr()]
+    far = torch.empty(1 << 41, dtype=torch.uint8, device="meta")[-4:]
+    others = [far, torch.eye(2).to_sparse(), torch.eye(2).to_sparse_csr()]
     others += [torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])]
     tensors = [freed, view, meta, meta[4:], meta[:0], zeros, zeros[4:], *wrapped, *others]
     assert list(map(read, tensors)) == [None] * len(tensors)
@@ -64,3 +66,8 @@ def test_a_saved_tensor_whose_data_was_swapped_is_read_anew():
     out = mp.multiply(x, y)
     y.data = y.data.t()
     assert torch.equal(torch.autograd.grad(out, x, torch.ones(2, 2))[0], y)
+
+
+def test_importing_torch_compiles_nothing(tmp_path):
+    run_python("import minphi, torch", MINPHI_CACHE_DIR=str(tmp_path), MINPHI_CACHE_MB="1GB")
+    assert not list(tmp_path.iterdir())

@@ -162,8 +162,7 @@ def _define(op: Op, function: FunctionType, code: UserFormulaKernel) -> Op:
 
 
 class _FormulaFunction(OpFunction):
-    """It wraps no function, since the second call would show in a small op's time."""
-
+    # It wraps no function, since the second call would show in a small op's time.
     def __init__(self, op: Op, inplace: bool = False, like: Function | None = None) -> None:
         self.__name__ = self.__qualname__ = op.name + "_" * inplace
         if like:

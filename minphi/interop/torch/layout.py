@@ -17,7 +17,7 @@ def layout_reader(has_no_memory: Callable[[Array], bool]) -> Callable[[Array], o
 
     def read(tensor: Array) -> object:
         try:
-            if tensor.data_ptr() < LOW_ADDRESS and has_no_memory(tensor):
+            if tensor.is_meta or (tensor.data_ptr() < LOW_ADDRESS and has_no_memory(tensor)):
                 return None
             strides = tensor.is_contiguous() or tensor.stride()
             return tensor.shape, strides, tensor.dtype, tensor.get_device()
@@ -26,7 +26,7 @@ def layout_reader(has_no_memory: Callable[[Array], bool]) -> Callable[[Array], o
 
     if not (describe := describer(torch.Tensor)):  # before torch 2.11
         return read
-    # One native call takes a third of the time of those five. It leaves to `read` what torch will
+    # One native call takes the place of all those. It leaves to `read` what torch will
     # not describe, low addresses, and the byte-sized dtypes, of which several share a DLPack code.
     builder = "minphi.kernels.cpu.describe_code:build"
     return python_function(builder, LOW_ADDRESS, (describe, read))

@@ -44,7 +44,14 @@ def _has_no_memory(tensor: Array) -> bool:
     return bool(tensor.is_meta or is_wrapped(tensor) or tensor.numel())
 
 
-_layout = layout_reader(_has_no_memory)
+def _first_layout(tensor: Array) -> object:
+    """The reader is compiled, which must not happen, or fail, during `import torch`."""
+    global _layout
+    _layout = layout_reader(_has_no_memory)
+    return _layout(tensor)
+
+
+_layout: Callable[[Array], object] = _first_layout
 
 
 def tensor_key(tensor: Array) -> tuple[object, ...] | None:
