@@ -1,6 +1,6 @@
 """A CPU kernel as a Python built-in, which spares a small call ctypes and `struct`.
 
-They would take a third of its time. The built-in's `self` is bytes: the words, with each operand's
+They would take a third of its time. A kernel's `self` is bytes: the words, with each operand's
 position in its place, then the operands' struct codes, and the kernel's address.
 """
 

@@ -76,15 +76,17 @@ class GradientRecipe:
         """`order` is that in which the read and described values will be given."""
         kept = [self._names[at] for at in order]
         calls = [self._call(one, kept, apply, zeros) for one in self._gives]
-        if len(calls) == 1 and self._is_arranged and not (self._uncovered or self._untaken):
+        may_fail, arrange = self._uncovered or self._untaken, self._arrange
+        if len(calls) == 1 and self._is_arranged and not may_fail:
             return calls[0]  # as for most ops, whose small calls would show the loop below
 
         def pullback(kept: Arrays, values: Attributes, watches: Watches, given: Arrays) -> Arrays:
-            self._check(given, watches or {})
+            if watches or may_fail:
+                self._check(given, watches or {})
             results: Arrays = (None,)
             for call in calls:
                 results += call(kept, values, None, given)
-            return self._arrange(results)
+            return arrange(results)
 
         return pullback
 

@@ -79,7 +79,7 @@ class _Block:
 
     def _run_row(self, swept: Expr) -> None:
         f, is_split = self.f, self.variant.is_split
-        self.has_row, ahead = swept < f.sizes.swept, swept + f.sizes.splits * self.variant.slots
+        self.has_row = swept < f.sizes.swept
         swept = smaller(swept, f.sizes.swept - 1)
         self.number, self.row = self.group * f.sizes.swept + swept, Row(f, swept, self.group)
         self.shared, row = self.row.shared_inputs(), self.row
@@ -87,6 +87,7 @@ class _Block:
             self.held = row.packs(row.head.like(0), row.packed, self.lane)
             self.held += row.edges(self.lane, f.constant(1, I1))
             if self.variant.prefetched:  # few blocks fit, so memory would idle while they reduce
+                ahead = swept + f.sizes.splits * self.variant.slots
                 Row(f, smaller(ahead, f.sizes.swept - 1), self.group).prefetch(self.held)
             row.load(
                 self.held, set(self.lowering.needs(graph_of(self.body).results, lambda _: False))
@@ -140,7 +141,7 @@ class _Block:
 
     def _reduce(self, nodes: list[Node], needed: list[Node]) -> None:
         totals, roots = list(map(self._new_total, nodes)), roots_of(self.body, nodes)
-        riders = {nodes.index(top): node for top, node in self._riders(nodes).items()}
+        riders = self._riders(nodes)
         sums = {k: ExponentialSum(self.f, node.dtype) for k, node in riders.items()}
         for packs in self._sweep(roots, needed):
             for k, (node, total) in enumerate(zip(nodes, totals, strict=True)):
@@ -163,14 +164,16 @@ class _Block:
             for node, value in zip(nodes, found, strict=True):
                 self._shares(node)[self.piece * (8 // node.dtype.itemsize)] = value
 
-    def _riders(self, nodes: list[Node]) -> dict[Node, Node]:
-        """The next pass's sums, by their maxima, if this pass can spare that reading of the row."""
+    def _riders(self, nodes: list[Node]) -> dict[int, Node]:
+        """The next pass's sums, by their maxima's places, if this pass can take all of them."""
         passes = passes_of(self.body)
         following = passes[passes.index(nodes) + 1]
         if self.variant.is_held or self.variant.is_split or not isinstance(following, list):
             return {}
-        riders = {top: node for node in following if (top := maximum_under(node)) in nodes}
-        return riders if len(riders) == len(following) else {}
+        tops = list(map(maximum_under, following))
+        if not all(top in nodes for top in tops):
+            return {}
+        return {k: following[tops.index(node)] for k, node in enumerate(nodes) if node in tops}
 
     def _join_pieces(self, nodes: list[Node]) -> None:
         f, totals = self.f, list(map(self._new_total, nodes))

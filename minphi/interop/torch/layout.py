@@ -6,7 +6,6 @@ import torch
 
 from minphi.backends.dlpack import describer
 from minphi.core.op import Array
-from minphi.kernels.cpu.entry import python_function
 
 # A view of a freed storage has its offset for an address, so only a low one needs a closer look.
 LOW_ADDRESS = 1 << 40
@@ -26,6 +25,8 @@ def layout_reader(has_no_memory: Callable[[Array], bool]) -> Callable[[Array], o
 
     if not (describe := describer(torch.Tensor)):  # before torch 2.11
         return read
+    from minphi.kernels.cpu.entry import python_function  # or `import torch` would load LLVM
+
     # One native call takes the place of all those. It leaves to `read` what torch will
     # not describe, low addresses, and the byte-sized dtypes, of which several share a DLPack code.
     builder = "minphi.kernels.cpu.describe_code:build"

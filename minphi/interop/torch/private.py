@@ -41,7 +41,7 @@ _grad_enabled = torch.is_grad_enabled
 def _has_no_memory(tensor: Array) -> bool:
     if tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize:
         return False
-    return bool(tensor.is_meta or is_wrapped(tensor) or tensor.numel())
+    return bool(is_wrapped(tensor) or tensor.numel())
 
 
 def _first_layout(tensor: Array) -> object:
