@@ -75,6 +75,7 @@ class WrittenSource(NamedTuple):
     kernel: Function
     linked: tuple[str, ...]  # the text of more modules
     threads: int
+    resident: int = 0  # the blocks that its registers must leave room for, if that matters
 
 
 def new_module() -> Module:
@@ -121,7 +122,8 @@ def compile_ptx(build: Callable[[], Source | WrittenSource], capability: Capabil
         finally:
             dispatcher.get_current_device = ask_driver
     nvvm.set_cuda_kernel(source.kernel.definition)
-    nvvm.set_launch_bounds(source.kernel.definition, source.threads)
+    bounds = (source.threads, source.resident) if source.resident else source.threads
+    nvvm.set_launch_bounds(source.kernel.definition, bounds)
     modules, arch = [str(source.kernel.module), *source.linked], nvrtc.get_arch_option(*capability)
     return str(nvvm.compile_ir(modules, arch=arch, **_OPTIONS).decode().strip("\0"))
 

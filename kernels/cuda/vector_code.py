@@ -10,7 +10,7 @@ from itertools import pairwise
 from llvmlite import ir
 
 from minphi.kernels.compile.aliases import IrType
-from minphi.kernels.compile.builder_code import I32, VOID, Expr, Function, where
+from minphi.kernels.compile.builder_code import I16, I32, VOID, Expr, Function, where
 from minphi.kernels.cuda.instructions_code import (
     GLOBAL,
     asm,
@@ -107,6 +107,8 @@ def recast(values: Values, kind: IrType) -> Values:
     """The same bytes as values of another type."""
     if size_of(values[0].type) == size_of(kind):
         return [value.cast("bitcast", kind) for value in values]
+    if kind == I16:  # as shifts, LLVM widens a bfloat16 by one instruction
+        return [half.cast("trunc", I16) for word in values for half in (word, word >> 16)]
     count = len(values) * size_of(values[0].type) // size_of(kind)
     return _lanes(_vector(values).cast("bitcast", ir.VectorType(kind, count)))
 

@@ -68,15 +68,6 @@ def reductions_of(body: Body) -> list[Node]:
     return [node for work in passes_of(body) if isinstance(work, list) for node in work]
 
 
-def maximum_under(total: Node) -> Node | None:
-    """If the reduction is `row.sum(exp(v - row.max(v)))`, that maximum."""
-    term = total.args[0]
-    if total.op != "row_sum" or term.op != "exp" or term.args[0].op != "sub":
-        return None
-    value, top = term.args[0].args
-    return top if top.op == "row_max" and top.args[0] is value else None
-
-
 def roots_of(body: Body, work: Pass) -> list[Node]:
     """What a pass computes: its reductions' terms, or the results for its operands."""
     if isinstance(work, list):

@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import TypeAlias
 
 import numpy as np
-from ml_dtypes import finfo
 
 from minphi.bench.expressions import (
     EXPRESSIONS,
@@ -39,7 +38,7 @@ PATTERNS: dict[str, Callable[[HostArray, int], HostArray]] = {
     "all equal": lambda x, axis: np.ones_like(x),
     "two values": lambda x, axis: (x > 0).astype(x.dtype),
     "all NaN": lambda x, axis: np.full_like(x, np.nan),
-    "shared high bits": lambda x, axis: 1 + np.abs(x) * (8 * finfo(x.dtype).eps),
+    "shared high bits": lambda x, axis: 1 + np.abs(x) * (8 * np.spacing(x.dtype.type(1))),
 }
 _NAN_SHARE = 0.02
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}

@@ -10,8 +10,9 @@ from minphi.core.kernel import Launch
 from minphi.kernels.compile.cuda import load_cubin, ptx
 from minphi.kernels.cuda.map.launch import by_alignment, listed_card
 from minphi.kernels.cuda.map.variants import PACK_BYTES, VECTOR
+from minphi.kernels.cuda.rows.stages import stages_of
 from minphi.kernels.cuda.rows.variants import plan_rows
-from minphi.kernels.plan.row_loops import RowLoop, passes_of, reductions_of
+from minphi.kernels.plan.row_loops import RowLoop, reductions_of
 from minphi.kernels.plan.spaces import count, divisor_words
 
 BUILDER = "minphi.kernels.cuda.rows.row_code:build"
@@ -41,7 +42,8 @@ def bind_loop(loop: RowLoop, backend: CudaBackend) -> tuple[Launch, int]:
     if not variant.is_split:
         return Launch(partial(run, 0, 0)), sizes.splits
 
-    nbytes, phases = 8 * loop.rows * len(reductions_of(body)) * sizes.pieces, len(passes_of(body))
+    nbytes = 8 * loop.rows * len(reductions_of(variant.body)) * sizes.pieces
+    phases = len(stages_of(variant.body, variant.is_held))
 
     def launch_phases(*addresses: object) -> None:
         shares = backend.allocate(nbytes)

@@ -4,46 +4,38 @@ No thread leaves early, since all must meet at each reduction. One that has no r
 another's, and its results are dropped.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 
 from minphi.kernels.compile import cuda_toolchain
 from minphi.kernels.compile.builder_code import I1, I64, Expr, pairwise, smaller, where
 from minphi.kernels.compile.cuda_toolchain import WrittenSource
-from minphi.kernels.compile.graph_code import Lowering, identity
-from minphi.kernels.compile.scalar_code import Total, storage_type
+from minphi.kernels.compile.graph_code import Lowering
+from minphi.kernels.compile.scalar_code import storage_type
 from minphi.kernels.cuda.instructions_code import GLOBAL, register, wait_for_previous_kernel
-from minphi.kernels.cuda.map.loop_code import DIALECT
-from minphi.kernels.cuda.rows.online_code import ExponentialSum
-from minphi.kernels.cuda.rows.pack_code import Kernel, Pack, Row
+from minphi.kernels.cuda.rows.pack_code import Kernel, Pack, Place, Rows
+from minphi.kernels.cuda.rows.reduce_code import Arithmetic, Batch, Totals
+from minphi.kernels.cuda.rows.stages import Rider, Stage, is_coarse, stages_of
 from minphi.kernels.cuda.rows.team_code import Teams, combiner
 from minphi.kernels.cuda.rows.variants import RowVariant
 from minphi.kernels.expr.nodes import Level, Node
-from minphi.kernels.plan.row_loops import (
-    Writing,
-    graph_of,
-    maximum_under,
-    passes_of,
-    reductions_of,
-    roots_of,
-)
+from minphi.kernels.plan.row_loops import Writing, graph_of, reductions_of, result_of, roots_of
 
 
 def build(variant: RowVariant) -> WrittenSource:
     f = Kernel(cuda_toolchain.new_module(), variant)
-    wait_for_previous_kernel(f.builder)
     _Block(f).run()
     f.leave()
-    return WrittenSource(f, (), variant.threads)
+    return WrittenSource(f, (), variant.threads, variant.resident)
 
 
 class _Block:
     def __init__(self, f: Kernel) -> None:
         self.f, self.variant, self.body, sizes = f, f.variant, f.variant.body, f.sizes
-        self.lowering, self.teams = (
-            Lowering(f, graph_of(self.body), DIALECT),
-            Teams(f, f.variant.threads),
-        )
+        self.arithmetic = Arithmetic(f, is_coarse(self.body))
+        self.lowering = Lowering(f, graph_of(self.body), self.arithmetic.dialect)
+        self.teams = Teams(f, self.variant.threads, is_looping=bool(self.body.sums))
         thread, block = register(f, "tid.x", f.index), register(f, "ctaid.x", I64)
         lanes, slots = self.variant.lanes, self.variant.slots
         # How many threads lie between a row's lanes, and between a lane's rows.
@@ -58,188 +50,188 @@ class _Block:
 
     def run(self) -> None:
         f, variant, first = self.f, self.variant, self.split * self.variant.slots
-        zero, items = (
-            f.constant(0, storage_type(self.body.dtype)),
-            range(variant.packs * variant.width),
-        )
+        zero, span = f.constant(0, storage_type(self.body.dtype)), variant.span
         # A held row's columns stay with their threads, which keep the sums until the end.
         self.sums = {
-            n: [f.variable(zero) for _ in items] for n in self.body.sums if variant.is_held
+            n: [[f.variable(zero) for _ in range(span)] for _ in range(variant.packs)]
+            for n in (self.body.sums if variant.is_held else ())
         }
-        rows = f.range(first, f.sizes.swept, f.sizes.splits * variant.slots, f.rolled())
-        with rows if self.body.sums else nullcontext(first) as start:
+        wait_for_previous_kernel(f.builder)
+        rounds = f.range(first, f.sizes.swept, f.sizes.splits * variant.slots, f.rolled())
+        with rounds if self.body.sums else nullcontext(first) as start:
             self.is_first = start == first
-            self._run_row(start + self.slot)
+            self._run_rows(start + self.slot)
         if self.sums:
-            row = Row(f, first, self.group)
-            for k, pack in enumerate(row.packs(row.head, row.packed, self.lane)):
+            rows = Rows(f, first, self.group)
+            for k, pack in enumerate(rows.packs(rows.head, rows.packed, self.lane)):
                 for n, totals in self.sums.items():
-                    own = totals[k * variant.width :][: variant.width]
-                    self._store_sums(row, n, pack, [total.get() for total in own])
+                    self._store_sums(rows, n, pack, [total.get() for total in totals[k]])
 
-    def _run_row(self, swept: Expr) -> None:
-        f, is_split = self.f, self.variant.is_split
+    def _run_rows(self, swept: Expr) -> None:
+        f, variant, is_split = self.f, self.variant, self.variant.is_split
         self.has_row = swept < f.sizes.swept
         swept = smaller(swept, f.sizes.swept - 1)
-        self.number, self.row = self.group * f.sizes.swept + swept, Row(f, swept, self.group)
-        self.shared, row = self.row.shared_inputs(), self.row
-        if self.variant.is_held:
-            self.held = row.packs(row.head.like(0), row.packed, self.lane)
-            self.held += row.edges(self.lane, f.constant(1, I1))
-            if self.variant.prefetched:  # few blocks fit, so memory would idle while they reduce
-                ahead = swept + f.sizes.splits * self.variant.slots
-                Row(f, smaller(ahead, f.sizes.swept - 1), self.group).prefetch(self.held)
-            row.load(
-                self.held, set(self.lowering.needs(graph_of(self.body).results, lambda _: False))
-            )
+        self.number = (self.group * f.sizes.swept + swept) * variant.across
+        self.rows = rows = Rows(f, swept, self.group)
+        self.shared = rows.shared_inputs()
+        if variant.is_held:
+            self.held = rows.packs(rows.head.like(0), rows.packed, self.lane)
+            self.held += rows.edges(self.lane, f.constant(1, I1))
+            if variant.prefetched:  # few blocks fit, so memory would idle while they reduce
+                ahead = smaller(swept + f.sizes.splits * variant.slots, f.sizes.swept - 1)
+                Rows(f, ahead, self.group).prefetch(self.lane.like(0), self.lane)
+            rows.load(self.held, [graph_of(self.body).parameters[n] for n in variant.streams])
         with ExitStack() as later:
-            for phase, work in enumerate(passes_of(self.body)):
-                if isinstance(work, list) and work[0] in self.shared:  # see `_riders`
-                    continue
-                roots = roots_of(self.body, work)
+            for phase, stage in enumerate(stages_of(self.body, variant.is_held)):
+                # Passes turn round, to begin with what the cache still has.
+                self.is_backward = phase % 2 == 1
+                roots = roots_of(self.body, stage.work)
+                roots += [factor for rider in stage.riders for factor in rider.factors]
                 needed = self.lowering.needs(roots, lambda node: node.level is Level.ROW)
-                self.lowering([node for node in needed if node.level is Level.ROW], self.shared)
+                for shared in self.shared:
+                    self.lowering([node for node in needed if node.level is Level.ROW], shared)
                 with f.when(f.phase == phase if is_split else None):
-                    if work is Writing.ROWS:
-                        self._write_row(roots)
-                    elif work is Writing.ELEMENTS:
-                        self._write_elements(roots, needed)
+                    if stage.work is Writing.ROWS:
+                        self._write_rows(roots)
+                    elif stage.work is Writing.ELEMENTS:
+                        self._write_elements(self._sweep(roots, needed))
                     else:
-                        self._reduce(work, needed)
+                        self._reduce(stage, self._sweep(roots, needed))
                 later.enter_context(f.when(f.phase > phase if is_split else None))
-                if is_split and isinstance(work, list):
-                    self._join_pieces(work)
+                if is_split and isinstance(stage.work, list):
+                    self._join_pieces(stage.work, stage.riders)
 
-    def _sweep(
-        self, roots: list[Node], needed: list[Node]
-    ) -> Iterator[list[tuple[Pack, list[list[Expr]]]]]:
-        """Writes the loop over a thread's packs, and gives each with its values of each root."""
-        f, row, variant = self.f, self.row, self.variant
-        shared = {node: self.shared[node] for node in needed if node.level is Level.ROW}
+    def _sweep(self, roots: list[Node], needed: list[Node]) -> Iterator[list[Pack]]:
+        """Writes the loop over a thread's packs, whose elements then have the roots' values."""
+        f, rows, variant = self.f, self.rows, self.variant
+        names = [node for node in needed if node.level is Level.ROW]
 
-        def computed(packs: list[Pack]) -> list[tuple[Pack, list[list[Expr]]]]:
-            row.load(packs, set(needed))
-            found = []
+        def computed(packs: list[Pack]) -> list[Pack]:
+            rows.load(packs, set(needed))
             for pack in packs:
+                for i, element in enumerate(pack.elements):
+                    element.update({node: self.shared[i % variant.across][node] for node in names})
+                rows.compare_indices(pack, needed)
                 for element in pack.elements:
-                    element.update(shared)
-                results = [self.lowering(roots, element) for element in pack.elements]
-                found.append((pack, list(map(list, zip(*results, strict=True)))))
-            return found
+                    self.lowering(roots, element)
+            return packs
 
         if variant.is_held:
             yield computed(self.held)
             return
-        first = f.narrow(self.piece * f.sizes.piece_length)
-        last = smaller(first + f.narrow(f.sizes.piece_length), row.packed)
-        with f.range(
-            first, last, variant.lanes * variant.packs * variant.width, f.rolled()
-        ) as start:
-            yield computed(row.packs(start, last, self.lane))
-        if edges := row.edges(self.lane, self.piece == 0):
+        first, step = f.narrow(self.piece * f.sizes.piece_length), variant.step
+        last = smaller(first + f.narrow(f.sizes.piece_length), rows.packed)
+        final = first + (last - first - 1) // step * step
+        with f.range(first, last, step, f.rolled()) as start:
+            start = final - (start - first) if self.is_backward else start
+            if variant.prefetched:
+                ahead = start - step if self.is_backward else start + step
+                with f.when((ahead >= first) & (ahead < last)):
+                    rows.prefetch(ahead, self.lane)
+            yield computed(rows.packs(start, last, self.lane))
+        if edges := rows.edges(self.lane, self.piece == 0):
             yield computed(edges)
 
-    def _reduce(self, nodes: list[Node], needed: list[Node]) -> None:
-        totals, roots = list(map(self._new_total, nodes)), roots_of(self.body, nodes)
-        riders = self._riders(nodes)
-        sums = {k: ExponentialSum(self.f, node.dtype) for k, node in riders.items()}
-        for packs in self._sweep(roots, needed):
-            for k, (node, total) in enumerate(zip(nodes, totals, strict=True)):
-                combine = combiner(node)
-                terms = [
-                    where(p.is_inside, pairwise(combine, of[k]), identity(node)) for p, of in packs
-                ]
-                self._absorb(node, total, pairwise(combine, terms))
-                if k in sums:
-                    sums[k].add([(p.is_inside, of[k]) for p, of in packs], total.plain())
-        found = self._across_lanes(nodes, totals)
-        if sums:
-            own, adds = [one.under(found[k]) for k, one in sums.items()], [Expr.__add__] * len(sums)
-            joined = self.teams.reduce(own, adds, self.variant.lanes, self.lane_gap)
-            self.shared.update(zip(riders.values(), joined, strict=True))
-        if not self.variant.is_split:
-            self.shared.update(zip(nodes, found, strict=True))
-            return
-        with self.f.when(self.has_row & (self.lane == 0)):
-            for node, value in zip(nodes, found, strict=True):
-                self._shares(node)[self.piece * (8 // node.dtype.itemsize)] = value
+    def _batches(self, packs: list[Pack]) -> list[Batch]:
+        """One for each of the thread's rows."""
+        across = self.variant.across
+        return [[(p.is_inside, p.elements[j::across]) for p in packs] for j in range(across)]
 
-    def _riders(self, nodes: list[Node]) -> dict[int, Node]:
-        """The next pass's sums, by their maxima's places, if this pass can take all of them."""
-        passes = passes_of(self.body)
-        following = passes[passes.index(nodes) + 1]
-        if self.variant.is_held or self.variant.is_split or not isinstance(following, list):
-            return {}
-        tops = list(map(maximum_under, following))
-        if not all(top in nodes for top in tops):
-            return {}
-        return {k: following[tops.index(node)] for k, node in enumerate(nodes) if node in tops}
+    def _reduce(self, stage: Stage, sweep: Iterator[list[Pack]]) -> None:
+        nodes, riders, is_split = stage.work, stage.riders, self.variant.is_split
+        assert isinstance(nodes, list)
+        if self.variant.is_held:
+            (batches,) = map(self._batches, sweep)
+            return self._share(nodes, lambda j, node: self.arithmetic.folded(node, batches[j]))
+        totals = [Totals(self.arithmetic, nodes, riders) for _ in self.shared]
+        for packs in sweep:
+            for own, batch in zip(totals, self._batches(packs), strict=True):
+                own.add(batch, self.lowering)
+        self._share(nodes, lambda j, node: totals[j].of(node))
+        by_total = {rider.total: rider for rider in riders}
 
-    def _join_pieces(self, nodes: list[Node]) -> None:
-        f, totals = self.f, list(map(self._new_total, nodes))
-        with f.range(
-            self.lane.cast("zext", I64), f.sizes.pieces, self.variant.lanes, f.rolled()
-        ) as piece:
-            for node, total in zip(nodes, totals, strict=True):
-                self._absorb(node, total, self._shares(node)[piece * (8 // node.dtype.itemsize)])
-        self.shared.update(zip(nodes, self._across_lanes(nodes, totals), strict=True))
+        def under_its_maximum(j: int, node: Node) -> Expr:
+            top = self.shared[j][by_total[node].top]
+            # A piece that is all masked adds zero to its row.
+            top = where(top == -math.inf, 0, top) if is_split else top
+            return totals[j].under(by_total[node], top)
 
-    def _shares(self, node: Node) -> Expr:
-        """Where the pieces' shares of a reduction are, a word apart."""
-        every = reductions_of(self.body)
-        first = (self.number * len(every) + every.index(node)) * self.f.sizes.pieces
-        return (self.f.shares + 8 * first).pointer_to(storage_type(node.dtype), GLOBAL)
+        self._share(list(by_total), under_its_maximum)
+        if is_split:
+            with self.f.when(self.has_row & (self.lane == 0)):
+                for j, shared in enumerate(self.shared):
+                    for node in (*nodes, *by_total):
+                        self._piece_total(j, node, self.piece).store(shared.pop(node))
 
-    def _new_total(self, node: Node) -> Total:
-        total = Total.on_stack(self.f, kind := storage_type(node.dtype))
-        total.set(self.f.constant(identity(node), kind))
-        return total
+    def _join_pieces(self, nodes: list[Node], riders: Sequence[Rider]) -> None:
+        f, lane = self.f, self.lane.cast("zext", I64)
+        tops = {rider.total: rider.top for rider in riders}
 
-    def _absorb(self, node: Node, total: Total, term: Expr) -> None:
-        if self.variant.is_held:  # it is the only term
-            total.set(term)
-        elif node.op == "row_sum":
-            total.add(term)
-        else:
-            total.set(combiner(node)(total.plain(), term))
+        def join(nodes: list[Node]) -> None:
+            totals = [Totals(self.arithmetic, nodes) for _ in self.shared]
+            with f.range(lane, f.sizes.pieces, self.variant.lanes, f.rolled()) as piece:
+                for j, own in enumerate(totals):
+                    for node in nodes:
+                        term = self._piece_total(j, node, piece).load()
+                        if top := tops.get(node):
+                            gap = self._piece_total(j, top, piece).load() - self.shared[j][top]
+                            term = term * self.arithmetic.exp(gap, top.dtype)
+                        own.absorb(node, term)
+            self._share(nodes, lambda j, node: totals[j].of(node))
 
-    def _across_lanes(self, nodes: list[Node], totals: list[Total]) -> list[Expr]:
-        is_plain = [self.variant.is_held or node.op != "row_sum" for node in nodes]
-        own = [
-            t.plain() if plain else t.settled() for t, plain in zip(totals, is_plain, strict=True)
-        ]
-        return self.teams.reduce(own, list(map(combiner, nodes)), self.variant.lanes, self.lane_gap)
+        for group in filter(None, (nodes, list(tops))):
+            join(group)
 
-    def _write_elements(self, roots: list[Node], needed: list[Node]) -> None:
-        body, width = self.body, self.variant.width
-        for packs in self._sweep(roots, needed):
-            for k, (pack, found) in enumerate(packs):
-                results = dict(zip((*body.outputs, *body.sums), found, strict=True))
+    def _piece_total(self, j: int, node: Node, piece: Expr) -> Expr:
+        """A pointer to it. Each has a word, and neighbouring rows have neighbouring ones."""
+        every, sizes = reductions_of(self.body), self.f.sizes
+        at = (piece * len(every) + every.index(node)) * sizes.rows + self.number + j
+        return (self.f.shares + 8 * at).pointer_to(storage_type(node.dtype), GLOBAL)
+
+    def _share(self, nodes: list[Node], own: Callable[[int, Node], Expr]) -> None:
+        """Reduces across lanes what a thread has for each of its rows."""
+        pairs = [(j, node) for j in range(self.variant.across) for node in nodes]
+        values, combines = [own(*pair) for pair in pairs], [combiner(node) for _, node in pairs]
+        found = self.teams.reduce(values, combines, self.variant.lanes, self.lane_gap)
+        for (j, node), value in zip(pairs, found, strict=True):
+            self.shared[j][node] = value
+
+    def _write_elements(self, sweep: Iterator[list[Pack]]) -> None:
+        body, variant = self.body, self.variant
+        for packs in sweep:
+            for k, pack in enumerate(packs):
                 with self.f.when(pack.is_inside & self.has_row if body.outputs else None):
                     for n in body.outputs:
-                        self.row.store(n, pack.column, results[n])
+                        values = [element[result_of(body, n)] for element in pack.elements]
+                        self.rows.store(n, pack.place, values)
                 for n in body.sums:
-                    if not self.variant.is_held:
-                        terms = [where(self.has_row, term, 0) for term in results[n]]
-                        self._store_sums(self.row, n, pack, terms, adds=~self.is_first)
-                        continue
-                    with self.f.when(self.has_row if self.variant.slots > 1 else None):
-                        for total, term in zip(self.sums[n][k * width :], results[n], strict=False):
-                            total.set(total + term)
+                    self._add_to_sums(n, k, pack, result_of(body, n), variant.span)
+
+    def _add_to_sums(self, n: int, k: int, pack: Pack, term: Node, span: int) -> None:
+        if self.variant.is_held:
+            with self.f.when(self.has_row if self.variant.slots > 1 else None):
+                for i, element in enumerate(pack.elements):
+                    total = self.sums[n][k][i % span]
+                    total.set(self.arithmetic.plus(total.get(), term, element))
+            return
+        columns = [[element[term] for element in pack.elements[i::span]] for i in range(span)]
+        terms = [where(self.has_row, pairwise(Expr.__add__, column), 0) for column in columns]
+        self._store_sums(self.rows, n, pack, terms, adds=~self.is_first)
 
     def _store_sums(
-        self, row: Row, n: int, pack: Pack, terms: list[Expr], adds: Expr | None = None
+        self, rows: Rows, n: int, pack: Pack, terms: list[Expr], adds: Expr | None = None
     ) -> None:
         """The block's partial sums of a pack's columns. With `adds`, it may have stored some."""
         f, combines = self.f, [Expr.__add__] * len(terms)
         found = self.teams.reduce(terms, combines, self.variant.slots, self.slot_gap)
         with f.when(pack.is_inside & (self.slot == 0)):
             if adds is not None:
-                earlier = row.read(n, pack.column, len(terms), self.partial)
+                earlier = rows.read(n, pack.place, len(terms), self.partial)
                 found = [where(adds, a + b, b) for a, b in zip(earlier, found, strict=True)]
-            row.store(n, pack.column, found, self.partial)
+            rows.store(n, pack.place, found, self.partial)
 
-    def _write_row(self, roots: list[Node]) -> None:
+    def _write_rows(self, roots: list[Node]) -> None:
         with self.f.when(self.has_row & (self.lane == 0) & (self.piece == 0)):
-            for n, value in zip(self.body.row_sums, self.lowering(roots, self.shared), strict=True):
-                self.row.store(n, self.lane, [value])
+            found = [self.lowering(roots, shared) for shared in self.shared]
+            for n, *values in zip(self.body.row_sums, *found, strict=True):
+                self.rows.store(n, Place(self.lane.like(0)), values)
