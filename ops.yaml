@@ -57,16 +57,9 @@
     - {name : network, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:network"}
     - {name : bracket, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:bracket"}
     - {name : block, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:block"}
+    - {name : extreme, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:kth_extreme"}
     - {name : network, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:network"}
     - {name : shared, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:shared"}
-    - name : radix
-      backend : GPU
-      layout : STRIDED
-      dtypes : &numbers [float16, bfloat16, float32, float64, int32, int64]
-      impl : "minphi.kernels.cuda.kthvalue:radix"
-    - {name : extreme, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:extreme"}
-    - {name : shared_radix, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:shared_radix"}
-    - {name : bisect, backend : GPU, layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.cuda.kthvalue:bisect"}
   backward : kthvalue_grad
 
 - backward_op : kthvalue_grad
@@ -88,7 +81,10 @@
   infer_meta : {func : ElementwiseInferMeta}
   kernel : {func : add}
   register :
-    - {backend : [CPU, GPU], layout : STRIDED, dtypes : *numbers, impl : "minphi.kernels.formulas:add"}
+    - backend : [CPU, GPU]
+      layout : STRIDED
+      dtypes : &numbers [float16, bfloat16, float32, float64, int32, int64]
+      impl : "minphi.kernels.formulas:add"
   inplace : (x -> out)
   backward : add_grad
 
@@ -501,6 +497,7 @@
     - {name : quickselect, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:quickselect"}
     - {name : bracket, backend : CPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cpu.select.launch:bracket"}
     - {name : block, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:block"}
+    - {name : extreme, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:top_extreme"}
     - {name : shared, backend : GPU, layout : STRIDED, dtypes : *ordered, impl : "minphi.kernels.cuda.select.launch:shared"}
   backward : topk_grad
 

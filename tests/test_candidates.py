@@ -214,8 +214,8 @@ def test_prefer_nests_and_stays_in_its_thread_or_task():
 @pytest.mark.parametrize(
     ("act", "error", "message"),
     [
-        (lambda: mp.prefer(kthvalue="bisekt"), ValueError, "no kernel named 'bisekt'.*bisect"),
-        (lambda: mp.prefer(kthvalu="radix"), Exception, "unknown op 'kthvalu'"),
+        (lambda: mp.prefer(kthvalue="blok"), ValueError, "no kernel named 'blok'.*block"),
+        (lambda: mp.prefer(kthvalu="block"), Exception, "unknown op 'kthvalu'"),
         (lambda: marking(0, when=lambda y: True), TypeError, "abs: `when` takes 'y'"),
         (lambda: marking(0, when=lambda x, /: True), TypeError, "abs: `when` cannot be given x"),
         (lambda: marking(0, default_when=True), TypeError, "default_when=True is not a function"),
@@ -268,8 +268,7 @@ def test_every_algorithm_of_kthvalue_is_right_wherever_it_is_eligible(shape, dev
             with mp.prefer(kthvalue=name):
                 ran.add(mp.explain("kthvalue", tensor, k).kernel.name)
                 assert_same(mp.kthvalue(tensor, k).indices, want)
-    limits = {"bracket": n >= 1024, "bisect": n <= 1024, "shared_radix": n > 16384}
-    limits |= {"network": n <= 64, "shared": n > 8192}
+    limits = {"bracket": n >= 1024, "network": n <= 64, "shared": n > 8192}
     assert ran == {name for name in names if limits.get(name, True)}
 
 

@@ -198,17 +198,13 @@ def test_a_live_stream_frees_what_its_pool_lets_go(driver):
     assert (driver.log.count(("free", 100, SIDE)), driver.waits()) == (4, 0)
 
 
-@pytest.mark.parametrize("through", ["counters", "scope"])
-def test_a_reused_handle_first_waits_for_the_old_stream(driver, through):
+def test_a_reused_handle_first_waits_for_the_old_stream(driver):
     gpu = get_backend("gpu")
     stream = gpu.external_stream(SIDE, lambda device, nbytes: gpu.stream(0).pool.take(nbytes))
     for identity, waits in [(1, 0), (1, 0), (2, 1), (2, 1)]:
         driver.ids[SIDE] = identity
-        if through == "counters":
-            assert stream.counters
-        else:
-            with gpu.using(stream):
-                pass
+        with gpu.using(stream):
+            pass
         assert driver.waits() == waits
 
 

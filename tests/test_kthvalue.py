@@ -11,7 +11,6 @@ from hypothesis.extra.numpy import array_shapes
 from minphi.bench.workloads import PATTERNS, scatter
 from minphi.core.dtypes import DTYPES
 from minphi.kernels.cpu.select.schedule import PIECE, SHARED_ROW_LENGTH
-from minphi.kernels.cuda.kth.schedule import RADIX_ITEMS, RADIX_THREADS, SHARED_ROW_TILES
 from tests.support import (
     FLOATS,
     NUMBERS,
@@ -24,11 +23,11 @@ from tests.support import (
     spaced,
 )
 
-TILE = RADIX_THREADS * RADIX_ITEMS
+TILE = 16384  # what a block of the GPU loads at a time
 MANY = 600  # more rows than twice any GPU's multiprocessors
 THRESHOLDS = [
     *((MANY, n) for n in (1, 4, 16, 32, 64, 256, 512, 1024, 2048, 4096)),
-    *((3, n) for n in (32, 4096, 8192, TILE, (SHARED_ROW_TILES - 1) * TILE)),
+    *((3, n) for n in (32, 4096, 8192, TILE, 2 * TILE)),
     *((1, n) for n in (SHARED_ROW_LENGTH - 1, 3 * PIECE, 1 << 19)),
     (70, 3 * TILE),
     (40, 4 * TILE),

@@ -17,9 +17,9 @@ from minphi.dispatch import prepare
 from minphi.kernels import formulas
 from minphi.kernels.cpu.map.gathering import runs_without_simd
 from minphi.kernels.cpu.select import schedule as cpu_kthvalue
-from minphi.kernels.cuda.kth.schedule import Method, plan_selection
 from minphi.kernels.cuda.map.tiling import THREADS, plan_tiling
 from minphi.kernels.cuda.map.variants import Access, in_packs, plan_variant
+from minphi.kernels.cuda.select import schedule as gpu_select
 from minphi.kernels.functions import UserFormulaKernel
 from minphi.kernels.plan.networks import comparators
 from minphi.kernels.plan.rows import plan_rows
@@ -63,7 +63,7 @@ def rows_of(shape, axis=-1, dtype="float32"):
 def gpu_method(shape, k, monkeypatch, axis=-1, dtype="float32"):
     monkeypatch.setattr(prepare, "device_model", lambda _: DeviceModel("a card", MULTIPROCESSORS))
     explained = mp.explain("kthvalue", mp.TensorSpec(shape, dtype, "gpu"), k, axis)
-    return Method[explained.kernel.name.upper()]
+    return explained.kernel.name
 
 
 def test_dimensions_merge_and_one_loop_writes_both_gradients():
@@ -162,20 +162,20 @@ def test_division_by_multiplication(bits, data):
 @pytest.mark.parametrize(
     ("shape", "k", "method"),
     [
-        ((3, 32), 2, Method.BISECT),
-        ((3, 33), 2, Method.RADIX),
-        ((265, 1024), 2, Method.BISECT),
-        ((265, 1025), 2, Method.RADIX),
-        ((265, 1025), 1, Method.EXTREME),
-        ((265, 1025), 1025, Method.EXTREME),
-        ((66, 49152), 2, Method.RADIX),
-        ((66, 49153), 2, Method.SHARED_RADIX),
-        ((67, 49153), 2, Method.RADIX),
-        ((200, 1 << 31), 1, Method.SHARED_RADIX),
+        ((3, 64), 2, "network"),
+        ((3, 65), 9, "block"),
+        ((265, 2048), 8, "extreme"),
+        ((265, 2049), 8, "block"),
+        ((265, 9999), 1, "extreme"),
+        ((265, 9999), 9999, "extreme"),
+        ((131, 32768), 9, "block"),
+        ((131, 32769), 9, "shared"),
+        ((132, 32769), 9, "block"),
+        ((200, 1 << 31), 1, "shared"),
     ],
 )
 def test_the_gpu_method(shape, k, method, monkeypatch):
-    assert gpu_method(shape, k, monkeypatch) is method
+    assert gpu_method(shape, k, monkeypatch) == method
 
 
 @given(
@@ -186,8 +186,10 @@ def test_selection_scratch_is_at_most_the_input_and_a_megabyte(a, b, axis, dtype
     allowed = math.prod((a, b)) * itemsize + (1 << 20)
     with pytest.MonkeyPatch.context() as patch:
         method = gpu_method((a, b), 1, patch, axis, dtype)
-    assert plan_selection(method, rows, MULTIPROCESSORS).scratch_bytes <= allowed
     job = Job(Variant(KTH, DTYPES[dtype]), rows)
+    if method == "shared":
+        layout = gpu_select.plan_layout(job, gpu_select.plan_shared(job, MULTIPROCESSORS)[0])
+        assert layout.record_bytes * rows.total <= allowed
     if rows.length >= cpu_kthvalue.SHARED_ROW_LENGTH and rows.total < 2 * threads:
         assert cpu_kthvalue.plan_pieces(job).scratch_bytes <= allowed + math.prod((a, b)) // 256
     else:

@@ -95,11 +95,26 @@ def test_each_shape(name, shape, device):
     check(getattr(mp, name), IN_TORCH[name], operands, device, 1e4 if shape[0] in "ot" else 1)
 
 
+@pytest.mark.parametrize("shape", ["short", "odd", "a block's", "long and odd", "few huge"])
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "cross_entropy"])
+def test_each_shape_in_a_half_type(name, shape, device):
+    check(getattr(mp, name), IN_TORCH[name], operands_of(name, SHAPES[shape], "bfloat16"), device)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((300, 70), 0), ((3, 19, 33, 5), 1), ((20_000, 40), -2), ((6, 5, 2), 1)]
+    ("shape", "axis"),
+    [((300, 70), 0), ((3, 19, 33, 5), 1), ((20_000, 40), -2), ((6, 5, 2), 1), ((50, 2, 32), 1)],
 )
-def test_any_axis(shape, axis, device):
-    check(mp.softmax, IN_TORCH["softmax"], [random(shape, "float32")], device, axis=axis)
+def test_any_axis(shape, axis, dtype, device):
+    check(mp.softmax, IN_TORCH["softmax"], [random(shape, dtype)], device, axis=axis)
+
+
+@pytest.mark.parametrize("shape", [(200, 3), (64, 50), (24, 700), (8, 9000)])
+@pytest.mark.parametrize("name", ["layer_norm", "cross_entropy"])
+def test_rows_that_lie_across_memory(name, shape, device):
+    x, *others = operands_of(name, shape, "float16")
+    check(getattr(mp, name), IN_TORCH[name], [np.asfortranarray(x), *others], device, slack=99)
 
 
 @pytest.mark.parametrize("arrange", [spaced, channels_last, np.asfortranarray])

@@ -7,6 +7,7 @@ import pytest
 
 import minphi as mp
 from minphi import row
+from minphi.core.dtypes import DTYPES
 from tests.support import AXPY, assert_same, place, random
 from tests.test_pickling import in_a_fresh_process
 from tests.test_row_ops import check, torch
@@ -106,6 +107,45 @@ def test_two_orders_against_torch(name, device):
 
     gradients = mp.grad(lambda x, s: mp.sum(op(x, s) * op(x, s)), (0, 1))
     check(lambda x, s: mp.multiply(*gradients(x, s)), in_torch, [X, SCALE], device, slack=100)
+
+
+@pytest.mark.parametrize("across", [False, True])
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_half_type_along_or_across_memory(name, across, device):
+    x, scale = random((24, 150), "float16"), random((24, 1), "float16", 1)
+    formula, reference = FORMULAS[name]
+    check(as_op(formula), reference, [np.asfortranarray(x) if across else x, scale], device)
+
+
+def test_a_half_type_keeps_its_range_and_its_exact_quotients(device):
+    @mp.rowwise(outputs=("share", "angle", "level", "weight"))
+    def ratios(x):
+        top, least = row.max(x), row.min(x)
+        return (
+            x / top,
+            math.acos(x / least if x < 0 else 0.0),
+            math.floor(2 * x / top),
+            math.exp(-x),
+        )
+
+    x = np.arange(1, 201)[:, None] * np.array([-1, 0.5, 1])
+    x = np.concatenate([x, x[:9] * 2.0**-131, x[:2] * 2.0**126]).astype(DTYPES["bfloat16"])
+    share, angle, level, weight = (np.asarray(one, float) for one in ratios(place(x, device)))
+    assert (share == [-1, 0.5, 1]).all() and not angle[:, 0].any() and (level == [-2, 1, 2]).all()
+    np.testing.assert_allclose(weight[:, 2], np.exp(-x[:, 2].astype(float)), 2**-8, 2.0**-134)
+
+
+@pytest.mark.parametrize("shape", [(40, 9000), (2, 200_000)])
+def test_sums_that_share_a_pass_with_their_maxima(shape, device):
+    def two(x, s):
+        weights, inverse = math.exp(x - row.max(x)), math.exp(-x - row.max(-x))
+        return row.sum(s * (weights * x)) / row.sum(weights) + math.log(row.sum(inverse))
+
+    def reference(x, s):
+        return s * total(x.softmax(-1) * x) + (-x).logsumexp(-1, True) + x.amin(-1, True)
+
+    x = random(shape, "float32") + np.linspace(0, 9, shape[1], dtype=np.float32)
+    check(as_op(two), reference, [x, random((shape[0], 1), "float32")], device)
 
 
 def test_the_contracts_example(device):

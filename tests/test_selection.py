@@ -141,6 +141,38 @@ def test_strided_rows(device, shape, view):
     check_quantile(device, x.T, 0.4, 0, True, prefix="nan")
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "uint8"])
+@pytest.mark.parametrize("shape", [(700, 9), (300, 131), (3, 1003), (2, 20_011)])
+def test_a_few_at_either_end(device, shape, dtype):
+    x = (
+        with_nans(spread_over(shape, dtype), 0.002)
+        if dtype in FLOATS
+        else spread_over(shape, dtype)
+    )
+    order = stable_order(x, -1, False)
+    with mp.prefer(topk="extreme", kthvalue="extreme"):
+        for k in 1, 3, 8:
+            check_topk(device, shifted(x, k), k, -1, k != 3, k != 8)
+            for rank in k - 1, shape[1] - k:
+                assert_same(run("kthvalue", device, x, rank + 1)[1], order[:, rank])
+        check_topk(device, spaced(x), 5, is_sorted=False)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "float64"])
+@pytest.mark.parametrize("k", [9, 33, 100, 129, 600])
+def test_ties_around_the_last_of_the_top(device, k, dtype):
+    x = (random((5, 3001), "float32") * 8).round().astype(dtype)
+    for is_sorted in True, False:
+        check_topk(device, x, k, -1, True, is_sorted)
+
+
+def test_rows_that_are_gathered_first(device):
+    x = with_nans(random((1100, 300), "float32"), 0.001)
+    for k in 2, 40:
+        check_topk(device, x, k, 0)
+    check_quantile(device, x, [0.1, 0.5], 0, prefix="nan")
+
+
 def test_a_long_row_in_one_block_or_task(device):
     x = with_nans(random((3, 20_011), "float32").round(1))
     method = {"cpu": "quickselect", "gpu": "block"}[device]

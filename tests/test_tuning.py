@@ -81,7 +81,7 @@ def test_a_faulty_reference_tunes_nothing():
 def test_the_built_in_algorithms(view, device):
     x = place(view(values := random((2, 20000), "float32")), device)
     report = mp.tune("kthvalue", x, 1)
-    on_gpu = {"block", "shared", "radix", "extreme", "shared_radix"}
+    on_gpu = {"block", "shared", "extreme"}
     names = {"quickselect", "bracket"} if device == "cpu" else on_gpu
     assert set(report.seconds) == names and min(report.seconds.values()) > 0
     assert mp.explain("kthvalue", x, 1).kernel.name == report.winner

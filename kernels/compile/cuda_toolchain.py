@@ -1,14 +1,14 @@
 """Python to PTX to cubin, with or without a GPU. Every use of numba-cuda's internals is here."""
 
 from collections.abc import Callable, Hashable
-from functools import partial, wraps
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
 from cuda.bindings import nvjitlink
 from llvmlite.ir import Module
 from numba import cuda
-from numba.cuda import cgutils, compiler, dispatcher, types
+from numba.cuda import dispatcher
 from numba.cuda.core import ir, rewrites
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvrtc, nvvm
@@ -18,13 +18,7 @@ from numba.cuda.target import CUDATargetContext
 from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
 from minphi.kernels.compile.aliases import (
-    Builder,
     Capability,
-    Context,
-    Jitted,
-    NumbaType,
-    Typed,
-    Value,
 )
 from minphi.kernels.compile.builder_code import Function
 from minphi.kernels.compile.formula_code import formula_compiler
@@ -32,45 +26,16 @@ from minphi.kernels.compile.settings import toolkits
 from minphi.kernels.compile.tables_code import embedding
 from minphi.kernels.plan.body import Formula
 
-__all__ = ["cgutils", "types"]
-
 restore_row_stack()
-# A device function keeps its first target's code, so one that depends on the target is made anew
-# for each kernel.
-device = cuda.jit(device=True, forceinline=True)
+_device = cuda.jit(device=True, forceinline=True)
 _tables = partial(embedding, CUDATargetContext, global_compiler_lock, space=1)  # global memory
-_compile_formula = formula_compiler(device, intrinsic, ir, rewrites, _tables, {})
+_compile_formula = formula_compiler(_device, intrinsic, ir, rewrites, _tables, {})
 # Whether a multiply and an add fuse would differ between variants, and from the CPU.
 _OPTIONS = {"fma": False}
 
 
-def primitive(signature: NumbaType) -> Callable[[Callable[..., Value]], Jitted]:
-    """Turns a function of a builder and values into one that kernels can call.
-
-    The signature may be a function of the arguments' types.
-    """
-
-    def decorate(emit: Callable[..., Value]) -> Jitted:
-        @wraps(emit)  # Numba reads the parameters' names, and takes the first for its own
-        def typing(_: Context, *kinds: NumbaType) -> Typed:
-            found = signature(*kinds) if callable(signature) else signature
-            return found, lambda context, builder, _, args: emit(builder, *args)
-
-        return intrinsic(typing)
-
-    return decorate
-
-
 class Source(NamedTuple):
-    """A kernel for Numba to compile."""
-
-    kernel: Callable[..., None]
-    argument_types: tuple[NumbaType, ...]
-    threads: int  # the most in a block
-
-
-class WrittenSource(NamedTuple):
-    """A kernel that is already LLVM IR, in a `new_module`."""
+    """A kernel as LLVM IR, in a `new_module`."""
 
     kernel: Function
     linked: tuple[str, ...]  # the text of more modules
@@ -95,30 +60,17 @@ def target() -> Hashable:
 
 
 def target_capability() -> Capability:
-    """Valid while `compile_ptx` runs, which is when intrinsics emit their code."""
+    """Valid while `compile_ptx` runs."""
     return dispatcher.get_current_device().compute_capability
 
 
-@intrinsic
-def pointer_to(_: Context, memory: NumbaType, offset: NumbaType) -> Typed:
-    """A pointer into an array or past another pointer. Unlike arrays, pointers index directly."""
-
-    def emit(context: Context, b: Builder, signature: NumbaType, args: list[Value]) -> Value:
-        is_array = isinstance(memory, types.Array)
-        start = context.make_array(memory)(context, b, args[0]).data if is_array else args[0]
-        return b.gep(start, [args[1]])
-
-    return types.CPointer(memory.dtype)(memory, types.int64), emit
-
-
-def compile_ptx(build: Callable[[], Source | WrittenSource], capability: Capability) -> str:
+def compile_ptx(build: Callable[[], Source], capability: Capability) -> str:
     with global_compiler_lock:
         # Device functions ask the current device for the target, and there may be none.
         ask_driver = dispatcher.get_current_device
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
         try:
-            if isinstance(source := build(), Source):
-                return _jitted_ptx(source, capability)
+            source = build()
         finally:
             dispatcher.get_current_device = ask_driver
     nvvm.set_cuda_kernel(source.kernel.definition)
@@ -126,21 +78,6 @@ def compile_ptx(build: Callable[[], Source | WrittenSource], capability: Capabil
     nvvm.set_launch_bounds(source.kernel.definition, bounds)
     modules, arch = [str(source.kernel.module), *source.linked], nvrtc.get_arch_option(*capability)
     return str(nvvm.compile_ir(modules, arch=arch, **_OPTIONS).decode().strip("\0"))
-
-
-def _jitted_ptx(source: Source, capability: Capability) -> str:
-    library, _ = compiler._compile_pyfunc_with_fixup(
-        source.kernel,
-        source.argument_types,
-        debug=False,
-        device=False,
-        cc=capability,
-        opt=True,
-        abi="numba",
-        launch_bounds=source.threads,
-    )
-    library._nvvm_options.update(_OPTIONS)
-    return str(library.get_asm_str(cc=capability)).replace(library._entry_name, ENTRY)
 
 
 def assemble(ptx: str, capability: Capability) -> bytes:

@@ -1,4 +1,4 @@
-"""GPU instructions, as LLVM IR for NVVM. `primitives_code` offers some to Numba's kernels too."""
+"""GPU instructions, as LLVM IR for NVVM."""
 
 from collections.abc import Sequence
 
@@ -84,10 +84,10 @@ def shared_array(f: Function, kind: IrType, length: int) -> Expr:
 def exchange(f: Function, value: Expr, bit: Expr | int) -> Expr:
     """The value of the lane whose number differs in this bit. The whole warp must take part."""
     whole = value.cast("bitcast", ir.IntType(8 * size_of(value.type)))
-    if whole.type == I64:
-        halves = [half.cast("trunc", I32) for half in (whole, whole >> 32)]
-        low, high = (exchange(f, half, bit).cast("zext", I64) for half in halves)
-        return (low | high << 32).cast("bitcast", value.type)
+    if (bits := whole.type.width // 2) >= 32:
+        halves = [half.cast("trunc", ir.IntType(bits)) for half in (whole, whole >> bits)]
+        low, high = (exchange(f, half, bit).cast("zext", whole.type) for half in halves)
+        return (low | high << bits).cast("bitcast", value.type)
     word = whole.cast("zext", I32)
     arguments = word.like(ALL_LANES), word.like(_BUTTERFLY), word, word.like(bit), word.like(31)
     found = f.call("llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, I1]), *arguments).field(0)

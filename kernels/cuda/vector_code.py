@@ -22,12 +22,13 @@ Values = list[Expr]
 Loading = Callable[[], Values]
 
 
-def load(pointer: Expr, width: int) -> Loading:
+def load(pointer: Expr, width: int, condition: Expr | None = None) -> Loading:
+    """A pack of four bytes or more may have a `condition`, without which its values are any."""
     kind = pointer.type.pointee
     if width * size_of(kind) < 4:
         pack = pointer.cast("bitcast", ir.VectorType(kind, width).as_pointer(GLOBAL)).load(width)
         return lambda: _lanes(pack)
-    words = _load_words(pointer.address(), width * size_of(kind) // 4)
+    words = _load_words(pointer.address(), width * size_of(kind) // 4, condition)
     return lambda: recast(words, kind)
 
 

@@ -24,12 +24,13 @@ class SelectionKernel(PlannedKernel):
         bind: Bind,
         when: Callable[..., bool] | None = None,
         default_when: Callable[..., bool] | None = None,
+        should_copy: Callable[[TensorMeta, Axes], bool] = lambda x, axis: False,
         skips_nan: bool = False,
     ) -> None:
         self.bind, self.when, self.default_when = bind, when, default_when
-        self._skips_nan = skips_nan
+        self.should_copy, self._skips_nan = should_copy, skips_nan
         if not skips_nan:
-            self.skipping_nan = SelectionKernel(bind, when, default_when, True)
+            self.skipping_nan = SelectionKernel(bind, when, default_when, should_copy, True)
 
     def plan(self, signature: Signature) -> Launch:
         x, (out, *indices), given = signature.inputs["x"], signature.outputs, signature.attributes
@@ -37,22 +38,25 @@ class SelectionKernel(PlannedKernel):
         assert x and out
         if not out.size:
             return Launch(lambda *_: None)
-        if "k" in given:
-            variant = Variant(TOP if "largest" in given else KTH, x.dtype)
-            order = given.get("largest", False), given.get("sorted", False)
-            job = Job(variant, plan_rows(axis, x, out, *indices), given["k"] - 1, *order)
-            return self.bind(job, backend)
         if not x.size:
             fill = copier(number_meta(FLOAT64), out, backend)
             return Launch(lambda _, out: fill(math.nan, out))
-        rows, stage = staged(in_memory_order(x, axis), axis, backend)
-        planned = plan_rows(axis, rows, out, None, leading=has_several(given))
-        job = quantile_job(Job(Variant(QUANTILE, x.dtype), planned), given, self._skips_nan)
+        x = x if "k" in given else in_memory_order(x, axis)
+        rows, stage = staged(x, axis, backend, dtype=x.dtype if self.should_copy(x, axis) else None)
+        if "k" in given:
+            variant = Variant(TOP if "largest" in given else KTH, x.dtype)
+            order = given.get("largest", False), given.get("sorted", False)
+            job = Job(variant, plan_rows(axis, rows, out, *indices), given["k"] - 1, *order)
+            if rows is x:
+                return self.bind(job, backend)
+        else:
+            planned = plan_rows(axis, rows, out, None, leading=has_several(given))
+            job = quantile_job(Job(Variant(QUANTILE, x.dtype), planned), given, self._skips_nan)
         run = self.bind(job, backend).run
 
-        def launch(x: int, out: int) -> None:
+        def launch(x: int, out: int, indices: int = 0) -> None:
             x, _held = stage(x)
-            run(x, out, 0)
+            run(x, out, indices)
 
         return Launch(launch)
 
@@ -90,7 +94,7 @@ def staged(
     is_read: bool = True,
     dtype: DType | None = None,
 ) -> tuple[TensorMeta, Callable[[int], tuple[int, object]]]:
-    """The tensor, and its address and owner. A copy, for uneven rows or another `dtype`."""
+    """The tensor, and its address and owner. A copy, for uneven rows or a given `dtype`."""
     if dtype is None and row_step(meta, axis) is not None:
         return meta, lambda address: (address, None)
     dense = with_dense_rows(meta, axis)._replace(dtype=meta.dtype if dtype is None else dtype)

@@ -5,7 +5,7 @@ from llvmlite import ir
 from minphi.backends.cuda.launch import ENTRY
 from minphi.kernels.compile import cuda_toolchain
 from minphi.kernels.compile.builder_code import I32, I64, Expr, larger, smaller, where
-from minphi.kernels.compile.cuda_toolchain import WrittenSource
+from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.cuda.instructions_code import parameter_at, register, wait_for_previous_kernel
 from minphi.kernels.cuda.map.lists import ListVariant, table_type
 from minphi.kernels.cuda.map.loop_code import modules_of
@@ -13,7 +13,7 @@ from minphi.kernels.cuda.map.pack_code import Packs, Sweep
 from minphi.kernels.cuda.map.tiling import THREADS
 
 
-def build(variant: ListVariant) -> WrittenSource:
+def build(variant: ListVariant) -> Source:
     loop = variant.loop
     modules, f = modules_of(loop.body.formula), _Tile(variant)
     thread, whole = register(f, "tid.x"), f.constant(0, I32)
@@ -30,7 +30,7 @@ def build(variant: ListVariant) -> WrittenSource:
     with f.range(larger(f.start, whole) + thread, stop, step, f.rolled()) as first:
         _sweep(f, first, stop, 1)
     f.leave()
-    return WrittenSource(f, modules, THREADS)
+    return Source(f, modules, THREADS)
 
 
 def _sweep(f: Sweep, first: Expr, stop: Expr, width: int) -> None:

@@ -2,7 +2,7 @@
 
 from minphi.kernels.compile import cuda_toolchain
 from minphi.kernels.compile.builder_code import I32, Expr, smaller
-from minphi.kernels.compile.cuda_toolchain import WrittenSource
+from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.compile.formulas import formula_modules
 from minphi.kernels.compile.graph_code import Dialect
 from minphi.kernels.compile.scalar_code import Total, storage_type
@@ -33,12 +33,12 @@ def modules_of(formula: Formula) -> tuple[str, ...]:
     return formula_modules(formula, DIALECT, compiler, target)
 
 
-def build(variant: GpuVariant) -> WrittenSource:
+def build(variant: GpuVariant) -> Source:
     modules = modules_of(variant.body.formula)
     f = Kernel(cuda_toolchain.new_module(), variant)
     (_short_rows if variant.short_rows else write_sums if variant.body.sums else _map)(f)
     f.leave()
-    return WrittenSource(f, modules, THREADS)
+    return Source(f, modules, THREADS)
 
 
 def _map(f: Kernel) -> None:

@@ -2,23 +2,31 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from llvmlite import ir
 
-from minphi.core.dtypes import DType
-from minphi.kernels.compile.builder_code import F32, Expr, Function, pairwise, where
-from minphi.kernels.compile.graph_code import Lowering, Values, identity
+from minphi.core.dtypes import FLOAT32, DType
+from minphi.kernels.compile.builder_code import F32, Combine, Expr, Function, pairwise, where
+from minphi.kernels.compile.cuda_toolchain import target_capability
+from minphi.kernels.compile.graph_code import Lowering, Values, combined, identity
 from minphi.kernels.compile.scalar_code import Total, storage_type
 from minphi.kernels.cuda.instructions_code import asm
 from minphi.kernels.cuda.map.loop_code import DIALECT
 from minphi.kernels.cuda.rows.stages import Rider
-from minphi.kernels.cuda.rows.team_code import combiner
 from minphi.kernels.expr.loosening import is_product
 from minphi.kernels.expr.nodes import Node
 
 # A row's elements in each of a thread's packs, with whether that is inside the row.
 Batch = list[tuple[Expr, list[Values]]]
 _QUICK_EXP = "minphi_quick_exp"
+
+
+def combiner(reduction: Node) -> Combine:
+    if reduction.op == "row_sum" or reduction.dtype != FLOAT32 or target_capability() < (8, 0):
+        return partial(combined, reduction)
+    text = f"{reduction.op.removeprefix('row_')}.NaN.f32 $0, $1, $2;"
+    return lambda a, b: Expr(a.builder, asm(a.builder, F32, text, "=f,f,f", a.value, b.value))
 
 
 class Arithmetic:

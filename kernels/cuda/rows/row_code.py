@@ -10,24 +10,24 @@ from contextlib import ExitStack, nullcontext
 
 from minphi.kernels.compile import cuda_toolchain
 from minphi.kernels.compile.builder_code import I1, I64, Expr, pairwise, smaller, where
-from minphi.kernels.compile.cuda_toolchain import WrittenSource
+from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.compile.graph_code import Lowering
 from minphi.kernels.compile.scalar_code import storage_type
 from minphi.kernels.cuda.instructions_code import GLOBAL, register, wait_for_previous_kernel
 from minphi.kernels.cuda.rows.pack_code import Kernel, Pack, Place, Rows
-from minphi.kernels.cuda.rows.reduce_code import Arithmetic, Batch, Totals
+from minphi.kernels.cuda.rows.reduce_code import Arithmetic, Batch, Totals, combiner
 from minphi.kernels.cuda.rows.stages import Rider, Stage, is_coarse, stages_of
-from minphi.kernels.cuda.rows.team_code import Teams, combiner
 from minphi.kernels.cuda.rows.variants import RowVariant
+from minphi.kernels.cuda.team_code import Teams
 from minphi.kernels.expr.nodes import Level, Node
 from minphi.kernels.plan.row_loops import Writing, graph_of, reductions_of, result_of, roots_of
 
 
-def build(variant: RowVariant) -> WrittenSource:
+def build(variant: RowVariant) -> Source:
     f = Kernel(cuda_toolchain.new_module(), variant)
     _Block(f).run()
     f.leave()
-    return WrittenSource(f, (), variant.threads, variant.resident)
+    return Source(f, (), variant.threads, variant.resident)
 
 
 class _Block:

@@ -8,7 +8,7 @@ from llvmlite import ir
 from minphi.backends.cuda.launch import ENTRY
 from minphi.kernels.compile import cuda_toolchain
 from minphi.kernels.compile.builder_code import F64, I32, I64, Expr
-from minphi.kernels.compile.cuda_toolchain import WrittenSource
+from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.compile.keys_code import order_key
 from minphi.kernels.cuda.instructions_code import (
     GLOBAL,
@@ -45,9 +45,9 @@ class Kernel(Selector):
         self.thread, self.block = register(self, "tid.x"), register(self, "ctaid.x", I64)
         self.is_writer = self.thread == 0
 
-    def source(self) -> WrittenSource:
+    def source(self) -> Source:
         self.leave()
-        return WrittenSource(self, (), self.gpu.threads)
+        return Source(self, (), self.gpu.threads)
 
     def quantile(self, j: Expr) -> Expr:
         return parameter_at(self, j * 8, I64, len(self.arguments) - 1).cast("bitcast", F64)
@@ -71,7 +71,7 @@ class Kernel(Selector):
         return key ^ self.sizes.flip.cast("trunc", self.key) if kind is TOP else key
 
 
-def build_route(variant: tuple[GpuVariant, Route]) -> WrittenSource:
+def build_route(variant: tuple[GpuVariant, Route]) -> Source:
     """A thread for each value; or for each row, if its values may be added to one element."""
     f, route = Kernel(variant[0]), variant[1]
     number, count = f.block * f.gpu.threads + f.thread.cast("zext", I64), f.sizes.rank + 1

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 from minphi.core.backend import Backend
 from minphi.core.kernel import Launch
+from minphi.core.meta import Axes, TensorMeta
 from minphi.kernels.compile.cuda import load_cubin
 from minphi.kernels.cuda.select import schedule
 from minphi.kernels.cuda.select.schedule import MOST_QUANTILES, GpuVariant, Layout
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 # Each launch, with the number of its stage.
 Steps = list[tuple[Callable[[Sequence[object]], None], int]]
-_MOST_SHARED_ROWS = 1024  # each has a record of about 100 KB for each rank
 
 
 def _launcher(
@@ -57,6 +57,13 @@ def _network_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
     return [(_launcher("network_code:build", variant, grid, job, layout, backend), 0)], layout
 
 
+def _extreme_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
+    variant = schedule.plan_extreme(job, cast("CudaBackend", backend).multiprocessors)
+    layout = schedule.plan_layout(job, variant)
+    grid = ceil_div(job.rows.total, variant.threads // variant.lanes), 1
+    return [(_launcher("extreme_code:build", variant, grid, job, layout, backend), 0)], layout
+
+
 def _block_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
     variant = schedule.plan_block(job, cast("CudaBackend", backend).multiprocessors)
     layout = schedule.plan_layout(job, variant)
@@ -66,7 +73,8 @@ def _block_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
 def _shared_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
     variant, splits = schedule.plan_shared(job, cast("CudaBackend", backend).multiprocessors)
     layout, grid = schedule.plan_layout(job, variant), (job.rows.total, splits)
-    run = _launcher("shared_code:build", variant._replace(top=0), grid, job, layout, backend)
+    counting = variant._replace(top=0, is_sorted=False)
+    run = _launcher("shared_code:build", counting, grid, job, layout, backend)
     passes = [(run, stage) for stage in range(-1, layout.stages)]  # the first clears the records
     return passes + _last_steps(job, variant._replace(threads=1024), layout, backend), layout
 
@@ -76,7 +84,7 @@ def _last_steps(job: Job, variant: GpuVariant, layout: Layout[int], backend: Bac
     rows, steps = job.rows.total, Steps()
     steps.append((_launcher("block_code:build", variant, (rows, 1), job, layout, backend), 0))
     if job.variant.kind is TOP and not variant.top:
-        sorter = variant._replace(threads=schedule.SORT_THREADS, held=0, slots=0)
+        sorter = variant._replace(threads=schedule.SORT_THREADS, lanes=1, packs=1, slots=0)
         tiles = ceil_div(job.rank + 1, sorter.sorted_tile)
         run = _launcher("sort_code:build", sorter, (rows * tiles, 1), job, layout, backend)
         steps += [(run, stage) for stage in range(1 + (tiles - 1).bit_length())]
@@ -117,10 +125,30 @@ def _bind_route(route: Route, job: Job, backend: Backend) -> Launch:
     return Launch(lambda *addresses: run((*addresses, 0, 0)))
 
 
+def _fits_a_block(x: TensorMeta, axis: Axes) -> bool:
+    return row_length(x.shape, axis) <= schedule.LONGEST_IN_A_BLOCK
+
+
+def _extreme(is_top: bool) -> SelectionKernel:
+    def distance(x: TensorMeta, k: int, axis: int) -> int:
+        return schedule.distance_from_an_end(row_length(x.shape, axis), k, is_top)
+
+    return SelectionKernel(
+        partial(_bind, _extreme_steps, 1),
+        when=lambda x, k, axis: (
+            _fits_a_block(x, axis) and distance(x, k, axis) <= schedule.MOST_EXTREMES
+        ),
+        default_when=lambda x, k, axis: (
+            distance(x, k, axis) <= 2 or row_length(x.shape, axis) <= 2048
+        ),
+        should_copy=schedule.should_copy,
+    )
+
+
 block = SelectionKernel(
-    partial(_bind, _block_steps, MOST_QUANTILES),
-    when=lambda x, axis: row_length(x.shape, axis) <= schedule.LONGEST_IN_A_BLOCK,
+    partial(_bind, _block_steps, MOST_QUANTILES), _fits_a_block, should_copy=schedule.should_copy
 )
+kth_extreme, top_extreme = _extreme(is_top=False), _extreme(is_top=True)
 network = SelectionKernel(
     partial(_bind, _network_steps, MOST_QUANTILES),
     when=lambda x, axis: row_length(x.shape, axis) <= schedule.longest_network(x.dtype),
@@ -128,14 +156,13 @@ network = SelectionKernel(
 shared = SelectionKernel(
     partial(_bind, _shared_steps, schedule.MOST_SHARED_QUANTILES),
     when=lambda x, axis: (
-        row_length(x.shape, axis) > schedule.SHARED_TILE
-        and row_count(x.shape, axis) <= _MOST_SHARED_ROWS
+        row_length(x.shape, axis) > schedule.SHORTEST_SHARED
+        and row_count(x.shape, axis) <= schedule.MOST_SHARED_ROWS
     ),
-    # Its launches pay only for long rows that are too few to fill the GPU.
-    default_when=lambda x, axis, device: (
-        (length := row_length(x.shape, axis)) > schedule.LONGEST_IN_A_BLOCK
-        or (length > 4 * schedule.SHARED_TILE and row_count(x.shape, axis) < device.multiprocessors)
+    default_when=lambda x, axis, device: schedule.should_share(
+        row_length(x.shape, axis), row_count(x.shape, axis), device
     ),
+    should_copy=schedule.should_copy,
 )
 indexed_grad = SelectionGradKernel(_bind_route)
 quantile_grad = SelectionGradKernel(_bind_route, (block, network, shared))

@@ -1,7 +1,7 @@
 """Selection in short rows: a thread sorts a row's keys in its registers, by a network."""
 
 from minphi.kernels.compile.builder_code import I32, I64, Expr, smaller, where
-from minphi.kernels.compile.cuda_toolchain import WrittenSource
+from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.compile.keys_code import key_range
 from minphi.kernels.cuda.instructions_code import barrier, shared_array, wait_for_previous_kernel
 from minphi.kernels.cuda.select.kernel_code import Kernel
@@ -10,7 +10,7 @@ from minphi.kernels.plan.networks import comparators
 from minphi.kernels.select.jobs import QUANTILE
 
 
-def build(variant: GpuVariant) -> WrittenSource:
+def build(variant: GpuVariant) -> Source:
     f, size, threads = Kernel(variant), variant.held, variant.threads
     number, length = (
         f.block * threads + f.thread.cast("zext", I64),

@@ -4,6 +4,7 @@ A step counts the entries of a range by their next bits, and keeps the bin that 
 When the key's bits run out, the index's follow.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -12,7 +13,7 @@ from minphi.kernels.compile.builder_code import I1, I32, I64, Expr, larger, smal
 from minphi.kernels.compile.keys_code import key_range
 from minphi.kernels.cuda.instructions_code import GLOBAL, barrier, exchange, shared_array
 from minphi.kernels.cuda.select import schedule
-from minphi.kernels.cuda.select.kernel_code import Kernel
+from minphi.kernels.cuda.select.scan_code import Pack, Scanner, is_between
 from minphi.kernels.cuda.select.schedule import STATE_WORDS, GpuVariant
 
 _WARP = 32
@@ -27,16 +28,11 @@ class Range(NamedTuple):
     total: Expr
 
 
-class Radix(Kernel):
+class Radix(Scanner):
     def __init__(self, gpu: GpuVariant) -> None:
         super().__init__(gpu)
-        self.entry, self.index = ir.IntType(8 * gpu.entry_bytes), I64 if gpu.is_long else I32
-        self.index_bits, self.digit_bits = 4 * gpu.entry_bytes, gpu.bins.bit_length() - 1
-        self.length, self.lane = self.narrow(self.sizes.length), self.thread & _WARP - 1
+        self.digit_bits, self.lane = gpu.bins.bit_length() - 1, self.thread & _WARP - 1
         self._notes = shared_array(self, self.index, _WARP + 3)
-
-    def narrow(self, value: Expr) -> Expr:
-        return value.cast("trunc", self.index)
 
     def record(self, row: Expr, offset: Expr | int, kind: ir.IntType = I64) -> Expr:
         return (self.records + row * self.layout.record_bytes + offset).pointer_to(kind, GLOBAL)
@@ -60,16 +56,6 @@ class Radix(Kernel):
         step = amount.value if isinstance(amount, Expr) else counter.type.pointee(amount)
         return Expr(self.builder, self.builder.atomic_rmw("add", counter.value, step, "monotonic"))
 
-    def entry_of(self, key: Expr, index: Expr) -> Expr:
-        return key.cast("sext", self.entry) << self.index_bits | index.cast("zext", self.entry)
-
-    def split(self, entry: Expr) -> tuple[Expr, Expr]:
-        """The index is in the row, even if another stream is changing that."""
-        index = (entry & (1 << self.index_bits - 1) - 1).cast("trunc", I64)
-        return (entry >> self.index_bits).cast("trunc", self.key), smaller(
-            index, self.sizes.length - 1
-        )
-
     def whole(self, rank: Expr) -> Range:
         least, most = key_range(self.variant.dtype)
         ends = least << self.index_bits, (most + 1 << self.index_bits) - 1
@@ -80,6 +66,16 @@ class Radix(Kernel):
         """The bin within the whole range, in fewer instructions."""
         shift = max(8 * self.variant.dtype.itemsize - self.digit_bits, 0)
         return (key - key_range(self.variant.dtype)[0] >> shift).cast("trunc", I32)
+
+    def count_first(self, histogram: Expr, tiles: Iterator[list[Pack]]) -> Expr:
+        """The first step's count. It gives the warp's number of NaNs."""
+        nans = self.variable(self.constant(0, I32))
+        for packs in tiles:
+            for key, _ in self.each(packs):
+                self.add(histogram.at(self.first_digit(key)), 1)
+                if (is_nan := self.is_nan(key)) is not None:
+                    nans += is_nan.cast("zext", I32)
+        return self.warp_sums(nans.get())[1] if self.variant.has_quantiles else nans.get()
 
     def shift(self, low: Expr, high: Expr) -> Expr:
         """The bits below a bin's. One step never takes bits of both the key and the index."""
@@ -92,7 +88,7 @@ class Radix(Kernel):
         return larger(bits - self.digit_bits, least).cast("zext", self.entry)
 
     def count_in(self, histogram: Expr, entry: Expr, low: Expr, high: Expr, shift: Expr) -> None:
-        with self.when((entry >= low) & (entry <= high)):
+        with self.when(is_between(entry, low, high)):
             self.add(histogram.at((entry - low >> shift).cast("trunc", I32)), 1)
 
     def clear(self, histogram: Expr, bins: Expr) -> None:

@@ -1,24 +1,27 @@
-"""Lays the GPU's selection methods out over threads and memory. It needs no GPU.
-
-Radix select works on entries: a key with its index below it, so that no two are equal and their
-order is the stable one.
-"""
+"""Lays the GPU's selection methods out over threads and memory. It needs no GPU."""
 
 from typing import Generic, NamedTuple
 
+from minphi.core.backend import DeviceModel
 from minphi.core.dtypes import DType
+from minphi.core.meta import Axes, TensorMeta
+from minphi.kernels.plan.rows import row_step
 from minphi.kernels.plan.spaces import Word, aligned_ends, ceil_div, ceil_power_of_two
 from minphi.kernels.select.jobs import TOP, Job, Variant
 
 NETWORK_THREADS, ROUTE_THREADS, SHARED_THREADS, SORT_THREADS = 128, 256, 512, 512
-SHARED_ITEMS = 16  # that a thread loads at a time
-SHARED_TILE = SHARED_THREADS * SHARED_ITEMS
+SHORTEST_SHARED = 8192
+MOST_SHARED_ROWS = 1024  # each has a record of about 100 KB for each rank
+MOST_EXTREMES = 8  # that a thread keeps in registers
 LONGEST_IN_A_BLOCK = 1 << 30  # a block counts in 32 bits
 MOST_QUANTILES, MOST_SHARED_QUANTILES = 32, 4  # of one launch
 CANDIDATES = 8192  # that one block is left to select among, after a shared row's passes
 _NETWORKS = (4, 8, 12, 16, 24, 32, 48, 64)
-_HELD_BYTES = _SORTED_BYTES = 16 << 10  # of shared memory
-_FEW_SORTED = 64
+_SORTED_BYTES, _FEW_SORTED = 16 << 10, 256  # in shared memory
+_PACK_BYTES, _WIDEST_PACK, _MOST_PACKS = 16, 8, 4
+_BUSY_THREADS = 1024  # for each multiprocessor
+_FEWEST_ITEMS, _BLOCK_ITEMS, _EXTREME_ITEMS = 8, 32, 32  # for each thread, if rows are few or many
+_COPIED_BYTES = range(1 << 20, 1 << 30)
 _RESIDENT_BLOCKS = 2  # of a shared row's passes, in a multiprocessor, at 64 registers a thread
 
 # A shared row's record starts with these words, and then has a count for each slot's buffer.
@@ -34,10 +37,24 @@ class GpuVariant(NamedTuple):
     space_rank: int
     is_contiguous: bool
     threads: int
-    held: int = 0  # the keys of a row that are kept in registers or shared memory
+    lanes: int = 1  # the threads that read a row together
+    packs: int = 1  # that each of those loads at a time
+    held: int = 0  # the keys of a row that a network sorts
     slots: int = 0  # of a shared row: the ranks that are sought together
     top: int = 0  # the top entries that a block can sort; 0 if other launches do it
+    is_sorted: bool = False
     is_long: bool = False  # its indices need 64 bits
+
+    @property
+    def width(self) -> int:
+        """The elements of a pack."""
+        return (
+            min(_PACK_BYTES // self.job.dtype.itemsize, _WIDEST_PACK) if self.is_contiguous else 1
+        )
+
+    @property
+    def tile(self) -> int:
+        return self.lanes * self.packs * self.width
 
     @property
     def entry_bytes(self) -> int:
@@ -73,24 +90,59 @@ def plan_network(job: Job) -> GpuVariant:
     return _variant(job, NETWORK_THREADS)._replace(held=held)
 
 
+def distance_from_an_end(length: int, k: int, is_top: bool) -> int:
+    return k if is_top else min(k, length + 1 - k)
+
+
+def should_share(length: int, rows: int, device: DeviceModel) -> bool:
+    """Its launches pay only for long rows that are too few to fill the GPU."""
+    is_long = length > 4 * SHORTEST_SHARED
+    return length > LONGEST_IN_A_BLOCK or (is_long and rows < device.multiprocessors)
+
+
+def should_copy(x: TensorMeta, axis: Axes) -> bool:
+    """Whether to gather rows whose every element would cost a sector of memory in each pass."""
+    gap, itemsize = abs(row_step(x, axis) or 0), x.dtype.itemsize
+    return (
+        gap * itemsize >= 32 and x.size * itemsize in _COPIED_BYTES and x.span >= x.size * itemsize
+    )
+
+
+def plan_extreme(job: Job, multiprocessors: int) -> GpuVariant:
+    lanes = min(_lanes(job, _EXTREME_ITEMS, multiprocessors), 512)
+    count = distance_from_an_end(job.rows.length, job.rank + 1, job.variant.kind is TOP)
+    variant = _scanning(job, lanes, 2 * MOST_EXTREMES)
+    return variant._replace(threads=max(lanes, 128), top=ceil_power_of_two(count))
+
+
 def plan_block(job: Job, multiprocessors: int) -> GpuVariant:
-    length, is_busy = job.rows.length, job.rows.total > 2 * multiprocessors
-    if length * job.variant.dtype.itemsize > _HELD_BYTES:
-        return _variant(job, 512 if is_busy else 1024)
-    # Few threads spend the least on each pass's bookkeeping, if there are rows to fill the GPU.
-    held = max(ceil_power_of_two(length), 256)
-    threads = min(max(held // (16 if is_busy else 4), 32), 1024)
-    return _variant(job, threads)._replace(held=held)
+    most = 512 if job.rows.total > 2 * multiprocessors else 1024
+    return _scanning(job, min(max(_lanes(job, _BLOCK_ITEMS, multiprocessors), 32), most))
+
+
+def _lanes(job: Job, items: int, multiprocessors: int) -> int:
+    """Few threads spend the least on bookkeeping, if there are rows enough to fill the GPU."""
+    length, enough = job.rows.length, ceil_div(multiprocessors * _BUSY_THREADS, 2 * job.rows.total)
+    lanes = max(ceil_div(length, 2 * items) + 1, min(enough, ceil_div(length, _FEWEST_ITEMS)))
+    return ceil_power_of_two(lanes)
+
+
+def _scanning(job: Job, lanes: int, most_items: int = 32) -> GpuVariant:
+    variant = _variant(job, lanes)._replace(lanes=lanes)
+    most = min(most_items // variant.width, _MOST_PACKS if variant.width > 1 else 8)
+    return variant._replace(
+        packs=min(ceil_power_of_two(ceil_div(job.rows.length, variant.tile)), most)
+    )
 
 
 def plan_shared(job: Job, multiprocessors: int) -> tuple[GpuVariant, int]:
     """The variant of the passes, and the blocks that share a row."""
     length, several = job.rows.length, len(job.quantiles) > 1
     slots = 2 * MOST_SHARED_QUANTILES if several else job.most_ranks
-    variant = _variant(job, SHARED_THREADS)._replace(
+    variant = _scanning(job, SHARED_THREADS)._replace(
         slots=slots, is_long=length > LONGEST_IN_A_BLOCK
     )
-    tiles = ceil_div(length, SHARED_TILE)
+    tiles = ceil_div(length, variant.tile)
     splits = max(
         _RESIDENT_BLOCKS * multiprocessors // job.rows.total,
         ceil_div(length, LONGEST_IN_A_BLOCK),
@@ -119,5 +171,7 @@ def _variant(job: Job, threads: int) -> GpuVariant:
     rows, count = job.rows, job.rank + 1
     variant = GpuVariant(job.variant, len(rows.space), rows.step == 1, threads)
     most = variant._replace(is_long=rows.length > LONGEST_IN_A_BLOCK).sorted_tile
-    top = _FEW_SORTED if count <= _FEW_SORTED else most if count <= most else 0
-    return variant._replace(top=top) if job.variant.kind is TOP else variant
+    top = _FEW_SORTED if 2 * count <= _FEW_SORTED else most if count <= most else 0
+    return (
+        variant._replace(top=top, is_sorted=job.is_sorted) if job.variant.kind is TOP else variant
+    )

@@ -6,9 +6,10 @@ small, its entries go to a buffer, and the remaining launches find nothing to do
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from minphi.kernels.compile.builder_code import I32, I64, Expr, larger, smaller, where
-from minphi.kernels.compile.cuda_toolchain import WrittenSource
+from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.cuda.instructions_code import (
     barrier,
     register,
@@ -17,13 +18,12 @@ from minphi.kernels.cuda.instructions_code import (
 )
 from minphi.kernels.cuda.select import schedule
 from minphi.kernels.cuda.select.radix_code import Radix, Range
-from minphi.kernels.cuda.select.schedule import CANDIDATES, SHARED_ITEMS, SHARED_TILE, GpuVariant
+from minphi.kernels.cuda.select.scan_code import Pack, is_between
+from minphi.kernels.cuda.select.schedule import CANDIDATES, GpuVariant
 from minphi.kernels.select.jobs import TOP
 
-Tile = list[tuple[Expr, Expr]]  # a thread's keys, with their indices, which may be past the end
 
-
-def build(variant: GpuVariant) -> WrittenSource:
+def build(variant: GpuVariant) -> Source:
     f = _Pass(variant)
     wait_for_previous_kernel(f.builder)
     for test, write in (f.stage < 0, f.clear_record), (f.stage == 0, f.count_row):
@@ -53,15 +53,9 @@ class _Pass(Radix):
         first = self.record(self.block, self.layout.histograms, self.index)
         return first.at((stage * self.gpu.slots + slot) * self.gpu.bins)
 
-    def _tiles(self) -> Iterator[Tile]:
-        first, threads = (
-            self._split * SHARED_TILE + self.thread.cast("zext", self.index),
-            self.gpu.threads,
-        )
-        with self.range(first, self.length, self._splits * SHARED_TILE, self.rolled()) as start:
-            indices = [start + u * threads for u in range(SHARED_ITEMS)]
-            loaded = [self.load(self._row.x, smaller(i, self.length - 1)) for i in indices]
-            yield list(zip(map(self.key_of, loaded), indices, strict=True))
+    def _tiles(self) -> Iterator[list[Pack]]:
+        """Passes turn round, to begin with what the cache still has."""
+        return self.scan(self._row.x, self.thread, (self._split, self._splits), self.stage & 1 != 0)
 
     def _led_slots(self) -> Iterator[Expr]:
         every = self.range(0, self._slots, hints=self.rolled())
@@ -76,16 +70,9 @@ class _Pass(Radix):
 
     def count_row(self) -> None:
         """Every slot's range is the whole, so the first leads."""
-        bins, nans = self.thread.like(self.gpu.bins), self.variable(self.thread.like(0))
-        self.clear(self._counts, bins)
+        self.clear(self._counts, bins := self.thread.like(self.gpu.bins))
         barrier(self)
-        for tile in self._tiles():
-            for key, index in tile:
-                with self.when(index < self.length):
-                    self.add(self._counts.at(self.first_digit(key)), 1)
-                    if (is_nan := self.is_nan(key)) is not None:
-                        nans += is_nan.cast("zext", I32)
-        total = self.warp_sums(nans.get())[1]
+        total = self.count_first(self._counts, self._tiles())
         with self.when((self.lane == 0) & (total != 0)):
             self.add(self.header.at(schedule.NANS), total.cast("zext", I64))
         self._flush(bins)
@@ -134,31 +121,50 @@ class _Pass(Radix):
             for slot in self._led_slots():
                 low, high = self._lows[slot], self._highs[slot]
                 counts, shift = self._counts.at(slot * self.gpu.bins), self.shift(low, high)
-                for key, index in tile:
-                    with self.when(index < self.length):
-                        self.count_in(counts, self.entry_of(key, index), low, high, shift)
+                for _, entry in self.each(tile):
+                    self.count_in(counts, entry, low, high, shift)
         self._flush(bins)
 
     def filter(self) -> None:
-        """A thread claims room for all of its tile's entries at once, and so waits only once."""
-        capacity = self.layout.capacity
+        """Entries wait in shared memory, so that a block claims room in a buffer only once."""
+        gpu, own = self.gpu, self.thread.cast("zext", I64)
+        room, space = 4 * gpu.bins // gpu.entry_bytes, self._counts.type.addrspace
+        waiting = self._counts.cast("bitcast", self.entry.as_pointer(space))
+        found, claimed = shared_array(self, I32, gpu.slots), shared_array(self, I64, gpu.slots)
         with self.when(self._is_scribe):
             self.header[schedule.FILTERED_AT] = self.stage
+        self.clear(found, self.thread.like(gpu.slots))
+        barrier(self)
         for tile in self._tiles():
-            entries = [self.entry_of(*pair) for pair in tile]
             for slot in self._led_slots():
                 low, high = self._lows[slot], self._highs[slot]
-                flags, count = [], self.thread.like(0)
-                for (_, index), entry in zip(tile, entries, strict=True):
-                    is_kept = (index < self.length) & (entry <= high)
-                    flags.append(is_kept if self.variant.kind is TOP else is_kept & (entry >= low))
-                    count = count + flags[-1].cast("zext", I32)
-                with self.when(count != 0):
-                    at = self.add(self.header.at(schedule.COUNTS + slot), count.cast("zext", I64))
-                    buffer = self.record(self.block, self.layout.buffers, self.entry).at(
-                        slot * capacity
-                    )
-                    for flag, entry in zip(flags, entries, strict=True):
-                        with self.when(flag & (at < capacity)):
-                            buffer[at] = entry
-                        at = at + flag.cast("zext", I64)
+                test = (
+                    high.__ge__ if gpu.job.kind is TOP else partial(is_between, low=low, high=high)
+                )
+                for entry in self.hits(self._row.x, tile, test):
+                    at = self.add(found.at(slot), 1)
+                    for fits in self.branches(at < room):
+                        if fits:
+                            waiting.at(slot * room)[at] = entry
+                        else:
+                            self._keep(slot, self._claim(slot, own.like(1)), entry)
+        barrier(self)
+        with self.when(own < self._slots), self.when(found[own] != 0):
+            claimed[own] = self._claim(own, smaller(found[own], room).cast("zext", I64))
+        barrier(self)
+        for slot in self._led_slots():
+            with self.range(
+                self.thread, smaller(found[slot], room), gpu.threads, self.rolled()
+            ) as i:
+                self._keep(slot, claimed[slot] + i.cast("zext", I64), waiting.at(slot * room)[i])
+
+    def _claim(self, slot: Expr, count: Expr) -> Expr:
+        return self.add(self.header.at(schedule.COUNTS + slot), count)
+
+    def _keep(self, slot: Expr, at: Expr, entry: Expr) -> None:
+        buffers, capacity = (
+            self.record(self.block, self.layout.buffers, self.entry),
+            self.layout.capacity,
+        )
+        with self.when(at < capacity):
+            buffers[slot * capacity + at] = entry

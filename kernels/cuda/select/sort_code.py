@@ -1,18 +1,28 @@
 """Sorts a row's top entries: a tile in shared memory, and more than that by merging tiles."""
 
 from minphi.kernels.compile.builder_code import I32, I64, Expr, smaller, where
-from minphi.kernels.compile.cuda_toolchain import WrittenSource
-from minphi.kernels.cuda.instructions_code import barrier, shared_array, wait_for_previous_kernel
+from minphi.kernels.compile.cuda_toolchain import Source
+from minphi.kernels.cuda.instructions_code import (
+    barrier,
+    exchange,
+    shared_array,
+    wait_for_previous_kernel,
+)
 from minphi.kernels.cuda.select.radix_code import Radix
 from minphi.kernels.cuda.select.schedule import GpuVariant
 
+_CHUNK = 64  # entries that a warp sorts by itself, two neighbours to a lane
+
 
 def sort_tile(f: Radix, entries: Expr, count: Expr) -> None:
-    """A bitonic network whose comparators all point one way, so it needs no padding."""
-    half = f.variable(count.like(1))
+    """A bitonic network whose comparators all point one way, so padding stays at the end."""
+    halves = [1 << level for level in range(_CHUNK.bit_length() - 1)]
+    stages = {half: [2 * half - 1, *halves[: half.bit_length() - 1][::-1]] for half in halves}
+    _within_chunks(f, entries, count, stages)
+    half = f.variable(count.like(_CHUNK))
     with f.repeat(lambda: half < count, f.rolled()):
         gap = f.variable(half.get())
-        with f.repeat(lambda: gap > 0, f.rolled()):
+        with f.repeat(lambda: gap >= _CHUNK, f.rolled()):
             barrier(f)
             pair = f.variable(f.thread)
 
@@ -27,11 +37,36 @@ def sort_tile(f: Radix, entries: Expr, count: Expr) -> None:
                     entries[i], entries[j] = where(a < b, a, b), where(a < b, b, a)
                 pair += f.gpu.threads
             gap.set(gap >> 1)
+        _within_chunks(f, entries, count, {0: halves[::-1]})
         half += half.get()
     barrier(f)
 
 
-def build(variant: GpuVariant) -> WrittenSource:
+def _within_chunks(f: Radix, entries: Expr, count: Expr, stages: dict[int, list[int]]) -> None:
+    """A stage runs if `count` exceeds its key. A step pairs places that differ in its mask."""
+    kind = entries.type.pointee
+    barrier(f)
+    with f.range((f.thread - f.lane) * 2, count, 2 * f.gpu.threads, f.rolled()) as first:
+        places = [first + 2 * f.lane + i for i in range(2)]
+        held = [f.variable(f.constant((1 << kind.width - 1) - 1, kind)) for _ in places]
+        for place, own in zip(places, held, strict=True):
+            with f.when(place < count):
+                own.set(entries[place])
+        for least, masks in stages.items():
+            with f.when(count > least):
+                for mask in masks:
+                    mine = [own.get() for own in held]
+                    theirs = mine[::-1] if mask & 1 else mine
+                    theirs = [exchange(f, one, mask >> 1) if mask > 1 else one for one in theirs]
+                    for place, own, a, b in zip(places, held, mine, theirs, strict=True):
+                        is_upper = place & 1 << mask.bit_length() - 1 != 0
+                        own.set(where((a < b) ^ is_upper, a, b))
+        for place, own in zip(places, held, strict=True):
+            with f.when(place < count):
+                entries[place] = own.get()
+
+
+def build(variant: GpuVariant) -> Source:
     """Stage 0 sorts each tile, and each later one merges pairs of runs. The last writes results."""
     f, size = Radix(variant), variant.sorted_tile
     count, thread = f.sizes.rank + 1, f.thread.cast("zext", I64)
@@ -62,7 +97,7 @@ def build(variant: GpuVariant) -> WrittenSource:
         place = (i & -2 * width) + (i & width - 1) + (low - other)
         for is_last in f.branches(2 * width >= count):
             if is_last:
-                f.write_element(f.locate(row), place, f.split(entry)[1])
+                f.write_element(f.locate(row), place, f.index_of(entry))
             else:
                 target[place] = entry
     return f.source()

@@ -22,7 +22,6 @@ class _Recorder(Stream):
     def __init__(self, backend: CudaBackend, home: Stream) -> None:
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         super().__init__(backend.context, int(backend.context.call(cu.cuStreamCreate, flags)))
-        self.counters = home.counters
         scratch: list[Memory] = []  # which the graph's kernels use at every launch
 
         def acquire(size: int) -> int:

@@ -13,14 +13,8 @@ class ExternalStream(Stream):
 
     def __init__(self, ours: Stream, allocate: Callable[[int], Memory]) -> None:
         super().__init__(ours._context, ours.handle)
-        self._ours = ours
         self.claim = ours.claim  # type: ignore[method-assign]
         self.pool.take = allocate  # type: ignore[method-assign, assignment]
-
-    @property
-    def counters(self) -> Memory:
-        """A graph gets its own, since graphs captured on one stream may be replayed on several."""
-        return self._ours.counters if self.claim() else self.new_counters()
 
 
 class SharedMemory(Memory):

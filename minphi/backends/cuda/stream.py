@@ -7,11 +7,7 @@ from functools import cached_property
 
 from minphi.backends.cuda.driver import Context, DriverFunction, checked, cu
 from minphi.backends.pool import Pool
-from minphi.core.backend import Memory
 from minphi.core.errors import DeviceError
-
-# 32-bit words in `Stream.counters`.
-COUNTERS = 1 << 16
 
 
 class CudaEvent:
@@ -56,16 +52,6 @@ class Stream:
                 self._context.synchronize()
             self._id = now
         return True
-
-    @cached_property
-    def counters(self) -> Memory:
-        """Words that are zero between kernels: a kernel that counts in them resets them."""
-        return self.new_counters()
-
-    def new_counters(self) -> Memory:
-        memory = self.pool.take(COUNTERS * 4)
-        self._context.call(cu.cuMemsetD32Async, memory.pointer, 0, COUNTERS, self.handle)
-        return memory
 
     def is_capturing(self) -> bool:
         return bool(self.handle and self._context.call(cu.cuStreamIsCapturing, self.handle))

@@ -1,14 +1,9 @@
 """Reductions among some of a block's threads. Every thread of the block must take part."""
 
 from collections.abc import Sequence
-from functools import partial
 
-from minphi.core.dtypes import FLOAT32
-from minphi.kernels.compile.builder_code import F32, I64, Combine, Expr, Function, pairwise
-from minphi.kernels.compile.cuda_toolchain import target_capability
-from minphi.kernels.compile.graph_code import combined
+from minphi.kernels.compile.builder_code import I64, Combine, Expr, Function, pairwise
 from minphi.kernels.cuda.instructions_code import (
-    asm,
     barrier,
     exchange,
     register,
@@ -16,16 +11,8 @@ from minphi.kernels.cuda.instructions_code import (
     size_of,
 )
 from minphi.kernels.cuda.map.variants import WARP
-from minphi.kernels.expr.nodes import Node
 
 _SHARED_BYTES = 16  # for each thread
-
-
-def combiner(reduction: Node) -> Combine:
-    if reduction.op == "row_sum" or reduction.dtype != FLOAT32 or target_capability() < (8, 0):
-        return partial(combined, reduction)
-    text = f"{reduction.op.removeprefix('row_')}.NaN.f32 $0, $1, $2;"
-    return lambda a, b: Expr(a.builder, asm(a.builder, F32, text, "=f,f,f", a.value, b.value))
 
 
 class Teams:

@@ -1,1 +1,0 @@
-"""The GPU's methods that serve only kthvalue, which Numba compiles."""
