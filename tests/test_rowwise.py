@@ -124,14 +124,14 @@ def test_a_half_type_keeps_its_range_and_its_exact_quotients(device):
         return (
             x / top,
             math.acos(x / least if x < 0 else 0.0),
-            math.floor(2 * x / top),
+            math.floor(x / least * 2),
             math.exp(-x),
         )
 
     x = np.arange(1, 201)[:, None] * np.array([-1, 0.5, 1])
     x = np.concatenate([x, x[:9] * 2.0**-131, x[:2] * 2.0**126]).astype(DTYPES["bfloat16"])
     share, angle, level, weight = (np.asarray(one, float) for one in ratios(place(x, device)))
-    assert (share == [-1, 0.5, 1]).all() and not angle[:, 0].any() and (level == [-2, 1, 2]).all()
+    assert (share == [-1, 0.5, 1]).all() and not angle[:, 0].any() and (level == [2, -1, -2]).all()
     np.testing.assert_allclose(weight[:, 2], np.exp(-x[:, 2].astype(float)), 2**-8, 2.0**-134)
 
 

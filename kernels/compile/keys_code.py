@@ -17,6 +17,10 @@ def key_range(dtype: DType) -> tuple[int, int]:
     return int(limits.min), int(limits.max)
 
 
+def infinity_bits(dtype: DType) -> int:
+    return int(np.array(np.inf, dtype).view(key_dtype(dtype)))
+
+
 def order_key(builder: Builder, bits: Value, dtype: DType, keeps_zeros: bool = False) -> Value:
     """Keys for the bits of a value or a vector, which may be sign-extended.
 
@@ -25,7 +29,7 @@ def order_key(builder: Builder, bits: Value, dtype: DType, keeps_zeros: bool = F
     kind, (least, most) = bits.type, key_range(dtype)
     if dtype not in FLOATS:
         return builder.xor(bits, kind(least)) if dtype.kind == "u" else bits
-    infinity = int(np.array(np.inf, dtype).view(key_dtype(dtype)))
+    infinity = infinity_bits(dtype)
     magnitude = builder.and_(bits, kind(most))
     is_negative = builder.icmp_signed("<", bits, kind(0))
     negated = builder.xor(magnitude, kind(-1)) if keeps_zeros else builder.neg(magnitude)

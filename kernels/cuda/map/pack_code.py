@@ -11,7 +11,13 @@ from minphi.kernels.compile.builder_code import I64, Expr, Function, where
 from minphi.kernels.compile.formulas import call_formula
 from minphi.kernels.compile.scalar_code import from_word, storage_type
 from minphi.kernels.cuda import vector_code
-from minphi.kernels.cuda.instructions_code import GLOBAL, GpuConverter, offset_of, positions
+from minphi.kernels.cuda.instructions_code import (
+    GLOBAL,
+    GpuConverter,
+    offset_of,
+    positions,
+    prefetch,
+)
 from minphi.kernels.cuda.map.variants import SAME, SCATTERED, UNALIGNED, VECTOR, GpuVariant, Sizes
 from minphi.kernels.cuda.vector_code import Loading, Values
 
@@ -97,6 +103,12 @@ class Packs:
             if self.variant.aligned_to is not None:
                 places[-1].move_to(places[-1].at[0] + self.head(places[-1]))
         return self.run(places, inside)
+
+    def prefetch(self, index: Expr) -> None:
+        place = Place(self.f, self.f.swept, index, 1 if self.variant.by_columns else self.width)
+        for n in self.body.inputs:
+            if n not in self._fixed and self._access[n] is VECTOR:
+                prefetch(self._base(n).at(self._offset(n, place)))
 
     def head(self, row: Place) -> Expr:
         """How many elements of a ragged row precede its first pack, from any pack's place."""

@@ -66,6 +66,8 @@ class _Sums:
                 inside: Inside = [None, *(index < whole for index in indices[1:])]
                 if variant.group:
                     inside = [self.is_in_rows & (index < whole) for index in indices]
+                for index in indices if variant.is_prefetching else ():
+                    self.packs.prefetch(where(index + stride < whole, index + stride, start))
                 found = self.packs.sweep(indices, inside, start)
                 self._add(self.packs, found, inside)
                 for n in variant.body.row_sums:

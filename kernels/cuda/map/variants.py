@@ -48,6 +48,7 @@ class GpuVariant(NamedTuple):
     aligned_to: int | None  # in ragged rows, the operand whose packs are aligned
     group: int  # the threads that add up a piece of a row, where there are row sums
     streamed: tuple[int, ...]  # the inputs whose unaligned packs are worth two vectors and a shift
+    is_prefetching: bool = False  # a sum's next round
 
     @property
     def shifted(self) -> list[int]:

@@ -7,9 +7,9 @@ from llvmlite import ir
 
 from minphi.backends.cuda.launch import ENTRY
 from minphi.kernels.compile import cuda_toolchain
-from minphi.kernels.compile.builder_code import F64, I32, I64, Expr
+from minphi.kernels.compile.builder_code import F64, I16, I32, I64, Expr
 from minphi.kernels.compile.cuda_toolchain import Source
-from minphi.kernels.compile.keys_code import order_key
+from minphi.kernels.compile.keys_code import infinity_bits, order_key
 from minphi.kernels.cuda.instructions_code import (
     GLOBAL,
     GpuConverter,
@@ -24,6 +24,7 @@ from minphi.kernels.select.job_code import Row, Selector
 from minphi.kernels.select.jobs import QUANTILE, TOP, Route, Sizes
 
 _DIM_WORDS = 3 + len(Row._fields)
+_SPREAD_SIGNS = 0xBB99  # for prmt: each half is filled with its sign
 
 
 class Kernel(Selector):
@@ -47,7 +48,7 @@ class Kernel(Selector):
 
     def source(self) -> Source:
         self.leave()
-        return Source(self, (), self.gpu.threads)
+        return Source(self, (), self.gpu.threads, self.gpu.resident)
 
     def quantile(self, j: Expr) -> Expr:
         return parameter_at(self, j * 8, I64, len(self.arguments) - 1).cast("bitcast", F64)
@@ -69,6 +70,21 @@ class Kernel(Selector):
         value = bits if dtype.kind == "u" else bits.cast("sext", self.key)
         key = Expr(b, order_key(b, value.value, dtype, kind is QUANTILE)).cast("sext", self.key)
         return key ^ self.sizes.flip.cast("trunc", self.key) if kind is TOP else key
+
+    def keys_of_pair(self, word: Expr) -> list[Expr]:
+        """`key_of` for two halves in one word, in about half the instructions."""
+
+        def where_signed(pair: Expr) -> Expr:
+            return self.call("llvm.nvvm.prmt", I32, pair, pair, pair.like(_SPREAD_SIGNS))
+
+        (kind, dtype), both = self.variant, 0x10001
+        magnitude, is_negative = word & 0x7FFF * both, where_signed(word)
+        is_nan = where_signed(magnitude + (0x7FFF - infinity_bits(dtype)) * both)
+        # Counted from 0x8000, neither half borrows from the other.
+        middle = 0x8000 * both - (is_negative & both * (kind is QUANTILE))
+        keys = middle + (magnitude & ~is_negative) - (magnitude & is_negative) | is_nan
+        keys = keys ^ 0x8000 * both ^ (self.sizes.flip.cast("trunc", I32) if kind is TOP else 0)
+        return [half.cast("trunc", I16).cast("sext", I32) for half in (keys, keys >> 16)]
 
 
 def build_route(variant: tuple[GpuVariant, Route]) -> Source:

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from minphi.core.dtypes import HALVES
 from minphi.kernels.compile.builder_code import I1, I32, I64, Expr, smaller, where
 from minphi.kernels.cuda import vector_code
+from minphi.kernels.cuda.instructions_code import GLOBAL
 from minphi.kernels.cuda.select.kernel_code import Kernel
 from minphi.kernels.cuda.select.schedule import GpuVariant
 
@@ -77,7 +79,15 @@ class Scanner(Kernel):
         if width == 1:
             bits = self.load(start, smaller(first, end - 1))
             return lambda: Pack(is_inside, first, [self.key_of(bits)])
-        values = vector_code.load(self.elements(start).at(own).at(further), width, is_inside)
+        pointer = self.elements(start).at(own).at(further)
+        if self.variant.dtype in HALVES:
+            words = vector_code.load(
+                pointer.cast("bitcast", I32.as_pointer(GLOBAL)), width // 2, is_inside
+            )
+            return lambda: Pack(
+                is_inside, first, [k for w in words() for k in self.keys_of_pair(w)]
+            )
+        values = vector_code.load(pointer, width, is_inside)
         return lambda: Pack(is_inside, first, list(map(self.key_of, values())))
 
     def each(self, packs: list[Pack]) -> Iterator[tuple[Expr, Expr]]:

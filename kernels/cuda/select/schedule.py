@@ -53,6 +53,14 @@ class GpuVariant(NamedTuple):
         )
 
     @property
+    def resident(self) -> int:
+        """The blocks that must fit in a multiprocessor, where that takes no spills."""
+        is_light = self.entry_bytes == 8 and (self.slots or not self.job.has_quantiles)
+        return (
+            min(_BUSY_THREADS // self.threads, 16) if is_light and self.lanes == self.threads else 0
+        )
+
+    @property
     def tile(self) -> int:
         return self.lanes * self.packs * self.width
 
@@ -139,7 +147,7 @@ def plan_shared(job: Job, multiprocessors: int) -> tuple[GpuVariant, int]:
     """The variant of the passes, and the blocks that share a row."""
     length, several = job.rows.length, len(job.quantiles) > 1
     slots = 2 * MOST_SHARED_QUANTILES if several else job.most_ranks
-    variant = _scanning(job, SHARED_THREADS)._replace(
+    variant = _scanning(job, SHARED_THREADS, 16 if slots > 1 else 32)._replace(
         slots=slots, is_long=length > LONGEST_IN_A_BLOCK
     )
     tiles = ceil_div(length, variant.tile)
