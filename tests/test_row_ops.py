@@ -38,6 +38,7 @@ SHAPES = {
     "odd and short": (300, 49),
     "a block's": (70, 4096),
     "long and odd": (3, 50257),
+    "long and many": (21, 20_000),
     "one huge": (1_100_003,),
     "few huge": (2, 300_000),
 }

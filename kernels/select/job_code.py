@@ -70,9 +70,11 @@ class Selector(Function):
         low, weight = where(weight == 1, low + 1, low), where(weight == 1, 0.0, weight)
         return low, where(weight > 0, low + 1, low), weight
 
-    def write_element(self, row: Row, j: Expr, index: Expr) -> None:
+    def write_element(self, row: Row, j: Expr, index: Expr, bits: Expr | None = None) -> None:
+        """`bits` are the element's, if it is already loaded."""
         sizes = self.sizes
-        self.elements(row.out)[j * sizes.out_step] = self.elements(row.x)[index * sizes.step]
+        bits = self.elements(row.x)[index * sizes.step] if bits is None else bits
+        self.elements(row.out)[j * sizes.out_step] = bits
         row.indices.pointer_to(I64, self.memory_space)[j * sizes.index_step] = index
 
     def write_results(self, row: Row, nans: Expr, lookup: Lookup) -> None:

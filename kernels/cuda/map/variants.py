@@ -17,7 +17,8 @@ PACK_BYTES, WARP = 16, 32
 SHORT_ROW = 64
 WIDEST_PACK = 8
 _RAGGED_ROW = 256  # in a shorter row, the edges cost more than the vectors save
-_COSTLY_FUNCTIONS = frozenset({"pow", "erf", "erfc", "gamma", "lgamma", "sin", "cos", "tan"})
+_LONG_FUNCTIONS = frozenset({"pow", "erfc", "gamma", "lgamma", "sin", "cos", "tan"})
+_COSTLY_FUNCTIONS = _LONG_FUNCTIONS | {"erf"}
 NARROW_LIMIT = 1 << 30  # leaves 32-bit indices room to overshoot the end
 
 
@@ -48,7 +49,11 @@ class GpuVariant(NamedTuple):
     aligned_to: int | None  # in ragged rows, the operand whose packs are aligned
     group: int  # the threads that add up a piece of a row, where there are row sums
     streamed: tuple[int, ...]  # the inputs whose unaligned packs are worth two vectors and a shift
-    is_prefetching: bool = False  # a sum's next round
+
+    @property
+    def is_prefetching(self) -> bool:
+        """Such a sum has registers for few threads, whose arithmetic would leave memory idle."""
+        return self.by_columns and self.width == WIDEST_PACK and is_costly(self.body)
 
     @property
     def shifted(self) -> list[int]:
@@ -89,11 +94,15 @@ def widest_pack(loop: Loop) -> int:
     body, strides = loop.body, loop.inner.strides
     moving = [body.itemsizes[n] for n in range(body.outputs.stop) if strides[n]]
     # Packs of eight need too many registers where there is much else to do.
-    return min(PACK_BYTES // max(moving or [PACK_BYTES]), WIDEST_PACK // (1 + is_costly(body)))
+    return min(PACK_BYTES // max(moving or [PACK_BYTES]), WIDEST_PACK // (1 + _is_long(body)))
 
 
 def is_costly(body: Body) -> bool:
     return not _COSTLY_FUNCTIONS.isdisjoint(body.calls)
+
+
+def _is_long(body: Body) -> bool:
+    return not _LONG_FUNCTIONS.isdisjoint(body.calls)
 
 
 def plan_variant(loop: Loop) -> GpuVariant:
@@ -154,6 +163,8 @@ def _unroll(loop: Loop, width: int, access: tuple[Access, ...], has_short_rows: 
         # These two run as fast with half the code, and so compile sooner.
         needs_few = width == (4 if loop.inner_is_kept else WIDEST_PACK) and not body.row_sums
         return 2 if is_costly(body) or (needs_few and has_whole_vectors) else 4
+    if body.calls and width == WIDEST_PACK:  # one pack's load runs under the other's arithmetic
+        return 2
     if is_costly(body) or len(body.sums) > 1:  # short rows' terms must fit in shared memory
         return 1
     if width == 1:

@@ -19,12 +19,10 @@ from minphi.kernels.cuda.instructions_code import (
     prefetch,
 )
 from minphi.kernels.cuda.map.variants import PACK_BYTES, SAME, SCATTERED, VECTOR
-from minphi.kernels.cuda.rows.variants import RowVariant, Sizes
+from minphi.kernels.cuda.rows.variants import SECTOR_BYTES, RowVariant, Sizes
 from minphi.kernels.cuda.vector_code import Loading
 from minphi.kernels.expr.nodes import INDEX, LENGTH, Level, Node
 from minphi.kernels.plan.row_loops import graph_of, result_of
-
-_SECTOR_BYTES = 32
 
 
 class Kernel(Function):
@@ -133,11 +131,11 @@ class Rows:
             for element, value in zip(pack.elements, self._converted(n, values), strict=True):
                 element[self._inputs[n]] = value
 
-    def prefetch(self, start: Expr, lane: Expr) -> None:
+    def prefetch(self, start: Expr, lane: Expr, nodes: Collection[Node]) -> None:
         """What the lanes' packs would cover from `start` on, a sector at a time."""
         variant = self.variant
-        for n in variant.prefetched:
-            sector = _SECTOR_BYTES // self.body.itemsizes[n]
+        for n in (n for n in variant.prefetched if self._inputs[n] in nodes):
+            sector = SECTOR_BYTES // self.body.itemsizes[n]
             for further in range(0, variant.step, reach := variant.lanes * sector):
                 place = Place(start + lane * sector, further)
                 if further + reach > variant.whole_packs * variant.lanes * variant.span:

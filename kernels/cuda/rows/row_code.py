@@ -5,7 +5,7 @@ another's, and its results are dropped.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 
 from minphi.kernels.compile import cuda_toolchain
@@ -46,6 +46,7 @@ class _Block:
         if f.kept:
             self.split, self.group = block % sizes.splits, block // sizes.splits
         self.piece = register(f, "ctaid.y", I64) if self.variant.is_split else block.like(0)
+        self.start = f.narrow(self.piece * sizes.piece_length)
         self.partial = self.split * sizes.partial_length
 
     def run(self) -> None:
@@ -62,25 +63,36 @@ class _Block:
             self.is_first = start == first
             self._run_rows(start + self.slot)
         if self.sums:
-            rows = Rows(f, first, self.group)
-            for k, pack in enumerate(rows.packs(rows.head, rows.packed, self.lane)):
-                for n, totals in self.sums.items():
-                    self._store_sums(rows, n, pack, [total.get() for total in totals[k]])
+            works = [stage.work for stage in stages_of(self.body, variant.is_held)]
+            with f.when(f.phase == works.index(Writing.ELEMENTS) if variant.is_split else None):
+                rows = Rows(f, first, self.group)
+                for k, pack in enumerate(self._own_packs(rows)):
+                    for n, totals in self.sums.items():
+                        self._store_sums(rows, n, pack, [total.get() for total in totals[k]])
+
+    def _own_packs(self, rows: Rows) -> list[Pack]:
+        """Those that a thread holds."""
+        packs = rows.packs(self.start, rows.packed, self.lane)
+        return packs + rows.edges(self.lane, self.f.constant(1, I1))
+
+    def _hold(self, nodes: Collection[Node]) -> None:
+        """Begins to load those of the inputs that come from far away."""
+        f, variant, inputs = self.f, self.variant, graph_of(self.body).parameters
+        if variant.prefetched:  # few blocks fit, so memory would idle while they reduce
+            ahead = smaller(self.swept + f.sizes.splits * variant.slots, f.sizes.swept - 1)
+            Rows(f, ahead, self.group).prefetch(self.start, self.lane, nodes)
+        self.held = self._own_packs(self.rows)
+        self.rows.load(self.held, [inputs[n] for n in variant.streams if inputs[n] in nodes])
 
     def _run_rows(self, swept: Expr) -> None:
         f, variant, is_split = self.f, self.variant, self.variant.is_split
         self.has_row = swept < f.sizes.swept
-        swept = smaller(swept, f.sizes.swept - 1)
-        self.number = (self.group * f.sizes.swept + swept) * variant.across
-        self.rows = rows = Rows(f, swept, self.group)
-        self.shared = rows.shared_inputs()
-        if variant.is_held:
-            self.held = rows.packs(rows.head.like(0), rows.packed, self.lane)
-            self.held += rows.edges(self.lane, f.constant(1, I1))
-            if variant.prefetched:  # few blocks fit, so memory would idle while they reduce
-                ahead = smaller(swept + f.sizes.splits * variant.slots, f.sizes.swept - 1)
-                Rows(f, ahead, self.group).prefetch(self.lane.like(0), self.lane)
-            rows.load(self.held, [graph_of(self.body).parameters[n] for n in variant.streams])
+        self.swept = smaller(swept, f.sizes.swept - 1)
+        self.number = (self.group * f.sizes.swept + self.swept) * variant.across
+        self.rows = Rows(f, self.swept, self.group)
+        self.shared = self.rows.shared_inputs()
+        if variant.is_held and not is_split:
+            self._hold(graph_of(self.body).parameters)
         with ExitStack() as later:
             for phase, stage in enumerate(stages_of(self.body, variant.is_held)):
                 # Passes turn round, to begin with what the cache still has.
@@ -117,17 +129,15 @@ class _Block:
             return packs
 
         if variant.is_held:
+            if variant.is_split:
+                self._hold(needed)
             yield computed(self.held)
             return
-        first, step = f.narrow(self.piece * f.sizes.piece_length), variant.step
+        first, step = self.start, variant.step
         last = smaller(first + f.narrow(f.sizes.piece_length), rows.packed)
         final = first + (last - first - 1) // step * step
         with f.range(first, last, step, f.rolled()) as start:
             start = final - (start - first) if self.is_backward else start
-            if variant.prefetched:
-                ahead = start - step if self.is_backward else start + step
-                with f.when((ahead >= first) & (ahead < last)):
-                    rows.prefetch(ahead, self.lane)
             yield computed(rows.packs(start, last, self.lane))
         if edges := rows.edges(self.lane, self.piece == 0):
             yield computed(edges)
@@ -138,11 +148,22 @@ class _Block:
         return [[(p.is_inside, p.elements[j::across]) for p in packs] for j in range(across)]
 
     def _reduce(self, stage: Stage, sweep: Iterator[list[Pack]]) -> None:
-        nodes, riders, is_split = stage.work, stage.riders, self.variant.is_split
+        nodes = stage.work
         assert isinstance(nodes, list)
         if self.variant.is_held:
             (batches,) = map(self._batches, sweep)
-            return self._share(nodes, lambda j, node: self.arithmetic.folded(node, batches[j]))
+            self._share(nodes, lambda j, node: self.arithmetic.folded(node, batches[j]))
+        else:
+            self._reduce_streamed(nodes, stage.riders, sweep)
+        if self.variant.is_split:
+            with self.f.when(self.has_row & (self.lane == 0)):
+                for j, shared in enumerate(self.shared):
+                    for node in (*nodes, *[rider.total for rider in stage.riders]):
+                        self._piece_total(j, node, self.piece).store(shared.pop(node))
+
+    def _reduce_streamed(
+        self, nodes: list[Node], riders: Sequence[Rider], sweep: Iterator[list[Pack]]
+    ) -> None:
         totals = [Totals(self.arithmetic, nodes, riders) for _ in self.shared]
         for packs in sweep:
             for own, batch in zip(totals, self._batches(packs), strict=True):
@@ -153,15 +174,10 @@ class _Block:
         def under_its_maximum(j: int, node: Node) -> Expr:
             top = self.shared[j][by_total[node].top]
             # A piece that is all masked adds zero to its row.
-            top = where(top == -math.inf, 0, top) if is_split else top
+            top = where(top == -math.inf, 0, top) if self.variant.is_split else top
             return totals[j].under(by_total[node], top)
 
         self._share(list(by_total), under_its_maximum)
-        if is_split:
-            with self.f.when(self.has_row & (self.lane == 0)):
-                for j, shared in enumerate(self.shared):
-                    for node in (*nodes, *by_total):
-                        self._piece_total(j, node, self.piece).store(shared.pop(node))
 
     def _join_pieces(self, nodes: list[Node], riders: Sequence[Rider]) -> None:
         f, lane = self.f, self.lane.cast("zext", I64)

@@ -13,6 +13,7 @@ from minphi.kernels.cuda.select import schedule, sort_code
 from minphi.kernels.cuda.select.radix_code import Radix, Range
 from minphi.kernels.cuda.select.scan_code import is_between
 from minphi.kernels.cuda.select.schedule import GpuVariant
+from minphi.kernels.plan.spaces import ceil_div
 from minphi.kernels.select.jobs import TOP
 
 _IN_FLIGHT = 4  # candidates that a thread loads at a time
@@ -22,11 +23,10 @@ _MOST_RANKED = 128
 def build(variant: GpuVariant) -> Source:
     f = _Block(variant)
     wait_for_previous_kernel(f.builder)
-    nans = f.record(f.block, 0)[schedule.NANS] if variant.slots else f.count_row()
     if variant.job.kind is TOP:
         f.write_top()
     else:
-        f.write_results(f.row, nans, lambda rank, slot: f.split(f.entry_at(rank, slot)))
+        f.write_results(f.row, f.begin(), lambda rank, slot: f.split(f.entry_at(rank, slot)))
     return f.source()
 
 
@@ -48,8 +48,10 @@ class _Block(Radix):
         self._known, self._known_count = (self.variable(self.length.like(0)) for _ in range(2))
         self._leader = self.variable(self.constant(0))
 
-    def count_row(self) -> Expr:
-        """The first pass. It gives the number of NaNs."""
+    def begin(self) -> Expr:
+        """The first pass, unless other blocks have made it. It gives the number of NaNs."""
+        if self.gpu.slots:
+            return self.record(self.block, 0)[schedule.NANS]
         self.clear(self._first, self.thread.like(self.gpu.bins))
         self._reset_counter()
         nans = self.count_first(self._first, self.scan(self.row.x, self.thread))
@@ -114,7 +116,7 @@ class _Block(Radix):
         if not self.gpu.slots:
             return self.narrowed(self.whole(rank), self._first)
         state = self.state(self.record(self.block, 0)[schedule.FILTERED_AT], slot)
-        self._leader.set(state[schedule.LEADER])
+        self._leader.set(self.leader(state))
         return self.saved_range(state)
 
     def _rank_directly(self, within: Range) -> None:
@@ -134,19 +136,25 @@ class _Block(Radix):
         """They are collected in any order, then sorted: by their indices, if not by key."""
         gpu, rank = self.gpu, self.narrow(self.sizes.rank)
         # Sorting a few too many is quicker than another pass to find the last.
-        room = smaller(rank + 1 + rank // 4 + self.length // 64, gpu.top * gpu.is_sorted)
+        room = larger(rank + 1 + rank // 4 + self.length // 64, 64)
+        room = smaller(room, gpu.top * gpu.is_sorted)
+        last, count = self.variable(self.whole(rank).high), self.variable(self.length)
 
         def through(left: Range) -> Expr:
             return rank - left.rank + left.total
 
-        left = self._search(
-            rank, self.constant(0), lambda left: (left.total <= self._few) | (through(left) <= room)
-        )
-        last, count = self.variable(left.high), self.variable(larger(through(left), rank + 1))
-        with self.when(count > room):
-            self._rank_directly(left)
-            last.set(self._ranked[left.rank & self._few - 1])
-            count.set(rank + 1)
+        def is_enough(left: Range) -> Expr:
+            return (left.total <= self._few) | (through(left) <= room)
+
+        with self.when(None if gpu.slots else count > larger(room, rank + 1)):
+            self.begin()
+            left = self._search(rank, self.constant(0), is_enough)
+            last.set(left.high)
+            count.set(larger(through(left), rank + 1))
+            with self.when(count > larger(room, rank + 1)):
+                self._rank_directly(left)
+                last.set(self._ranked[left.rank & self._few - 1])
+                count.set(rank + 1)
         self._reset_counter()
         top = self._gathered if gpu.top else self.record(self.block, self.layout.top, self.entry)
         if gpu.top and not gpu.is_sorted:
@@ -158,6 +166,17 @@ class _Block(Radix):
             )
         if gpu.top:
             sort_code.sort_tile(self, top, count.cast("trunc", I32))
-            first = self.thread.cast("zext", I64)
-            with self.range(first, self.sizes.rank + 1, gpu.threads, self.rolled()) as j:
-                self.write_element(self.row, j, self.index_of(top[j]))
+            self._write_sorted(top, rank.cast("trunc", I32))
+
+    def _write_sorted(self, top: Expr, rank: Expr) -> None:
+        threads, in_flight = (
+            self.gpu.threads,
+            min(ceil_div(self.gpu.top, self.gpu.threads), _IN_FLIGHT),
+        )
+        with self.range(self.thread, rank + 1, threads * in_flight, self.rolled()) as first:
+            places = [first + u * threads for u in range(in_flight)]
+            indices = [self.index_of(top[smaller(j, rank)]) for j in places]
+            loaded = [self.load(self.row.x, index) for index in indices]
+            for j, index, bits in zip(places, indices, loaded, strict=True):
+                with self.when(j <= rank):
+                    self.write_element(self.row, j.cast("zext", I64), index, bits)

@@ -5,12 +5,11 @@ after another.
 """
 
 import itertools
-from collections.abc import Sequence
 
 from minphi.kernels.compile.builder_code import I32, I64, Expr, pairwise, smaller, where
 from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.cuda.instructions_code import wait_for_previous_kernel
-from minphi.kernels.cuda.select.scan_code import Pack, Scanner
+from minphi.kernels.cuda.select.scan_code import Pack, Scanner, in_order
 from minphi.kernels.cuda.select.schedule import GpuVariant
 from minphi.kernels.cuda.team_code import Teams
 from minphi.kernels.plan.networks import comparators
@@ -51,11 +50,11 @@ class _Extreme(Scanner):
         ]
         kept, size = [one.get() for one in self._kept], self.gpu.top
         for first in range(0, len(entries), size):
-            batch = _exchanged(part := entries[first : first + size], comparators(len(part)))
+            batch = in_order(part := entries[first : first + size], comparators(len(part)))
             # The lesser of each pair, from opposite ends, are the least of both and are bitonic.
             kept[size - len(batch) :] = map(smaller, kept[size - len(batch) :], batch[::-1])
             gaps = [size >> level for level in range(1, size.bit_length())]
-            kept = _exchanged(kept, [(i, i | g) for g in gaps for i in range(size) if not i & g])
+            kept = in_order(kept, [(i, i | g) for g in gaps for i in range(size) if not i & g])
         for variable, value in zip(self._kept, kept, strict=True):
             variable.set(value)
 
@@ -84,11 +83,3 @@ class _Extreme(Scanner):
                 place = pairwise(Expr.__add__, [one.cast("zext", I32) for one in earlier])
             with self.when(self._rank >= j):
                 self.write_element(row, place.cast("zext", I64), index)
-
-
-def _exchanged(entries: list[Expr], pairs: Sequence[tuple[int, int]]) -> list[Expr]:
-    entries = list(entries)
-    for i, j in pairs:
-        a, b = entries[i], entries[j]
-        entries[i], entries[j] = where(is_less := a < b, a, b), where(is_less, b, a)
-    return entries

@@ -73,10 +73,12 @@ def _block_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
 def _shared_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
     variant, splits = schedule.plan_shared(job, cast("CudaBackend", backend).multiprocessors)
     layout, grid = schedule.plan_layout(job, variant), (job.rows.total, splits)
-    counting = variant._replace(top=0, is_sorted=False)
+    counting = variant._replace(top=0, lane_entries=2, is_sorted=False)
     run = _launcher("shared_code:build", counting, grid, job, layout, backend)
     passes = [(run, stage) for stage in range(-1, layout.stages)]  # the first clears the records
-    return passes + _last_steps(job, variant._replace(threads=1024), layout, backend), layout
+    return passes + _last_steps(
+        job, variant._replace(threads=schedule.LAST_THREADS), layout, backend
+    ), layout
 
 
 def _last_steps(job: Job, variant: GpuVariant, layout: Layout[int], backend: Backend) -> Steps:
@@ -139,7 +141,7 @@ def _extreme(is_top: bool) -> SelectionKernel:
             _fits_a_block(x, axis) and distance(x, k, axis) <= schedule.MOST_EXTREMES
         ),
         default_when=lambda x, k, axis: (
-            distance(x, k, axis) <= 2 or row_length(x.shape, axis) <= 2048
+            distance(x, k, axis) <= 2 or row_length(x.shape, axis) <= 512
         ),
         should_copy=schedule.should_copy,
     )

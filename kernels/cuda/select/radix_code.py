@@ -42,6 +42,9 @@ class Radix(Scanner):
         first = self.record(self.block, self.layout.states)
         return first.at((stage * self.gpu.slots + slot) * STATE_WORDS)
 
+    def leader(self, state: Expr) -> Expr:
+        return state[schedule.LEADER] if self.gpu.slots > 1 else self.constant(0)
+
     def bound(self, state: Expr, word: int) -> Expr:
         return state.at(word).cast("bitcast", self.entry.as_pointer(GLOBAL))
 

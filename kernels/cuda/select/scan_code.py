@@ -1,6 +1,6 @@
 """How some threads read a row together: as aligned vectors, and then the elements at its edges."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -115,3 +115,12 @@ class Scanner(Kernel):
 def is_between(entry: Expr, low: Expr, high: Expr) -> Expr:
     b = entry.builder
     return Expr(b, b.icmp_unsigned("<=", (entry - low).value, (high - low).value))
+
+
+def in_order(entries: list[Expr], pairs: Sequence[tuple[int, int]]) -> list[Expr]:
+    """After a sorting network's comparators."""
+    entries = list(entries)
+    for i, j in pairs:
+        a, b = entries[i], entries[j]
+        entries[i], entries[j] = where(is_less := a < b, a, b), where(is_less, b, a)
+    return entries

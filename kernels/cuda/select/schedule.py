@@ -9,6 +9,7 @@ from minphi.kernels.plan.rows import row_step
 from minphi.kernels.plan.spaces import Word, aligned_ends, ceil_div, ceil_power_of_two
 from minphi.kernels.select.jobs import TOP, Job, Variant
 
+LAST_THREADS = 1024  # that select among a shared row's candidates
 NETWORK_THREADS, ROUTE_THREADS, SHARED_THREADS, SORT_THREADS = 128, 256, 512, 512
 SHORTEST_SHARED = 8192
 MOST_SHARED_ROWS = 1024  # each has a record of about 100 KB for each rank
@@ -42,6 +43,7 @@ class GpuVariant(NamedTuple):
     held: int = 0  # the keys of a row that a network sorts
     slots: int = 0  # of a shared row: the ranks that are sought together
     top: int = 0  # the top entries that a block can sort; 0 if other launches do it
+    lane_entries: int = 2  # of those, that a lane sorts in registers
     is_sorted: bool = False
     is_long: bool = False  # its indices need 64 bits
 
@@ -104,8 +106,10 @@ def distance_from_an_end(length: int, k: int, is_top: bool) -> int:
 
 def should_share(length: int, rows: int, device: DeviceModel) -> bool:
     """Its launches pay only for long rows that are too few to fill the GPU."""
-    is_long = length > 4 * SHORTEST_SHARED
-    return length > LONGEST_IN_A_BLOCK or (is_long and rows < device.multiprocessors)
+    if not 8 * SHORTEST_SHARED < length <= LONGEST_IN_A_BLOCK:
+        return length > LONGEST_IN_A_BLOCK
+    idle_share = 1 - rows / device.multiprocessors
+    return length * idle_share > 8 * SHORTEST_SHARED
 
 
 def should_copy(x: TensorMeta, axis: Axes) -> bool:
@@ -178,8 +182,14 @@ def plan_layout(job: Job, variant: GpuVariant) -> Layout[int]:
 def _variant(job: Job, threads: int) -> GpuVariant:
     rows, count = job.rows, job.rank + 1
     variant = GpuVariant(job.variant, len(rows.space), rows.step == 1, threads)
+    if job.variant.kind is not TOP:
+        return variant
     most = variant._replace(is_long=rows.length > LONGEST_IN_A_BLOCK).sorted_tile
     top = _FEW_SORTED if 2 * count <= _FEW_SORTED else most if count <= most else 0
-    return (
-        variant._replace(top=top, is_sorted=job.is_sorted) if job.variant.kind is TOP else variant
-    )
+    own = min(_lane_entries(count), most // 256)
+    return variant._replace(top=top, lane_entries=own, is_sorted=job.is_sorted)
+
+
+def _lane_entries(count: int) -> int:
+    """More spend less on shuffles, but leave fewer warps to share the work."""
+    return 2 if count <= 128 else 4 if count <= 512 else 8

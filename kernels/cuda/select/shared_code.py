@@ -30,9 +30,10 @@ def build(variant: GpuVariant) -> Source:
         with f.when(test):
             write()
             f.leave()
-    filtered_at = f.header[schedule.FILTERED_AT]
-    with f.when((filtered_at > 0) & (filtered_at < f.stage)):
-        f.leave()
+    with f.when(f.stage > 1):
+        filtered_at = f.header[schedule.FILTERED_AT]
+        with f.when((filtered_at > 0) & (filtered_at < f.stage)):
+            f.leave()
     for is_last in f.branches((f.narrow_ranges() <= CANDIDATES) | (f.stage == f.layout.stages - 1)):
         f.filter() if is_last else f.count_ranges()
     return f.source()
@@ -94,7 +95,7 @@ class _Pass(Radix):
                 rank = where(slot & 1 != 0, high, low)
             pairs = zip(self.whole(self.narrow(rank)), self.saved_range(before), strict=True)
             old = Range(*[where(self.stage == 1, *pair) for pair in pairs])
-            new = self.narrowed(old, self._histogram(self.stage - 1, before[schedule.LEADER]))
+            new = self.narrowed(old, self._histogram(self.stage - 1, self.leader(before)))
             most.set(larger(most.get(), new.total))
             with self.writing():
                 self._save(slot, new)

@@ -1,6 +1,6 @@
 """Sorts a row's top entries: a tile in shared memory, and more than that by merging tiles."""
 
-from minphi.kernels.compile.builder_code import I32, I64, Expr, smaller, where
+from minphi.kernels.compile.builder_code import I32, I64, Expr, larger, smaller, where
 from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.cuda.instructions_code import (
     barrier,
@@ -8,21 +8,22 @@ from minphi.kernels.cuda.instructions_code import (
     shared_array,
     wait_for_previous_kernel,
 )
+from minphi.kernels.cuda.map.variants import WARP
 from minphi.kernels.cuda.select.radix_code import Radix
+from minphi.kernels.cuda.select.scan_code import in_order
 from minphi.kernels.cuda.select.schedule import GpuVariant
-
-_CHUNK = 64  # entries that a warp sorts by itself, two neighbours to a lane
 
 
 def sort_tile(f: Radix, entries: Expr, count: Expr) -> None:
     """A bitonic network whose comparators all point one way, so padding stays at the end."""
-    halves = [1 << level for level in range(_CHUNK.bit_length() - 1)]
+    chunk = WARP * f.gpu.lane_entries  # which a warp sorts by itself
+    halves = [1 << level for level in range(chunk.bit_length() - 1)]
     stages = {half: [2 * half - 1, *halves[: half.bit_length() - 1][::-1]] for half in halves}
     _within_chunks(f, entries, count, stages)
-    half = f.variable(count.like(_CHUNK))
+    half = f.variable(count.like(chunk))
     with f.repeat(lambda: half < count, f.rolled()):
         gap = f.variable(half.get())
-        with f.repeat(lambda: gap >= _CHUNK, f.rolled()):
+        with f.repeat(lambda: gap >= chunk, f.rolled()):
             barrier(f)
             pair = f.variable(f.thread)
 
@@ -44,26 +45,37 @@ def sort_tile(f: Radix, entries: Expr, count: Expr) -> None:
 
 def _within_chunks(f: Radix, entries: Expr, count: Expr, stages: dict[int, list[int]]) -> None:
     """A stage runs if `count` exceeds its key. A step pairs places that differ in its mask."""
-    kind = entries.type.pointee
+    kind, own_count = entries.type.pointee, f.gpu.lane_entries
     barrier(f)
-    with f.range((f.thread - f.lane) * 2, count, 2 * f.gpu.threads, f.rolled()) as first:
-        places = [first + 2 * f.lane + i for i in range(2)]
+    first_chunk, step = (f.thread - f.lane) * own_count, f.gpu.threads * own_count
+    with f.range(first_chunk, count, step, f.rolled()) as first:
+        places = [first + own_count * f.lane + i for i in range(own_count)]
         held = [f.variable(f.constant((1 << kind.width - 1) - 1, kind)) for _ in places]
         for place, own in zip(places, held, strict=True):
             with f.when(place < count):
                 own.set(entries[place])
         for least, masks in stages.items():
             with f.when(count > least):
+                values = [own.get() for own in held]
                 for mask in masks:
-                    mine = [own.get() for own in held]
-                    theirs = mine[::-1] if mask & 1 else mine
-                    theirs = [exchange(f, one, mask >> 1) if mask > 1 else one for one in theirs]
-                    for place, own, a, b in zip(places, held, mine, theirs, strict=True):
-                        is_upper = place & 1 << mask.bit_length() - 1 != 0
-                        own.set(where((a < b) ^ is_upper, a, b))
+                    values = _exchanged(f, values, mask)
+                for own, value in zip(held, values, strict=True):
+                    own.set(value)
         for place, own in zip(places, held, strict=True):
             with f.when(place < count):
                 entries[place] = own.get()
+
+
+def _exchanged(f: Radix, own: list[Expr], mask: int) -> list[Expr]:
+    """After one step. A lane's entries are neighbours."""
+    lane_mask, own_mask = divmod(mask, len(own))
+    if not lane_mask:
+        return in_order(own, [(i, i ^ mask) for i in range(len(own)) if i < i ^ mask])
+    is_upper = f.lane & 1 << lane_mask.bit_length() - 1 != 0
+    pairs = [(one, exchange(f, own[i ^ own_mask], lane_mask)) for i, one in enumerate(own)]
+    if own[0].type == I32:  # which has an instruction for either extreme
+        return [where(is_upper, larger(a, b), smaller(a, b)) for a, b in pairs]
+    return [where((a < b) ^ is_upper, a, b) for a, b in pairs]
 
 
 def build(variant: GpuVariant) -> Source:
