@@ -39,6 +39,7 @@ SHAPES = {
     "a block's": (70, 4096),
     "long and odd": (3, 50257),
     "long and many": (21, 20_000),
+    "two blocks'": (19, 14_000),
     "one huge": (1_100_003,),
     "few huge": (2, 300_000),
 }
@@ -96,7 +97,7 @@ def test_each_shape(name, shape, device):
     check(getattr(mp, name), IN_TORCH[name], operands, device, 1e4 if shape[0] in "ot" else 1)
 
 
-@pytest.mark.parametrize("shape", ["short", "odd", "a block's", "long and odd", "few huge"])
+@pytest.mark.parametrize("shape", list(SHAPES)[2:])
 @pytest.mark.parametrize("name", ["softmax", "layer_norm", "cross_entropy"])
 def test_each_shape_in_a_half_type(name, shape, device):
     check(getattr(mp, name), IN_TORCH[name], operands_of(name, SHAPES[shape], "bfloat16"), device)

@@ -166,6 +166,13 @@ def test_ties_around_the_last_of_the_top(device, k, dtype):
         check_topk(device, x, k, -1, True, is_sorted)
 
 
+def test_more_short_rows_than_blocks(device, monkeypatch):
+    monkeypatch.setattr("minphi.kernels.cuda.select.schedule.LOOPING_BLOCKS", 7)
+    x = with_nans(random((31, 100), "float16").round(1), 0.01)
+    check_topk(device, x, 20)
+    check_quantile(device, x, [0.1, 0.5], prefix="nan")
+
+
 def test_rows_that_are_gathered_first(device):
     x = with_nans(random((1100, 300), "float32"), 0.001)
     for k in 2, 40:

@@ -7,6 +7,7 @@ another's, and its results are dropped.
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
+from itertools import chain
 
 from minphi.kernels.compile import cuda_toolchain
 from minphi.kernels.compile.builder_code import I1, I64, Expr, pairwise, smaller, where
@@ -14,6 +15,7 @@ from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.compile.graph_code import Lowering
 from minphi.kernels.compile.scalar_code import storage_type
 from minphi.kernels.cuda.instructions_code import GLOBAL, register, wait_for_previous_kernel
+from minphi.kernels.cuda.map.variants import WARP
 from minphi.kernels.cuda.rows.pack_code import Kernel, Pack, Place, Rows
 from minphi.kernels.cuda.rows.reduce_code import Arithmetic, Batch, Totals, combiner
 from minphi.kernels.cuda.rows.stages import Rider, Stage, is_coarse, stages_of
@@ -75,14 +77,12 @@ class _Block:
         packs = rows.packs(self.start, rows.packed, self.lane)
         return packs + rows.edges(self.lane, self.f.constant(1, I1))
 
-    def _hold(self, nodes: Collection[Node]) -> None:
-        """Begins to load those of the inputs that come from far away."""
-        f, variant, inputs = self.f, self.variant, graph_of(self.body).parameters
-        if variant.prefetched:  # few blocks fit, so memory would idle while they reduce
-            ahead = smaller(self.swept + f.sizes.splits * variant.slots, f.sizes.swept - 1)
-            Rows(f, ahead, self.group).prefetch(self.start, self.lane, nodes)
-        self.held = self._own_packs(self.rows)
-        self.rows.load(self.held, [inputs[n] for n in variant.streams if inputs[n] in nodes])
+    def _prefetch(self, nodes: Collection[Node]) -> None:
+        """Few of the blocks that stay fit, so memory would idle while they reduce."""
+        if self.variant.prefetched:
+            sizes = self.f.sizes
+            ahead = smaller(self.swept + sizes.splits * self.variant.slots, sizes.swept - 1)
+            Rows(self.f, ahead, self.group).prefetch(self.start, self.lane, nodes)
 
     def _run_rows(self, swept: Expr) -> None:
         f, variant, is_split = self.f, self.variant, self.variant.is_split
@@ -91,8 +91,12 @@ class _Block:
         self.number = (self.group * f.sizes.swept + self.swept) * variant.across
         self.rows = Rows(f, self.swept, self.group)
         self.shared = self.rows.shared_inputs()
-        if variant.is_held and not is_split:
-            self._hold(graph_of(self.body).parameters)
+        inputs = graph_of(self.body).parameters
+        if not is_split:
+            self._prefetch(inputs)
+        if variant.is_held and not variant.reloads:
+            self.held = self._own_packs(self.rows)
+            self.rows.load(self.held, [inputs[n] for n in variant.streams])
         with ExitStack() as later:
             for phase, stage in enumerate(stages_of(self.body, variant.is_held)):
                 # Passes turn round, to begin with what the cache still has.
@@ -106,14 +110,16 @@ class _Block:
                     if stage.work is Writing.ROWS:
                         self._write_rows(roots)
                     elif stage.work is Writing.ELEMENTS:
-                        self._write_elements(self._sweep(roots, needed))
+                        self._write_elements(self._sweep(roots, needed, is_writing=True))
                     else:
                         self._reduce(stage, self._sweep(roots, needed))
                 later.enter_context(f.when(f.phase > phase if is_split else None))
                 if is_split and isinstance(stage.work, list):
                     self._join_pieces(stage.work, stage.riders)
 
-    def _sweep(self, roots: list[Node], needed: list[Node]) -> Iterator[list[Pack]]:
+    def _sweep(
+        self, roots: list[Node], needed: list[Node], is_writing: bool = False
+    ) -> Iterator[list[Pack]]:
         """Writes the loop over a thread's packs, whose elements then have the roots' values."""
         f, rows, variant = self.f, self.rows, self.variant
         names = [node for node in needed if node.level is Level.ROW]
@@ -128,10 +134,12 @@ class _Block:
                     self.lowering(roots, element)
             return packs
 
+        if variant.is_split:
+            self._prefetch(needed)
         if variant.is_held:
-            if variant.is_split:
-                self._hold(needed)
-            yield computed(self.held)
+            packs = self._own_packs(rows) if variant.reloads else self.held
+            size = 2 if variant.reloads and is_writing else len(packs)  # the sums take registers
+            yield from (computed(packs[i : i + size]) for i in range(0, len(packs), size))
             return
         first, step = self.start, variant.step
         last = smaller(first + f.narrow(f.sizes.piece_length), rows.packed)
@@ -180,12 +188,18 @@ class _Block:
         self._share(list(by_total), under_its_maximum)
 
     def _join_pieces(self, nodes: list[Node], riders: Sequence[Rider]) -> None:
-        f, lane = self.f, self.lane.cast("zext", I64)
+        f, lanes = self.f, self.variant.lanes
+        if self.variant.is_held and not self.variant.by_columns:  # few, and joined for every row
+            lanes = min(lanes, WARP)
+        lane, hints = (
+            (self.lane % lanes).cast("zext", I64),
+            f.scalar_hints(1 if self.variant.is_held else 4),
+        )
         tops = {rider.total: rider.top for rider in riders}
 
         def join(nodes: list[Node]) -> None:
             totals = [Totals(self.arithmetic, nodes) for _ in self.shared]
-            with f.range(lane, f.sizes.pieces, self.variant.lanes, f.rolled()) as piece:
+            with f.range(lane, f.sizes.pieces, lanes, hints) as piece:
                 for j, own in enumerate(totals):
                     for node in nodes:
                         term = self._piece_total(j, node, piece).load()
@@ -193,35 +207,34 @@ class _Block:
                             gap = self._piece_total(j, top, piece).load() - self.shared[j][top]
                             term = term * self.arithmetic.exp(gap, top.dtype)
                         own.absorb(node, term)
-            self._share(nodes, lambda j, node: totals[j].of(node))
+            self._share(nodes, lambda j, node: totals[j].of(node), lanes)
 
         for group in filter(None, (nodes, list(tops))):
             join(group)
 
     def _piece_total(self, j: int, node: Node, piece: Expr) -> Expr:
-        """A pointer to it. Each has a word, and neighbouring rows have neighbouring ones."""
-        every, sizes = reductions_of(self.body), self.f.sizes
-        at = (piece * len(every) + every.index(node)) * sizes.rows + self.number + j
-        return (self.f.shares + 8 * at).pointer_to(storage_type(node.dtype), GLOBAL)
+        """A pointer to it. Neighbouring rows have neighbouring ones."""
+        every, rows = reductions_of(self.body), self.f.sizes.rows
+        first = self.f.shares + 8 * (piece * len(every) + every.index(node)) * rows
+        return first.pointer_to(storage_type(node.dtype), GLOBAL).at(self.number + j)
 
-    def _share(self, nodes: list[Node], own: Callable[[int, Node], Expr]) -> None:
+    def _share(self, nodes: list[Node], own: Callable[[int, Node], Expr], lanes: int = 0) -> None:
         """Reduces across lanes what a thread has for each of its rows."""
         pairs = [(j, node) for j in range(self.variant.across) for node in nodes]
         values, combines = [own(*pair) for pair in pairs], [combiner(node) for _, node in pairs]
-        found = self.teams.reduce(values, combines, self.variant.lanes, self.lane_gap)
+        found = self.teams.reduce(values, combines, lanes or self.variant.lanes, self.lane_gap)
         for (j, node), value in zip(pairs, found, strict=True):
             self.shared[j][node] = value
 
     def _write_elements(self, sweep: Iterator[list[Pack]]) -> None:
         body, variant = self.body, self.variant
-        for packs in sweep:
-            for k, pack in enumerate(packs):
-                with self.f.when(pack.is_inside & self.has_row if body.outputs else None):
-                    for n in body.outputs:
-                        values = [element[result_of(body, n)] for element in pack.elements]
-                        self.rows.store(n, pack.place, values)
-                for n in body.sums:
-                    self._add_to_sums(n, k, pack, result_of(body, n), variant.span)
+        for k, pack in enumerate(chain.from_iterable(sweep)):
+            with self.f.when(pack.is_inside & self.has_row if body.outputs else None):
+                for n in body.outputs:
+                    values = [element[result_of(body, n)] for element in pack.elements]
+                    self.rows.store(n, pack.place, values)
+            for n in body.sums:
+                self._add_to_sums(n, k, pack, result_of(body, n), variant.span)
 
     def _add_to_sums(self, n: int, k: int, pack: Pack, term: Node, span: int) -> None:
         if self.variant.is_held:

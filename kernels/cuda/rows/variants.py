@@ -2,9 +2,9 @@
 
 A block is `slots` rows by `lanes` threads for each. A thread takes `packs` packs of `width`
 elements at a time. If that covers the row, it is held in registers. A longer one is read again in
-each pass. It is cut into pieces, and every pass is a launch, if such rows are few, or so that a
-thread can hold its sums down columns. Where memory runs across the rows, so do the packs, and a
-slot is that many rows.
+each pass; then a thread may still hold its sums down columns. A row is cut into pieces, and every
+pass is a launch, if rows are few or those sums too many. Where memory runs across the rows, so do
+the packs, and a slot is that many rows.
 
 None of it depends on addresses, so the order of a sum does not either.
 """
@@ -28,18 +28,21 @@ from minphi.kernels.plan.body import Body
 from minphi.kernels.plan.row_loops import RowLoop, graph_of
 from minphi.kernels.plan.spaces import Dim, Space, Word, ceil_div, ceil_power_of_two, count
 
+SECTOR_BYTES = 32
 _FEWEST_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512  # in a block
+_BLOCK_BYTES = 8192  # a block that moves less takes longer to start than to run
 # Of a thread's elements, over all operands, of which many die early: in 128 registers, and in 168.
 _LIGHT_VALUES, _HEAVY_VALUES = 120, 144
-_USUAL_ITEMS, _MOST_ITEMS, _MOST_PACKS = 16, 32, 16  # of one operand, in a thread
-_MOST_HELD_PIECES = 256  # since each block joins them all
-_SMALL_PARTIALS = 1 << 18  # elements
-SECTOR_BYTES = 32
-_RAGGED_ROW = 128  # a shorter row has too few lanes to take its edges
-_COLUMN_SLOTS, _COLUMN_WIDTH = 16, 4  # more would cost each thread many rows' reductions
 _LIGHT_THREADS, _HEAVY_THREADS = 512, 384  # that a multiprocessor holds of those
 _BUSY_THREADS = 1024  # for each multiprocessor
+_USUAL_ITEMS, _MOST_ITEMS = 16, 32  # of one operand, in a thread
+_USUAL_PACKS, _MOST_PACKS = 8, 16
+_MOST_SUMS = 64  # that a thread holds
+_MOST_HELD_PIECES = 256  # since each block joins them all
+_SMALL_PARTIALS = 1 << 18  # elements
 _MOST_SUMMED_ROWS = 1024  # by one thread, for accuracy
+_RAGGED_ROW = 128  # a shorter row has too few lanes to take its edges
+_COLUMN_WIDTH, _COLUMN_SLOTS = 4, 16  # more would cost each thread many rows' reductions
 
 
 class RowVariant(NamedTuple):
@@ -53,7 +56,8 @@ class RowVariant(NamedTuple):
     lanes: int
     slots: int
     by_columns: bool  # neighbouring threads, and a pack's elements, have neighbouring rows
-    is_held: bool  # a row, or else a piece
+    is_held: bool  # a thread's packs cover its share of a row, or of a piece
+    reloads: bool  # and yet it loads them for each pass
     is_split: bool  # into pieces
     aligned_to: int | None  # in ragged rows, the operand whose packs are aligned
     streams: tuple[int, ...]  # the inputs that differ between rows, and so come from far away
@@ -104,80 +108,124 @@ class _Layout(NamedTuple):
     lanes: int
     slots: int
     is_held: bool
+    reloads: bool = False
 
 
 def plan_rows(loop: RowLoop, multiprocessors: int) -> tuple[RowVariant, Sizes[int]]:
-    body, (length, steps), groups = loop.body, loop.along, count(loop.kept)
+    body, (length, steps) = loop.body, loop.along
     width, aligned_to = _pack_width(loop)
-    across, span = (width, 1) if loop.by_columns else (1, width)
-    packs, lanes, slots, is_held = _layout(loop, width, aligned_to is not None, multiprocessors)
-    swept, threads, step = count(loop.swept) // across, lanes * slots, lanes * packs * span
-    splits, resident = ceil_div(swept, slots), 0
-    pieces = ceil_div(length // span * span, step) if is_held else 1
-    if body.sums:
-        is_light = _operands(loop) * packs * width <= _LIGHT_VALUES
-        resident = _resident(is_light, threads)
-        wave = max(multiprocessors * resident // (groups * pieces), 1)
-        # A partial sum is as long as a row, so each must stand for several.
-        room = max(swept * across // 8, _SMALL_PARTIALS // (groups * length * len(body.sums) or 1))
-        splits = max(min(splits, wave, room), ceil_div(splits * across, _MOST_SUMMED_ROWS))
-    piece_length = step
-    if not is_held:
-        busy = multiprocessors * _BUSY_THREADS // (1 + loop.by_columns)
-        idle = busy // (threads * splits * groups)
-        pieces = 1 if idle < 4 else max(min(idle, length // (2 * step)), 1)
-        piece_length = ceil_div(length, pieces * step) * step
-        pieces = ceil_div(length, piece_length or 1) or 1
-    reach = (length + 4 * step) * max(1, *map(abs, steps))
-    packed = length if aligned_to is None else length - width + 1  # at least
-    whole = packed // (lanes * span) if is_held and pieces == 1 else 0
+    layout = _layout(loop, width, aligned_to is not None, multiprocessors)
+    packs, lanes, slots, is_held, reloads = layout
+    is_light = reloads or packs <= _packs_within(loop, width, _LIGHT_VALUES)
+    fitting = _LIGHT_THREADS if is_light else _HEAVY_THREADS
     streams = tuple([n for n in body.inputs if loop.swept[0].strides[n]])
     stays = bool(body.sums) and is_held and not loop.by_columns
-    prefetched = tuple([n for n in streams if steps[n] == 1 and stays])
-    access = tuple([_access(loop, n, width, aligned_to) for n in range(len(steps))])
     variant = RowVariant(
-        as_computed(body), access, width, packs, whole, lanes, slots,
-        loop.by_columns, is_held, pieces > 1, aligned_to, streams, prefetched, resident,
-        (len(loop.swept), len(loop.kept)), 32 if reach < NARROW_LIMIT else 64,
-    )  # fmt: skip
-    return variant, Sizes(length, loop.rows, swept, splits, pieces, piece_length, groups * length)
+        body=as_computed(body),
+        access=tuple([_access(loop, n, width, aligned_to) for n in range(len(steps))]),
+        width=width,
+        packs=packs,
+        whole_packs=0,
+        lanes=lanes,
+        slots=slots,
+        by_columns=loop.by_columns,
+        is_held=is_held,
+        reloads=reloads,
+        is_split=False,
+        aligned_to=aligned_to,
+        streams=streams,
+        prefetched=tuple([n for n in streams if steps[n] == 1 and stays]),
+        resident=max(fitting // (lanes * slots), 1) if body.sums else 0,
+        ranks=(len(loop.swept), len(loop.kept)),
+        index_bits=64,
+    )
+    sizes = _sizes(loop, variant, multiprocessors)
+    packed = length if aligned_to is None else length - width + 1  # at least
+    reach = (length + 2 * variant.step) * max(1, *map(abs, steps))
+    return variant._replace(
+        whole_packs=packed // (lanes * variant.span) if is_held and sizes.pieces == 1 else 0,
+        is_split=sizes.pieces > 1,
+        index_bits=32 if reach < NARROW_LIMIT else 64,
+    ), sizes
 
 
-def _operands(loop: RowLoop) -> int:
-    """Those that take a thread a register for each element."""
-    inputs = graph_of(loop.body).parameters
-    return sum(one.level is Level.ELEMENT for one in inputs) + len(loop.body.sums) + 1
+def _sizes(loop: RowLoop, variant: RowVariant, multiprocessors: int) -> Sizes[int]:
+    length, groups, step = loop.along.size, count(loop.kept), variant.step
+    swept = count(loop.swept) // variant.across
+    splits, pieces = (
+        ceil_div(swept, variant.slots),
+        ceil_div(length, step) if variant.reloads else 1,
+    )
+    if sums := len(loop.body.sums):
+        wave = max(multiprocessors * variant.resident // (groups * pieces), 1)
+        # A partial sum is as long as a row, so each must stand for several.
+        room = max(count(loop.swept) // 8, _SMALL_PARTIALS // (groups * length * sums or 1))
+        splits = max(min(splits, wave, room), ceil_div(splits * variant.across, _MOST_SUMMED_ROWS))
+    if variant.is_held:
+        return Sizes(length, loop.rows, swept, splits, pieces, step, groups * length)
+    # By columns, a thread has twice the loads in flight, and much more to join.
+    is_wide = variant.by_columns and variant.packs * variant.width == _MOST_ITEMS
+    idle = multiprocessors * _BUSY_THREADS // (variant.threads * splits * groups)
+    pieces = 1 if idle < 4 else max(min(idle // (1 + is_wide), length // (2 * step)), 1)
+    piece_length = ceil_div(length, pieces * step) * step
+    pieces = ceil_div(length, piece_length or 1) or 1
+    return Sizes(length, loop.rows, swept, splits, pieces, piece_length, groups * length)
 
 
-def _resident(is_light: bool, threads: int) -> int:
-    return max((_LIGHT_THREADS if is_light else _HEAVY_THREADS) // threads, 1)
+def _packs_within(loop: RowLoop, width: int, values: int, items: int = _MOST_ITEMS) -> int:
+    inputs = sum(one.level is Level.ELEMENT for one in graph_of(loop.body).parameters)
+    operands = inputs + len(loop.body.sums) + 1
+    return max(min(values // (operands * width), items // width, _MOST_PACKS), 1)
 
 
 def _layout(loop: RowLoop, width: int, is_ragged: bool, multiprocessors: int) -> _Layout:
-    def packs_within(values: int, items: int = _MOST_ITEMS) -> int:
-        return max(min(values // (_operands(loop) * width), items // width, _MOST_PACKS), 1)
-
-    light, heavy = packs_within(_LIGHT_VALUES), packs_within(_HEAVY_VALUES)
-    usual, length = packs_within(_LIGHT_VALUES, _USUAL_ITEMS), loop.along.size
+    length, sums = loop.along.size, len(loop.body.sums)
+    needed, slots = length // width, 1
     if loop.by_columns:
         needed, slots = length, min(_COLUMN_SLOTS, ceil_power_of_two(loop.swept[0].size // width))
-        wanted, fewest, usual = light, 1, light
-    else:
-        needed, slots = length // width, 1
-        # A warp needs no barrier. Beyond one, and where rows are few, threads take less each.
+    light, most_lanes = _packs_within(loop, width, _LIGHT_VALUES), _MOST_THREADS // slots
+    if length and needed <= light * most_lanes:
         is_few = loop.rows * WARP < multiprocessors * _BUSY_THREADS // 2
-        wanted = heavy if WARP < needed <= heavy * WARP and not is_few else usual
-        wanted = light if needed > usual * _USUAL_THREADS else wanted
-        sector = max(SECTOR_BYTES // (width * min(loop.body.itemsizes)), 4)
-        fewest = 2 * width if is_ragged else min(ceil_power_of_two(needed), sector)
-    if length and needed <= light * (most_lanes := _MOST_THREADS // slots):
-        lanes = min(max(ceil_power_of_two(ceil_div(needed, wanted)), fewest), most_lanes)
-        return _Layout(ceil_div(needed, lanes), lanes, max(slots, _FEWEST_THREADS // lanes), True)
-    lanes = _USUAL_THREADS // slots
-    if loop.body.sums and 0 < needed <= _MOST_HELD_PIECES * usual * lanes:
-        return _Layout(usual, lanes, slots, True)
-    is_few = loop.rows * _USUAL_THREADS < multiprocessors * _BUSY_THREADS and not loop.by_columns
-    return _Layout(usual, _MOST_THREADS if is_few else lanes, slots, False)
+        lanes = ceil_power_of_two(ceil_div(needed, _held_packs(loop, width, needed, is_few)))
+        lanes = min(max(lanes, 2 * width * is_ragged), most_lanes)
+        packs, threads = ceil_div(needed, lanes), _threads_for(loop, width, lanes)
+        if is_few or sums:  # blocks that stay each leave a partial sum, so fewer are better
+            threads = _FEWEST_THREADS if is_few or packs > light else _USUAL_THREADS
+        return _Layout(packs, lanes, max(slots, threads // lanes), True)
+    if sums and length:
+        most = max(min(min(_MOST_SUMS // sums, _MOST_ITEMS) // width, _MOST_PACKS), 1)
+        if needed <= most * most_lanes:
+            return _Layout(ceil_div(needed, most_lanes), most_lanes, slots, True, True)
+        if needed <= _MOST_HELD_PIECES * most * (lanes := _USUAL_THREADS // slots):
+            return _Layout(most, lanes, slots, True, True)
+    if loop.by_columns:
+        # The fewer blocks lie side by side, the more pieces each must join.
+        slots = min(max(ceil_power_of_two(loop.rows // width) // 8, min(slots, 8)), 2 * slots)
+        return _Layout(light, max(_USUAL_THREADS // slots, 16), slots, False)
+    is_few = loop.rows * _USUAL_THREADS < multiprocessors * _BUSY_THREADS
+    usual = _packs_within(loop, width, _LIGHT_VALUES, _USUAL_ITEMS)
+    return _Layout(usual, _MOST_THREADS if is_few else _USUAL_THREADS, 1, False)
+
+
+def _held_packs(loop: RowLoop, width: int, needed: int, is_few: bool) -> int:
+    """The most that a thread should have of a row's `needed` packs."""
+    light = _packs_within(loop, width, _LIGHT_VALUES)
+    usual = min(_packs_within(loop, width, _LIGHT_VALUES, _USUAL_ITEMS), _USUAL_PACKS)
+    if loop.by_columns or needed > usual * _USUAL_THREADS:
+        return light
+    heavy = _packs_within(loop, width, _HEAVY_VALUES)
+    if usual * WARP < needed <= heavy * WARP and not is_few:  # one warp needs no barrier
+        return heavy
+    return min(usual, ceil_div(needed, 2))
+
+
+def _threads_for(loop: RowLoop, width: int, lanes: int) -> int:
+    """Small blocks make room for the next ones soonest, but each must have enough to do."""
+    (length, steps), body = loop.along, loop.body
+    moving = [n for n in range(body.outputs.stop) if steps[n] and loop.swept[0].strides[n]]
+    rows = ceil_div(_BLOCK_BYTES, length * sum([body.itemsizes[n] for n in moving]) or 1)
+    threads = ceil_power_of_two(rows) * lanes // (width if loop.by_columns else 1)
+    return min(max(threads, _FEWEST_THREADS), _MOST_THREADS)
 
 
 def _directions(loop: RowLoop) -> tuple[Dim, Space]:

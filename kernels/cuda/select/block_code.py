@@ -5,10 +5,18 @@ neighbouring rank is most often among them too.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+
+from llvmlite import ir
 
 from minphi.kernels.compile.builder_code import I8, I32, I64, Expr, larger, smaller
 from minphi.kernels.compile.cuda_toolchain import Source
-from minphi.kernels.cuda.instructions_code import barrier, shared_array, wait_for_previous_kernel
+from minphi.kernels.cuda.instructions_code import (
+    barrier,
+    register,
+    shared_array,
+    wait_for_previous_kernel,
+)
 from minphi.kernels.cuda.select import schedule, sort_code
 from minphi.kernels.cuda.select.radix_code import Radix, Range
 from minphi.kernels.cuda.select.scan_code import is_between
@@ -23,30 +31,39 @@ _MOST_RANKED = 128
 def build(variant: GpuVariant) -> Source:
     f = _Block(variant)
     wait_for_previous_kernel(f.builder)
-    if variant.job.kind is TOP:
-        f.write_top()
-    else:
-        f.write_results(f.row, f.begin(), lambda rank, slot: f.split(f.entry_at(rank, slot)))
+    blocks = register(f, "nctaid.x", I64)
+    rows = f.range(f.block, f.sizes.rows, blocks, f.rolled())
+    with rows if variant.is_looping else nullcontext(f.block) as f.block:
+        f.select_row()
     return f.source()
 
 
 class _Block(Radix):
     def __init__(self, gpu: GpuVariant) -> None:
         super().__init__(gpu)
-        self.row, self._few = self.locate(self.block), min(gpu.threads, _MOST_RANKED)
+        self._few = min(gpu.threads, _MOST_RANKED)
         self._counter = shared_array(self, self.index, 1)
         # The top entries are sorted where the search has worked.
         keeps_first, ranked = gpu.job.has_quantiles and not gpu.slots, self._few * gpu.entry_bytes
         searching = 2 * ranked + 4 * gpu.bins * (1 + keeps_first)
-        work = shared_array(self, I8, max(searching, gpu.top * gpu.entry_bytes))
+        work = shared_array(self, I8, max(searching, 2 * gpu.top * gpu.sorted_bytes))
         space = work.type.addrspace
         self._gathered = work.cast("bitcast", self.entry.as_pointer(space))
         self._ranked = self._gathered.at(self._few)
         self._histogram = work.at(2 * ranked).cast("bitcast", I32.as_pointer(space))
         self._first = self._histogram.at(gpu.bins * keeps_first)
+
+    def select_row(self) -> None:
+        self.row = self.locate(self.block)
         # The ranks that `_ranked` holds, and the slot whose buffer is read.
         self._known, self._known_count = (self.variable(self.length.like(0)) for _ in range(2))
         self._leader = self.variable(self.constant(0))
+        if self.variant.kind is TOP:
+            self.write_top()
+        else:
+            self.write_results(self.row, self.begin(), lambda *at: self.split(self.entry_at(*at)))
+        if self.gpu.is_looping:
+            barrier(self)
 
     def begin(self) -> Expr:
         """The first pass, unless other blocks have made it. It gives the number of NaNs."""
@@ -156,26 +173,29 @@ class _Block(Radix):
                 last.set(self._ranked[left.rank & self._few - 1])
                 count.set(rank + 1)
         self._reset_counter()
-        top = self._gathered if gpu.top else self.record(self.block, self.layout.top, self.entry)
-        if gpu.top and not gpu.is_sorted:
-            top = top.cast("bitcast", self.index.as_pointer(top.type.addrspace))
+        if not gpu.top:
+            top = self.record(self.block, self.layout.top, self.entry)
+        else:
+            kind = ir.IntType(8 * gpu.sorted_bytes)
+            top = self._gathered.cast("bitcast", kind.as_pointer(self._gathered.type.addrspace))
         for entry in self._entries(last.get().__ge__):
-            kept = entry if gpu.is_sorted else entry & (1 << self.index_bits) - 1
-            top[smaller(self.add(self._counter, 1), count - 1)] = kept.cast(
-                "trunc", top.type.pointee
-            )
+            place = smaller(self.add(self._counter, 1), count - 1)
+            top[place] = self._sort_key(entry).cast("trunc", top.type.pointee)
         if gpu.top:
-            sort_code.sort_tile(self, top, count.cast("trunc", I32))
+            top = sort_code.sort_tile(self, top, gpu.top, count.cast("trunc", I32))
             self._write_sorted(top, rank.cast("trunc", I32))
 
+    def _sort_key(self, entry: Expr) -> Expr:
+        if not self.gpu.is_sorted:
+            return entry & (1 << self.index_bits) - 1
+        return entry >> self.index_bits - 16 | entry & 0xFFFF if self.gpu.is_compact else entry
+
     def _write_sorted(self, top: Expr, rank: Expr) -> None:
-        threads, in_flight = (
-            self.gpu.threads,
-            min(ceil_div(self.gpu.top, self.gpu.threads), _IN_FLIGHT),
-        )
+        threads, mask = self.gpu.threads, 0xFFFF if self.gpu.is_compact else -1
+        in_flight = min(ceil_div(self.gpu.top, threads), _IN_FLIGHT)
         with self.range(self.thread, rank + 1, threads * in_flight, self.rolled()) as first:
             places = [first + u * threads for u in range(in_flight)]
-            indices = [self.index_of(top[smaller(j, rank)]) for j in places]
+            indices = [self.index_of(top[smaller(j, rank)] & mask) for j in places]
             loaded = [self.load(self.row.x, index) for index in indices]
             for j, index, bits in zip(places, indices, loaded, strict=True):
                 with self.when(j <= rank):

@@ -73,18 +73,17 @@ def _block_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
 def _shared_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
     variant, splits = schedule.plan_shared(job, cast("CudaBackend", backend).multiprocessors)
     layout, grid = schedule.plan_layout(job, variant), (job.rows.total, splits)
-    counting = variant._replace(top=0, lane_entries=2, is_sorted=False)
+    counting = variant._replace(top=0, lane_entries=2, is_sorted=False, is_compact=False)
     run = _launcher("shared_code:build", counting, grid, job, layout, backend)
     passes = [(run, stage) for stage in range(-1, layout.stages)]  # the first clears the records
-    return passes + _last_steps(
-        job, variant._replace(threads=schedule.LAST_THREADS), layout, backend
-    ), layout
+    return passes + _last_steps(job, schedule.plan_last(variant), layout, backend), layout
 
 
 def _last_steps(job: Job, variant: GpuVariant, layout: Layout[int], backend: Backend) -> Steps:
     """A block for each row, and then a merge sort if the top elements are too many for it."""
     rows, steps = job.rows.total, Steps()
-    steps.append((_launcher("block_code:build", variant, (rows, 1), job, layout, backend), 0))
+    grid = schedule.LOOPING_BLOCKS if variant.is_looping else rows, 1
+    steps.append((_launcher("block_code:build", variant, grid, job, layout, backend), 0))
     if job.variant.kind is TOP and not variant.top:
         sorter = variant._replace(threads=schedule.SORT_THREADS, lanes=1, packs=1, slots=0)
         tiles = ceil_div(job.rank + 1, sorter.sorted_tile)

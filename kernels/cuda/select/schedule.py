@@ -9,7 +9,6 @@ from minphi.kernels.plan.rows import row_step
 from minphi.kernels.plan.spaces import Word, aligned_ends, ceil_div, ceil_power_of_two
 from minphi.kernels.select.jobs import TOP, Job, Variant
 
-LAST_THREADS = 1024  # that select among a shared row's candidates
 NETWORK_THREADS, ROUTE_THREADS, SHARED_THREADS, SORT_THREADS = 128, 256, 512, 512
 SHORTEST_SHARED = 8192
 MOST_SHARED_ROWS = 1024  # each has a record of about 100 KB for each rank
@@ -18,7 +17,8 @@ LONGEST_IN_A_BLOCK = 1 << 30  # a block counts in 32 bits
 MOST_QUANTILES, MOST_SHARED_QUANTILES = 32, 4  # of one launch
 CANDIDATES = 8192  # that one block is left to select among, after a shared row's passes
 _NETWORKS = (4, 8, 12, 16, 24, 32, 48, 64)
-_SORTED_BYTES, _FEW_SORTED = 16 << 10, 256  # in shared memory
+_SORTED_BYTES, _FEW_SORTED = 16 << 10, 256  # in shared memory, twice over
+LOOPING_BLOCKS = 1 << 14  # more would take longer to start than to select in a short row
 _PACK_BYTES, _WIDEST_PACK, _MOST_PACKS = 16, 8, 4
 _BUSY_THREADS = 1024  # for each multiprocessor
 _FEWEST_ITEMS, _BLOCK_ITEMS, _EXTREME_ITEMS = 8, 32, 32  # for each thread, if rows are few or many
@@ -45,6 +45,8 @@ class GpuVariant(NamedTuple):
     top: int = 0  # the top entries that a block can sort; 0 if other launches do it
     lane_entries: int = 2  # of those, that a lane sorts in registers
     is_sorted: bool = False
+    is_compact: bool = False  # they are sorted as 16 bits of key and 16 of index
+    is_looping: bool = False  # a block takes several rows
     is_long: bool = False  # its indices need 64 bits
 
     @property
@@ -69,6 +71,13 @@ class GpuVariant(NamedTuple):
     @property
     def entry_bytes(self) -> int:
         return 16 if self.is_long or self.job.dtype.itemsize == 8 else 8
+
+    @property
+    def sorted_bytes(self) -> int:
+        """Of what is sorted in shared memory."""
+        if self.is_sorted and not self.is_compact:
+            return self.entry_bytes
+        return 8 if self.is_long else 4
 
     @property
     def bins(self) -> int:
@@ -128,8 +137,17 @@ def plan_extreme(job: Job, multiprocessors: int) -> GpuVariant:
 
 
 def plan_block(job: Job, multiprocessors: int) -> GpuVariant:
-    most = 512 if job.rows.total > 2 * multiprocessors else 1024
-    return _scanning(job, min(max(_lanes(job, _BLOCK_ITEMS, multiprocessors), 32), most))
+    rows, most = job.rows, 512 if job.rows.total > 2 * multiprocessors else 1024
+    sorting = min(ceil_power_of_two(job.rank + 1) // 4, 128) if job.variant.kind is TOP else 0
+    lanes = min(max(_lanes(job, _BLOCK_ITEMS, multiprocessors), sorting, 32), most)
+    is_looping = rows.total > (LOOPING_BLOCKS if rows.length <= 256 else LONGEST_IN_A_BLOCK)
+    return _scanning(job, lanes)._replace(is_looping=is_looping)
+
+
+def plan_last(variant: GpuVariant) -> GpuVariant:
+    """Of the block that selects among a shared row's candidates. Only a long top needs it large."""
+    top = variant.top or variant.sorted_tile if variant.job.kind is TOP else 0
+    return variant._replace(threads=max(top // 2, 256))
 
 
 def _lanes(job: Job, items: int, multiprocessors: int) -> int:
@@ -185,11 +203,11 @@ def _variant(job: Job, threads: int) -> GpuVariant:
     if job.variant.kind is not TOP:
         return variant
     most = variant._replace(is_long=rows.length > LONGEST_IN_A_BLOCK).sorted_tile
-    top = _FEW_SORTED if 2 * count <= _FEW_SORTED else most if count <= most else 0
-    own = min(_lane_entries(count), most // 256)
-    return variant._replace(top=top, lane_entries=own, is_sorted=job.is_sorted)
-
-
-def _lane_entries(count: int) -> int:
-    """More spend less on shuffles, but leave fewer warps to share the work."""
-    return 2 if count <= 128 else 4 if count <= 512 else 8
+    top = max(ceil_power_of_two(count), _FEW_SORTED) if count <= most else 0
+    is_small = job.variant.dtype.itemsize <= 2 and rows.length <= min(1 << 16, LONGEST_IN_A_BLOCK)
+    return variant._replace(
+        top=top,
+        lane_entries=2 if count <= 128 else 4,
+        is_sorted=job.is_sorted,
+        is_compact=job.is_sorted and is_small and top > 0,
+    )

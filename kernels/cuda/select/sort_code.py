@@ -13,51 +13,73 @@ from minphi.kernels.cuda.select.radix_code import Radix
 from minphi.kernels.cuda.select.scan_code import in_order
 from minphi.kernels.cuda.select.schedule import GpuVariant
 
+_RUN = 8  # entries that a thread merges at a time
 
-def sort_tile(f: Radix, entries: Expr, count: Expr) -> None:
+
+def sort_tile(f: Radix, entries: Expr, room: int, count: Expr) -> Expr:
+    """Warps sort chunks, which are then merged to and fro. It gives where the result is.
+
+    `entries` must have twice the `room`.
+    """
+    barrier(f)
+    _sort_chunks(f, entries, count)
+    barrier(f)
+    length, offset = f.variable(count.like(WARP * f.gpu.lane_entries)), f.variable(count.like(0))
+    with f.repeat(lambda: length < count, f.rolled()):
+        source, target = entries.at(offset.get()), entries.at(room - offset)
+        with f.range(f.thread * _RUN, count, f.gpu.threads * _RUN, f.rolled()) as first:
+            for i, entry in enumerate(_merged_run(f, source, length.get(), count, first)):
+                target.at(first)[i] = entry
+        barrier(f)
+        offset.set(room - offset)
+        length += length.get()
+    return entries.at(offset.get())
+
+
+def _greatest(entries: Expr) -> int:
+    return int(1 << entries.type.pointee.width - 1) - 1
+
+
+def _merged_run(f: Radix, source: Expr, length: Expr, count: Expr, first: Expr) -> list[Expr]:
+    """What belongs from `first` on, of the two sorted stretches around it (merge path)."""
+    start = first & -2 * length
+    middle, end = (smaller(start + n * length, count) for n in (1, 2))
+    # The first stretch gives the entries before `low`, and the second as many as are then missing.
+    both = first + middle
+    low, high = f.variable(larger(start, both - end)), f.variable(smaller(first, middle))
+    with f.repeat(lambda: low < high, f.rolled()):
+        probe = low + high >> 1
+        is_less = source[probe] < source[both - probe - 1]
+        low.set(where(is_less, probe + 1, low))
+        high.set(where(is_less, high, probe))
+
+    def head(place: Expr, stop: Expr) -> Expr:
+        return where(place < stop, source[smaller(place, end - 1)], _greatest(source))
+
+    i, j = low.get(), both - low
+    a, b, run = head(i, middle), head(j, end), []
+    for _ in range(_RUN):
+        run.append(where(is_first := a < b, a, b))
+        i, j = where(is_first, i + 1, i), where(is_first, j, j + 1)
+        later = head(where(is_first, i, j), where(is_first, middle, end))
+        a, b = where(is_first, later, a), where(is_first, b, later)
+    return run
+
+
+def _sort_chunks(f: Radix, entries: Expr, count: Expr) -> None:
     """A bitonic network whose comparators all point one way, so padding stays at the end."""
-    chunk = WARP * f.gpu.lane_entries  # which a warp sorts by itself
-    halves = [1 << level for level in range(chunk.bit_length() - 1)]
-    stages = {half: [2 * half - 1, *halves[: half.bit_length() - 1][::-1]] for half in halves}
-    _within_chunks(f, entries, count, stages)
-    half = f.variable(count.like(chunk))
-    with f.repeat(lambda: half < count, f.rolled()):
-        gap = f.variable(half.get())
-        with f.repeat(lambda: gap >= chunk, f.rolled()):
-            barrier(f)
-            pair = f.variable(f.thread)
-
-            def lower() -> Expr:
-                return pair + (pair & -gap)
-
-            with f.repeat(lambda: lower() < count, f.rolled()):
-                i = lower()
-                j = i ^ where(gap == half, 2 * gap - 1, gap)
-                with f.when(j < count):
-                    a, b = entries[i], entries[j]
-                    entries[i], entries[j] = where(a < b, a, b), where(a < b, b, a)
-                pair += f.gpu.threads
-            gap.set(gap >> 1)
-        _within_chunks(f, entries, count, {0: halves[::-1]})
-        half += half.get()
-    barrier(f)
-
-
-def _within_chunks(f: Radix, entries: Expr, count: Expr, stages: dict[int, list[int]]) -> None:
-    """A stage runs if `count` exceeds its key. A step pairs places that differ in its mask."""
-    kind, own_count = entries.type.pointee, f.gpu.lane_entries
-    barrier(f)
-    first_chunk, step = (f.thread - f.lane) * own_count, f.gpu.threads * own_count
-    with f.range(first_chunk, count, step, f.rolled()) as first:
-        places = [first + own_count * f.lane + i for i in range(own_count)]
-        held = [f.variable(f.constant((1 << kind.width - 1) - 1, kind)) for _ in places]
+    size = f.gpu.lane_entries
+    halves = [1 << level for level in range((WARP * size).bit_length() - 1)]
+    with f.range((f.thread - f.lane) * size, count, f.gpu.threads * size, f.rolled()) as first:
+        places = [first + size * f.lane + i for i in range(size)]
+        held = [f.variable(f.constant(_greatest(entries), entries.type.pointee)) for _ in places]
         for place, own in zip(places, held, strict=True):
             with f.when(place < count):
                 own.set(entries[place])
-        for least, masks in stages.items():
-            with f.when(count > least):
+        for level, half in enumerate(halves):
+            with f.when(count > half):
                 values = [own.get() for own in held]
-                for mask in masks:
+                for mask in 2 * half - 1, *halves[:level][::-1]:
                     values = _exchanged(f, values, mask)
                 for own, value in zip(held, values, strict=True):
                     own.set(value)
@@ -67,7 +89,7 @@ def _within_chunks(f: Radix, entries: Expr, count: Expr, stages: dict[int, list[
 
 
 def _exchanged(f: Radix, own: list[Expr], mask: int) -> list[Expr]:
-    """After one step. A lane's entries are neighbours."""
+    """After a step that pairs the places which differ in `mask`. A lane's places are neighbours."""
     lane_mask, own_mask = divmod(mask, len(own))
     if not lane_mask:
         return in_order(own, [(i, i ^ mask) for i in range(len(own)) if i < i ^ mask])
@@ -87,10 +109,10 @@ def build(variant: GpuVariant) -> Source:
     arrays, own = f.record(row, f.layout.top, f.entry), smaller(count - first, size)
     wait_for_previous_kernel(f.builder)
     with f.when(f.stage == 0):
-        tile = shared_array(f, f.entry, size)
+        tile = shared_array(f, f.entry, 2 * size)
         with f.range(thread, own, variant.threads) as i:
             tile[i] = arrays[first + i]
-        sort_tile(f, tile, own.cast("trunc", I32))
+        tile = sort_tile(f, tile, size, own.cast("trunc", I32))
         with f.range(thread, own, variant.threads) as i:
             arrays[first + i] = tile[i]
         f.leave()
