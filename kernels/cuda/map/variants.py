@@ -13,7 +13,7 @@ from minphi.kernels.plan.body import Body
 from minphi.kernels.plan.loops import Loop
 from minphi.kernels.plan.spaces import Dim, Space, Word, ceil_div, ceil_power_of_two, count
 
-PACK_BYTES, WARP = 16, 32
+PACK_BYTES, SECTOR_BYTES, WARP = 16, 32, 32
 SHORT_ROW = 64
 WIDEST_PACK = 8
 _RAGGED_ROW = 256  # in a shorter row, the edges cost more than the vectors save

@@ -18,8 +18,8 @@ from minphi.kernels.cuda.instructions_code import (
     positions,
     prefetch,
 )
-from minphi.kernels.cuda.map.variants import PACK_BYTES, SAME, SCATTERED, VECTOR
-from minphi.kernels.cuda.rows.variants import SECTOR_BYTES, RowVariant, Sizes
+from minphi.kernels.cuda.map.variants import PACK_BYTES, SAME, SCATTERED, SECTOR_BYTES, VECTOR
+from minphi.kernels.cuda.rows.variants import RowVariant, Sizes
 from minphi.kernels.cuda.vector_code import Loading
 from minphi.kernels.expr.nodes import INDEX, LENGTH, Level, Node
 from minphi.kernels.plan.row_loops import graph_of, result_of

@@ -28,7 +28,6 @@ from minphi.kernels.plan.body import Body
 from minphi.kernels.plan.row_loops import RowLoop, graph_of
 from minphi.kernels.plan.spaces import Dim, Space, Word, ceil_div, ceil_power_of_two, count
 
-SECTOR_BYTES = 32
 _FEWEST_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512  # in a block
 _BLOCK_BYTES = 8192  # a block that moves less takes longer to start than to run
 # Of a thread's elements, over all operands, of which many die early: in 128 registers, and in 168.

@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple
 from minphi.core.backend import DeviceModel
 from minphi.core.dtypes import DType
 from minphi.core.meta import Axes, TensorMeta
+from minphi.kernels.cuda.map.variants import PACK_BYTES, SECTOR_BYTES, WIDEST_PACK
 from minphi.kernels.plan.rows import row_step
 from minphi.kernels.plan.spaces import Word, aligned_ends, ceil_div, ceil_power_of_two
 from minphi.kernels.select.jobs import TOP, Job, Variant
@@ -19,7 +20,7 @@ CANDIDATES = 8192  # that one block is left to select among, after a shared row'
 _NETWORKS = (4, 8, 12, 16, 24, 32, 48, 64)
 _SORTED_BYTES, _FEW_SORTED = 16 << 10, 256  # in shared memory, twice over
 LOOPING_BLOCKS = 1 << 14  # more would take longer to start than to select in a short row
-_PACK_BYTES, _WIDEST_PACK, _MOST_PACKS = 16, 8, 4
+_MOST_PACKS = 4
 _BUSY_THREADS = 1024  # for each multiprocessor
 _FEWEST_ITEMS, _BLOCK_ITEMS, _EXTREME_ITEMS = 8, 32, 32  # for each thread, if rows are few or many
 _COPIED_BYTES = range(1 << 20, 1 << 30)
@@ -52,9 +53,7 @@ class GpuVariant(NamedTuple):
     @property
     def width(self) -> int:
         """The elements of a pack."""
-        return (
-            min(_PACK_BYTES // self.job.dtype.itemsize, _WIDEST_PACK) if self.is_contiguous else 1
-        )
+        return min(PACK_BYTES // self.job.dtype.itemsize, WIDEST_PACK) if self.is_contiguous else 1
 
     @property
     def resident(self) -> int:
@@ -125,7 +124,9 @@ def should_copy(x: TensorMeta, axis: Axes) -> bool:
     """Whether to gather rows whose every element would cost a sector of memory in each pass."""
     gap, itemsize = abs(row_step(x, axis) or 0), x.dtype.itemsize
     return (
-        gap * itemsize >= 32 and x.size * itemsize in _COPIED_BYTES and x.span >= x.size * itemsize
+        gap * itemsize >= SECTOR_BYTES
+        and x.size * itemsize in _COPIED_BYTES
+        and x.span >= x.size * itemsize
     )
 
 

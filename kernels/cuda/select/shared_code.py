@@ -12,10 +12,12 @@ from minphi.kernels.compile.builder_code import I32, I64, Expr, larger, smaller,
 from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.cuda.instructions_code import (
     barrier,
+    prefetch,
     register,
     shared_array,
     wait_for_previous_kernel,
 )
+from minphi.kernels.cuda.map.variants import SECTOR_BYTES
 from minphi.kernels.cuda.select import schedule
 from minphi.kernels.cuda.select.radix_code import Radix, Range
 from minphi.kernels.cuda.select.scan_code import Pack, is_between
@@ -25,6 +27,8 @@ from minphi.kernels.select.jobs import TOP
 
 def build(variant: GpuVariant) -> Source:
     f = _Pass(variant)
+    with f.when(f.stage == 0):  # while the records are cleared
+        f.prefetch_tile()
     wait_for_previous_kernel(f.builder)
     for test, write in (f.stage < 0, f.clear_record), (f.stage == 0, f.count_row):
         with f.when(test):
@@ -58,15 +62,22 @@ class _Pass(Radix):
         """Passes turn round, to begin with what the cache still has."""
         return self.scan(self._row.x, self.thread, (self._split, self._splits), self.stage & 1 != 0)
 
+    def prefetch_tile(self) -> None:
+        gpu, sector = self.gpu, SECTOR_BYTES // self.variant.dtype.itemsize
+        own = self._split * gpu.tile + self.thread.cast("zext", self.index) * sector
+        for further in range(0, gpu.tile * gpu.is_contiguous, gpu.lanes * sector):
+            prefetch(self.elements(self._row.x).at(smaller(own + further, self.length - 1)))
+
     def _led_slots(self) -> Iterator[Expr]:
         every = self.range(0, self._slots, hints=self.rolled())
         with every as slot, self.when(self._leaders[slot] == slot):
             yield slot
 
     def clear_record(self) -> None:
-        threads = self.gpu.threads
-        first = self._split * threads + self.thread.cast("zext", self.index)
-        with self.range(first, self.narrow(self.layout.buffers // 8), self._splits * threads) as i:
+        """By one block, which leaves room for those of the first pass to start."""
+        with self.range(
+            self.thread.cast("zext", I64), self.layout.buffers // 8, self.gpu.threads
+        ) as i:
             self.header[i] = 0
 
     def count_row(self) -> None:
