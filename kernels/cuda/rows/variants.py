@@ -29,7 +29,7 @@ from minphi.kernels.plan.row_loops import RowLoop, graph_of
 from minphi.kernels.plan.spaces import Dim, Space, Word, ceil_div, ceil_power_of_two, count
 
 _FEWEST_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512  # in a block
-_BLOCK_BYTES = 8192  # a block that moves less takes longer to start than to run
+_BLOCK_BYTES = 5120  # a block that moves less takes longer to start than to run
 # Of a thread's elements, over all operands, of which many die early: in 128 registers, and in 168.
 _LIGHT_VALUES, _HEAVY_VALUES = 120, 144
 _LIGHT_THREADS, _HEAVY_THREADS = 512, 384  # that a multiprocessor holds of those
@@ -199,8 +199,9 @@ def _layout(loop: RowLoop, width: int, is_ragged: bool, multiprocessors: int) ->
             return _Layout(most, lanes, slots, True, True)
     if loop.by_columns:
         # The fewer blocks lie side by side, the more pieces each must join.
-        slots = min(max(ceil_power_of_two(loop.rows // width) // 8, min(slots, 8)), 2 * slots)
-        return _Layout(light, max(_USUAL_THREADS // slots, 16), slots, False)
+        slots *= 1 + (loop.rows // width >= 16 * _COLUMN_SLOTS and slots == _COLUMN_SLOTS)
+        threads = _MOST_THREADS if width == _COLUMN_WIDTH else _USUAL_THREADS
+        return _Layout(light, threads // slots, slots, False)
     is_few = loop.rows * _USUAL_THREADS < multiprocessors * _BUSY_THREADS
     usual = _packs_within(loop, width, _LIGHT_VALUES, _USUAL_ITEMS)
     return _Layout(usual, _MOST_THREADS if is_few else _USUAL_THREADS, 1, False)
@@ -215,7 +216,7 @@ def _held_packs(loop: RowLoop, width: int, needed: int, is_few: bool) -> int:
     heavy = _packs_within(loop, width, _HEAVY_VALUES)
     if usual * WARP < needed <= heavy * WARP and not is_few:  # one warp needs no barrier
         return heavy
-    return min(usual, ceil_div(needed, 2))
+    return min(usual, max(ceil_div(needed, 2), 3))
 
 
 def _threads_for(loop: RowLoop, width: int, lanes: int) -> int:

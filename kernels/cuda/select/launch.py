@@ -72,13 +72,10 @@ def _block_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
 
 def _shared_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
     variant, splits = schedule.plan_shared(job, cast("CudaBackend", backend).multiprocessors)
-    layout = schedule.plan_layout(job, variant)
+    layout, grid = schedule.plan_layout(job, variant), (job.rows.total, splits)
     counting = variant._replace(top=0, lane_entries=2, is_sorted=False, is_compact=False)
-    clear, run = (
-        _launcher("shared_code:build", counting, (job.rows.total, blocks), job, layout, backend)
-        for blocks in (1, splits)
-    )
-    passes = [(clear, -1), *[(run, stage) for stage in range(layout.stages)]]
+    run = _launcher("shared_code:build", counting, grid, job, layout, backend)
+    passes = [(run, stage) for stage in range(-1, layout.stages)]  # the first clears the records
     return passes + _last_steps(job, schedule.plan_last(variant), layout, backend), layout
 
 

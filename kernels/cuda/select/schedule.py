@@ -122,12 +122,8 @@ def should_share(length: int, rows: int, device: DeviceModel) -> bool:
 
 def should_copy(x: TensorMeta, axis: Axes) -> bool:
     """Whether to gather rows whose every element would cost a sector of memory in each pass."""
-    gap, itemsize = abs(row_step(x, axis) or 0), x.dtype.itemsize
-    return (
-        gap * itemsize >= SECTOR_BYTES
-        and x.size * itemsize in _COPIED_BYTES
-        and x.span >= x.size * itemsize
-    )
+    gap, nbytes = abs(row_step(x, axis) or 0) * x.dtype.itemsize, x.size * x.dtype.itemsize
+    return gap >= SECTOR_BYTES and nbytes in _COPIED_BYTES and nbytes <= x.span
 
 
 def plan_extreme(job: Job, multiprocessors: int) -> GpuVariant:

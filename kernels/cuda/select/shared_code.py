@@ -11,13 +11,12 @@ from functools import partial
 from minphi.kernels.compile.builder_code import I32, I64, Expr, larger, smaller, where
 from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.cuda.instructions_code import (
+    GLOBAL,
     barrier,
-    prefetch,
     register,
     shared_array,
     wait_for_previous_kernel,
 )
-from minphi.kernels.cuda.map.variants import SECTOR_BYTES
 from minphi.kernels.cuda.select import schedule
 from minphi.kernels.cuda.select.radix_code import Radix, Range
 from minphi.kernels.cuda.select.scan_code import Pack, is_between
@@ -27,8 +26,6 @@ from minphi.kernels.select.jobs import TOP
 
 def build(variant: GpuVariant) -> Source:
     f = _Pass(variant)
-    with f.when(f.stage == 0):  # while the records are cleared
-        f.prefetch_tile()
     wait_for_previous_kernel(f.builder)
     for test, write in (f.stage < 0, f.clear_record), (f.stage == 0, f.count_row):
         with f.when(test):
@@ -62,23 +59,21 @@ class _Pass(Radix):
         """Passes turn round, to begin with what the cache still has."""
         return self.scan(self._row.x, self.thread, (self._split, self._splits), self.stage & 1 != 0)
 
-    def prefetch_tile(self) -> None:
-        gpu, sector = self.gpu, SECTOR_BYTES // self.variant.dtype.itemsize
-        own = self._split * gpu.tile + self.thread.cast("zext", self.index) * sector
-        for further in range(0, gpu.tile * gpu.is_contiguous, gpu.lanes * sector):
-            prefetch(self.elements(self._row.x).at(smaller(own + further, self.length - 1)))
-
     def _led_slots(self) -> Iterator[Expr]:
         every = self.range(0, self._slots, hints=self.rolled())
         with every as slot, self.when(self._leaders[slot] == slot):
             yield slot
 
     def clear_record(self) -> None:
-        """By one block, which leaves room for those of the first pass to start."""
-        with self.range(
-            self.thread.cast("zext", I64), self.layout.buffers // 8, self.gpu.threads
-        ) as i:
-            self.header[i] = 0
+        """Up to the first pass's histograms. Each pass that counts clears those of the next."""
+        self._clear(self.header, self._histogram(self.constant(1), self.constant(0)))
+
+    def _clear(self, start: Expr, stop: Expr) -> None:
+        words, threads = start.address().pointer_to(I64, GLOBAL), self.gpu.threads
+        count = self.narrow((stop.address() - start.address()) // 8)
+        first = self._split * threads + self.thread.cast("zext", self.index)
+        with self.range(first, count, self._splits * threads, self.rolled()) as i:
+            words[i] = 0
 
     def count_row(self) -> None:
         """Every slot's range is the whole, so the first leads."""
@@ -90,6 +85,8 @@ class _Pass(Radix):
         self._flush(bins)
 
     def _flush(self, bins: Expr) -> None:
+        with self.when(self.stage + 2 < self.layout.stages):
+            self._clear(*[self._histogram(self.stage + n, self.constant(0)) for n in (1, 2)])
         barrier(self)
         totals = self._histogram(self.stage, self.constant(0))
         with self.range(self.thread, bins, self.gpu.threads) as i, self.when(self._counts[i] != 0):
@@ -119,11 +116,12 @@ class _Pass(Radix):
         with self.repeat(lambda: self._lows[leader] != new.low):
             leader += 1
         self._leaders[slot] = leader.get()
-        with self.when(self._is_scribe):
-            state = self.state(self.stage, slot)
-            self.bound(state, schedule.LOW)[0], self.bound(state, schedule.HIGH)[0] = new[:2]
-            state[schedule.RANK], state[schedule.COUNT] = (n.cast("zext", I64) for n in new[2:])
-            state[schedule.LEADER] = leader.get()
+        for stage in self.stage, self.layout.stages - 1:  # the last block reads the last
+            with self.when(self._is_scribe):
+                state = self.state(stage, slot)
+                self.bound(state, schedule.LOW)[0], self.bound(state, schedule.HIGH)[0] = new[:2]
+                state[schedule.RANK], state[schedule.COUNT] = (n.cast("zext", I64) for n in new[2:])
+                state[schedule.LEADER] = leader.get()
 
     def count_ranges(self) -> None:
         bins = self._slots.cast("trunc", I32) * self.gpu.bins
