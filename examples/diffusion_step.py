@@ -6,6 +6,7 @@ magnitudes, and keeps a moving average of the model's weights.
 
 import argparse
 import copy
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -67,9 +68,13 @@ def main() -> None:
     averages = ours.average.state_dict(), theirs.average.state_dict()
     torch.testing.assert_close(*averages, rtol=0, atol=1e-3)
     print(f"loss: {losses[0, 0]:.3f} -> {losses[-1, 0]:.3f}; losses and averages agree with torch")
-    for name, trainer in (("minphi", ours), ("torch", theirs)):
-        timer = Timer("step()", globals={"step": trainer.step}, num_threads=torch.get_num_threads())
-        print(f"{name}: {timer.blocked_autorange(min_run_time=1).median * 1e3:.2f} ms a step")
+    times, threads = {"minphi": [], "torch": []}, torch.get_num_threads()
+    for _ in range(10):  # they take turns, since the host's speed drifts
+        for name, trainer in (("minphi", ours), ("torch", theirs)):
+            timer = Timer("step()", globals={"step": trainer.step}, num_threads=threads)
+            times[name].append(timer.timeit(max(options.steps // 2, 1)).mean)
+    for name, seconds in times.items():
+        print(f"{name}: {statistics.median(seconds) * 1e3:.2f} ms a step")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from minphi.bench import compiling, formulas, measure, timing
 from minphi.bench.calls import CALLS, measure_call
 from minphi.bench.expressions import through_autograd
 from minphi.bench.goals import goals
+from minphi.bench.jitted import JITTED
 from minphi.bench.jobs import JOBS
 from minphi.bench.peers import MinphiOnTorch, Peer, Torch, TorchCompile
 from minphi.bench.programs import PROGRAMS
@@ -42,8 +43,9 @@ def the_benchmark_is_small(monkeypatch):
     monkeypatch.setattr("minphi.cli.bench.load_workloads", lambda: rows)
     monkeypatch.setattr("minphi.cli.bench.math_workloads", lambda: math_workloads((100,)))
     monkeypatch.setattr("minphi.cli.bench.PROGRAMS", programs)
-    jobs = [w._replace(shapes=tuple(map(small, w.shapes))) for w in JOBS]
-    monkeypatch.setattr("minphi.cli.bench.JOBS", jobs)
+    for name, table in {"JOBS": JOBS, "JITTED": JITTED}.items():
+        jobs = [w._replace(shapes=tuple(map(small, w.shapes))) for w in table]
+        monkeypatch.setattr(f"minphi.cli.bench.{name}", jobs)
     monkeypatch.setattr(measure, "_STREAMING", shrunk(measure._STREAMING))
     monkeypatch.setattr(timing, "_SETTLE_SECONDS", 0)
 
@@ -172,6 +174,13 @@ def test_the_benchmark_times_lists_and_fused_programs(bench):
     printed, report = bench("foreach-*", "fused-*", "--peers", "torch")
     assert [list(row["wall_us"]) for row in report["jobs"]] == [["minphi", "torch"]] * 4
     assert "foreach-adamw against torch" in printed
+
+
+def test_the_benchmark_times_ops_inside_jit(bench):
+    pytest.importorskip("torch"), pytest.importorskip("jax")
+    printed, report = bench("jax-*", "--peers", "torch")
+    assert [list(row["wall_us"]) for row in report["jobs"]] == [["minphi", "on torch tensors"]] * 2
+    assert "jax-rms-norm, over its time on torch tensors" in printed
 
 
 def test_the_benchmark_checks_and_times_selection(bench):

@@ -135,6 +135,31 @@ def test_a_half_type_keeps_its_range_and_its_exact_quotients(device):
     np.testing.assert_allclose(weight[:, 2], np.exp(-x[:, 2].astype(float)), 2**-8, 2.0**-134)
 
 
+SHIFTS = {
+    "products": lambda x, s: x * s - row.max(x) * s,
+    "swapped factors": lambda x, s: s * x - row.max(x * s),
+    "quotients": lambda x, s: x / s - row.max(x) / s,
+    "a share": lambda x, s: (1 - x / row.max(x)) * 1e9,
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", SHIFTS)
+def test_a_row_that_is_all_masked_cancels_exactly(name, dtype, device):
+    shift = SHIFTS[name]
+
+    @mp.rowwise
+    def shares(x, s):
+        weight = math.exp(shift(x, s))
+        return weight / row.sum(weight)
+
+    x = place((-(1.37 ** np.arange(60, 220))[:, None] * np.ones(8)).astype(DTYPES[dtype]), device)
+    out, pullback = mp.vjp(lambda x: shares(x, 1.3), x)
+    assert (np.asarray(out) == 0.125).all()
+    if name != "a share":
+        assert np.isfinite(np.asarray(pullback(out)[0], float)).all()
+
+
 @pytest.mark.parametrize("shape", [(40, 9000), (2, 200_000)])
 def test_sums_that_share_a_pass_with_their_maxima(shape, device):
     def two(x, s):

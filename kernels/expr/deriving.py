@@ -11,6 +11,7 @@ from operator import add, and_, or_
 from typing import TypeAlias
 
 from minphi.core.dtypes import DType
+from minphi.kernels.expr.loosening import may_cancel
 from minphi.kernels.expr.nodes import (
     EXTREMES,
     LENGTH,
@@ -241,7 +242,9 @@ def _sharing_reciprocals(forward: list[Node], derived: set[Node]) -> dict[Node, 
         return (y.level, out.level) == (Level.ROW, Level.ELEMENT) or _has_exponential(y)
 
     # Where a last bit could choose another branch than the forward did, the quotient stays.
-    exact = set(walk([node for node in forward if not node.is_float or node.op in _STEPPED]))
+    # So it does where that bit could be all that a subtraction leaves.
+    stepped = [node for node in forward if not node.is_float or node.op in _STEPPED]
+    exact = set(walk([*stepped, *filter(may_cancel, forward)]))
     quotients = [(n, *n.args) for n in forward if n.op == "truediv" and n not in exact]
     return {out: x * (1 / y) for out, x, y in quotients if is_shared(out, y) and 1 / y in derived}
 

@@ -1,9 +1,9 @@
-"""Quicker arithmetic, for a graph whose results are then rounded to a half type.
+"""Division by what a row shares, as a product. It is for results that are rounded to a half type.
 
-It moves a float32 value by a unit or two in the last place, and only where that stays small.
+That moves a float32 value by a unit or two in the last place, so it is done only where nothing
+would make much of those.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 
 from minphi.core.dtypes import FLOAT32
@@ -18,40 +18,37 @@ _LEAST_NORMAL, _LIFT = 2.0**-126, 2.0**24
 
 
 def loosened(results: Sequence[Node]) -> list[Node]:
-    """A divisor that a row shares becomes a factor, and a product joins the sum that takes it."""
     order, new = walk(results), dict[Node, Node]()
     exact = _exact(order)
-    uses = Counter([*results, *[arg for node in order for arg in node.args]])
     for node in order:
         args = [new[arg] for arg in node.args]
-        new[node] = make(node.op, node.dtype, *args, detail=node.detail) if args else node
-        if node in exact or node.level is not Level.ELEMENT or node.dtype != FLOAT32:
-            continue
-        if node.op == "truediv" and args[1].level is not Level.ELEMENT:
+        is_shared = node.op == "truediv" and args[1].level < node.level is Level.ELEMENT
+        if is_shared and node.dtype == FLOAT32 and node not in exact:
             new[node] = _by_reciprocal(*args)
-        elif node.op in ("add", "sub"):
-            # A product with other uses must be the same number in all of them.
-            lone = [i for i, arg in enumerate(node.args) if uses[arg] == 1 and is_product(args[i])]
-            if lone:
-                (a, b), other = args[lone[0]].args, args[1 - lone[0]]
-                if node.op == "sub":
-                    a, other = (-a, other) if lone[0] else (a, -other)
-                new[node] = a.apply("fma", b, other)
+        else:
+            new[node] = make(node.op, node.dtype, *args, detail=node.detail) if args else node
     return [new[result] for result in results]
 
 
-def is_product(node: Node) -> bool:
-    return node.op == "mul" and node.is_float and node.level is Level.ELEMENT
+def may_cancel(node: Node) -> bool:
+    """Whether it sets an element against its row's value, as `x / t - row.max(x) / t` does."""
+    levels = {arg.level for arg in node.args}
+    return node.op in ("add", "sub") and levels == {Level.ELEMENT, Level.ROW}
 
 
 def _exact(order: Sequence[Node]) -> set[Node]:
-    """Those whose last bit could choose a branch, or take a value out of a function's domain."""
+    """Those whose last bit could choose a branch, survive a cancellation or leave a domain."""
     deciding = [node for node in order if not node.is_float]
-    bounded = [
-        arg for node in order if node.op not in _SMOOTH for arg in node.args[node.op == "truediv" :]
-    ]
+    sensitive = [node for node in order if may_cancel(node) or _adds_a_constant(node)]
+    for node in order:
+        if node.op not in _SMOOTH:
+            sensitive += node.args[1:] if node.op == "truediv" else node.args
     # An exponential is rounded anyway, and keeps its sign.
-    return {*walk(deciding), *walk(bounded, lambda node: () if node.op == "exp" else node.args)}
+    return {*walk(deciding), *walk(sensitive, lambda node: () if node.op == "exp" else node.args)}
+
+
+def _adds_a_constant(node: Node) -> bool:
+    return node.op in ("add", "sub") and any(arg.op == "constant" for arg in node.args)
 
 
 def _by_reciprocal(x: Node, divisor: Node) -> Node:

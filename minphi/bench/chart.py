@@ -15,6 +15,7 @@ _STYLES = {
     "torch.topk": ("#56B4E9", "D"),
     "torch.contiguous": ("#E69F00", "P"),
     "torch.compile of vjp": ("#56B4E9", "d"),
+    "on torch tensors": ("#009E73", "*"),
     "liger": ("#CC79A7", "X"),
     "jax": ("#009E73", "^"),
     "numpy": ("#777777", "v"),

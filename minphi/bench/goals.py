@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from minphi.bench.jitted import ON_TORCH
 from minphi.bench.schema import BenchReport, KernelRow
 from minphi.core.meta import HOST
 
@@ -121,6 +122,10 @@ def _job_goals(report: BenchReport) -> Iterator[Goal]:
         if name.startswith("foreach"):
             target = 1.1 if name == "foreach-adamw" and report["device"] != HOST else 1
             yield Goal(f"{name} against torch", wall["torch"] / wall["minphi"], target)
+        elif name.startswith("jax"):
+            yield Goal(
+                f"{name}, over its time {ON_TORCH}", wall["minphi"] / wall[ON_TORCH], 1.2, True
+            )
         elif first:
             for figures, what, target in (wall, name, 0.95), (first, f"Building {name}", 3):
                 best = min(figure for peer, figure in figures.items() if "compile" in peer)

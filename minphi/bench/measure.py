@@ -11,6 +11,7 @@ import numpy as np
 
 from minphi.bench.calls import CallWorkload, measure_call
 from minphi.bench.compiling import CompileWorkload, measure_compile
+from minphi.bench.jitted import JittedWorkload, measure_jitted
 from minphi.bench.jobs import JobWorkload, measure_job
 from minphi.bench.peers import PEERS, Minphi, MinphiOnTorch, Peer, Torch, first_line
 from minphi.bench.programs import ProgramWorkload, measure_program
@@ -29,7 +30,15 @@ _STREAMING = Workload("streaming", "add", "float32", (1 << 25,), (1 << 25,))
 _GROWTH = 10
 
 # None is the start-up.
-AnyWorkload = Workload | ProgramWorkload | CallWorkload | CompileWorkload | JobWorkload | None
+AnyWorkload = (
+    Workload
+    | ProgramWorkload
+    | CallWorkload
+    | CompileWorkload
+    | JobWorkload
+    | JittedWorkload
+    | None
+)
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,11 @@ class Benchmark:
                 elif isinstance(w, JobWorkload):
                     job = measure_job(w, device, "torch.compile" in rivals, self.rounds)
                     report.setdefault("jobs", []).append(job)
+                elif isinstance(w, JittedWorkload):
+                    try:
+                        report.setdefault("jobs", []).append(measure_jitted(w, device, self.rounds))
+                    except ImportError as error:
+                        skipped[name] = first_line(error)
                 elif w is None:
                     report["startup"] = measure_startup(device, self.rounds)
                 elif name.startswith("math") and device != HOST:

@@ -15,6 +15,7 @@ from rich.progress import Progress
 
 from minphi.bench.calls import CALLS
 from minphi.bench.compiling import COMPILES
+from minphi.bench.jitted import JITTED
 from minphi.bench.jobs import JOBS
 from minphi.bench.measure import AnyWorkload, Benchmark
 from minphi.bench.peers import PEERS
@@ -101,7 +102,8 @@ def _measured(options: Namespace) -> BenchReport:
 
 
 def _chosen_rows(patterns: list[str], seed: int) -> dict[str, AnyWorkload]:
-    tables = load_workloads(), math_workloads(), sweep(seed), PROGRAMS, JOBS, CALLS, COMPILES
+    kernels = load_workloads(), math_workloads(), sweep(seed)
+    tables = *kernels, PROGRAMS, JOBS, JITTED, CALLS, COMPILES
     rows = {row.id: row for table in tables for row in table} | {"start-up": None}
     return {name: rows[name] for name in _matching(list(rows), patterns or ["*"])}
 

@@ -33,7 +33,7 @@ def print_report(report: BenchReport) -> None:
     title = "Built programs, by the wall clock, beside minphi's eager mode and torch's."
     cells = list(map(_program_cells, report["programs"]))
     _section(title, ["row", "µs", "eager", "torch", "peak buffers"], cells)
-    title = "Lists and fused programs, by the wall clock; in brackets, to the end of a first call."
+    title = "Whole jobs, by the wall clock; in brackets, to the end of a first call."
     jobs = report.get("jobs", [])
     rivals = list({name: 0 for job in jobs for name in job["wall_us"] if name != "minphi"})
     _section(title, ["row", "µs", *rivals], [_job_cells(job, rivals) for job in jobs])

@@ -14,8 +14,7 @@ from minphi.kernels.compile.scalar_code import Total, storage_type
 from minphi.kernels.cuda.instructions_code import asm
 from minphi.kernels.cuda.map.loop_code import DIALECT
 from minphi.kernels.cuda.rows.stages import Rider
-from minphi.kernels.expr.loosening import is_product
-from minphi.kernels.expr.nodes import Node
+from minphi.kernels.expr.nodes import Level, Node
 
 # A row's elements in each of a thread's packs, with whether that is inside the row.
 Batch = list[tuple[Expr, list[Values]]]
@@ -62,7 +61,8 @@ class Arithmetic:
         return pairwise(combine, found)
 
     def _fuses(self, term: Node) -> bool:
-        return self._is_coarse and is_product(term)
+        is_product = term.op == "mul" and term.is_float and term.level is Level.ELEMENT
+        return self._is_coarse and is_product
 
 
 def _coarse_name(name: str, dtype: DType) -> str:
