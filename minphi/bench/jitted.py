@@ -12,6 +12,7 @@ from minphi.bench.peers import Jax, Peer, Torch
 from minphi.bench.schema import JobRow
 from minphi.bench.timing import Timing, Trial, medians
 from minphi.bench.workloads import WrongResultError
+from minphi.core.devices import get_backend
 from minphi.core.meta import Shape
 from minphi.interop.jax import for_jax
 
@@ -38,6 +39,11 @@ def measure_jitted(w: JittedWorkload, device: str, rounds: int) -> JobRow:
             x = op(x, y, w.number)
         return (x,)
 
+    def on_torch(x: PeerArray, y: PeerArray) -> PeerArrays:
+        results = chain(w.op, x, y)
+        get_backend(device).synchronize()  # as JAX's results are waited for
+        return results
+
     def sample(trial: Trial) -> Timing:
         return Timing(seconds := trial.sample().device / _CALLS, seconds)
 
@@ -45,7 +51,7 @@ def measure_jitted(w: JittedWorkload, device: str, rounds: int) -> JobRow:
     inputs = [1 + random.random(shape, np.float32) / 8 for shape in w.shapes]
     runs: dict[str, tuple[Peer, ArrayFunction]] = {
         "minphi": (jax, jax.compiled(partial(chain, for_jax(w.op)))),
-        ON_TORCH: (torch, partial(chain, w.op)),
+        ON_TORCH: (torch, on_torch),
     }
     trials, results = {}, []
     for name, (peer, function) in runs.items():

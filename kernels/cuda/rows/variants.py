@@ -40,6 +40,7 @@ _MOST_SUMS = 64  # that a thread holds
 _MOST_HELD_PIECES = 256  # since each block joins them all
 _SMALL_PARTIALS = 1 << 18  # elements
 _MOST_SUMMED_ROWS = 1024  # by one thread, for accuracy
+_LONG_ROW_BYTES = 64 << 10
 _RAGGED_ROW = 128  # a shorter row has too few lanes to take its edges
 _COLUMN_WIDTH, _COLUMN_SLOTS = 4, 16  # more would cost each thread many rows' reductions
 
@@ -195,6 +196,7 @@ def _layout(loop: RowLoop, width: int, is_ragged: bool, multiprocessors: int) ->
         most = max(min(min(_MOST_SUMS // sums, _MOST_ITEMS) // width, _MOST_PACKS), 1)
         if needed <= most * most_lanes:
             return _Layout(ceil_div(needed, most_lanes), most_lanes, slots, True, True)
+        most = max(min(most, _MOST_SUMS // (2 * sums * width)), 1)  # joining takes registers too
         if needed <= _MOST_HELD_PIECES * most * (lanes := _USUAL_THREADS // slots):
             return _Layout(most, lanes, slots, True, True)
     if loop.by_columns:
@@ -202,9 +204,12 @@ def _layout(loop: RowLoop, width: int, is_ragged: bool, multiprocessors: int) ->
         slots *= 1 + (loop.rows // width >= 16 * _COLUMN_SLOTS and slots == _COLUMN_SLOTS)
         threads = _MOST_THREADS if width == _COLUMN_WIDTH else _USUAL_THREADS
         return _Layout(light, threads // slots, slots, False)
-    is_few = loop.rows * _USUAL_THREADS < multiprocessors * _BUSY_THREADS
     usual = _packs_within(loop, width, _LIGHT_VALUES, _USUAL_ITEMS)
-    return _Layout(usual, _MOST_THREADS if is_few else _USUAL_THREADS, 1, False)
+    # With fewer long rows under way, more of each is still in the cache for its next pass.
+    is_long = any(length * loop.body.itemsizes[n] >= _LONG_ROW_BYTES for n in loop.body.outputs)
+    if is_long or loop.rows * _USUAL_THREADS < multiprocessors * _BUSY_THREADS:
+        return _Layout(light if is_long and not is_ragged else usual, _MOST_THREADS, 1, False)
+    return _Layout(usual, _USUAL_THREADS, 1, False)
 
 
 def _held_packs(loop: RowLoop, width: int, needed: int, is_few: bool) -> int:
@@ -214,8 +219,8 @@ def _held_packs(loop: RowLoop, width: int, needed: int, is_few: bool) -> int:
     if loop.by_columns or needed > usual * _USUAL_THREADS:
         return light
     heavy = _packs_within(loop, width, _HEAVY_VALUES)
-    if usual * WARP < needed <= heavy * WARP and not is_few:  # one warp needs no barrier
-        return heavy
+    if WARP < needed <= heavy * WARP and not is_few:  # one warp needs no barrier
+        return heavy if needed > _USUAL_PACKS * WARP else min(heavy, _USUAL_PACKS)
     return min(usual, max(ceil_div(needed, 2), 3))
 
 

@@ -132,7 +132,7 @@ class _Block(Radix):
     def _start(self, rank: Expr, slot: Expr) -> Range:
         if not self.gpu.slots:
             return self.narrowed(self.whole(rank), self._first)
-        state = self.state(self.layout.stages - 1, slot)
+        state = self.state(self.record(self.block, 0)[schedule.FILTERED_AT], slot)
         self._leader.set(self.leader(state))
         return self.saved_range(state)
 

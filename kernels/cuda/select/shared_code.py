@@ -11,7 +11,6 @@ from functools import partial
 from minphi.kernels.compile.builder_code import I32, I64, Expr, larger, smaller, where
 from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.cuda.instructions_code import (
-    GLOBAL,
     barrier,
     register,
     shared_array,
@@ -65,15 +64,10 @@ class _Pass(Radix):
             yield slot
 
     def clear_record(self) -> None:
-        """Up to the first pass's histograms. Each pass that counts clears those of the next."""
-        self._clear(self.header, self._histogram(self.constant(1), self.constant(0)))
-
-    def _clear(self, start: Expr, stop: Expr) -> None:
-        words, threads = start.address().pointer_to(I64, GLOBAL), self.gpu.threads
-        count = self.narrow((stop.address() - start.address()) // 8)
+        threads = self.gpu.threads
         first = self._split * threads + self.thread.cast("zext", self.index)
-        with self.range(first, count, self._splits * threads, self.rolled()) as i:
-            words[i] = 0
+        with self.range(first, self.narrow(self.layout.buffers // 8), self._splits * threads) as i:
+            self.header[i] = 0
 
     def count_row(self) -> None:
         """Every slot's range is the whole, so the first leads."""
@@ -85,8 +79,6 @@ class _Pass(Radix):
         self._flush(bins)
 
     def _flush(self, bins: Expr) -> None:
-        with self.when(self.stage + 2 < self.layout.stages):
-            self._clear(*[self._histogram(self.stage + n, self.constant(0)) for n in (1, 2)])
         barrier(self)
         totals = self._histogram(self.stage, self.constant(0))
         with self.range(self.thread, bins, self.gpu.threads) as i, self.when(self._counts[i] != 0):
@@ -116,12 +108,11 @@ class _Pass(Radix):
         with self.repeat(lambda: self._lows[leader] != new.low):
             leader += 1
         self._leaders[slot] = leader.get()
-        for stage in self.stage, self.layout.stages - 1:  # the last block reads the last
-            with self.when(self._is_scribe):
-                state = self.state(stage, slot)
-                self.bound(state, schedule.LOW)[0], self.bound(state, schedule.HIGH)[0] = new[:2]
-                state[schedule.RANK], state[schedule.COUNT] = (n.cast("zext", I64) for n in new[2:])
-                state[schedule.LEADER] = leader.get()
+        with self.when(self._is_scribe):
+            state = self.state(self.stage, slot)
+            self.bound(state, schedule.LOW)[0], self.bound(state, schedule.HIGH)[0] = new[:2]
+            state[schedule.RANK], state[schedule.COUNT] = (n.cast("zext", I64) for n in new[2:])
+            state[schedule.LEADER] = leader.get()
 
     def count_ranges(self) -> None:
         bins = self._slots.cast("trunc", I32) * self.gpu.bins
