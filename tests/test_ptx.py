@@ -162,7 +162,7 @@ def test_row_kernels_keep_their_values_in_registers(layout):
     assert re.search(r"ld\.global\.v[24]", ptx) and ".f64" not in ptx
     summing = assembled(mp.explain("layer_norm_grad", x, weight, weight, x).code("ptx"))
     assert not re.search(r"\b(atom|red)\.", summing)
-    assert ("prefetch" in summing) == (layout not in ("streamed", "in pieces"))
+    assert ("prefetch" in summing) == (layout != "in pieces")
 
 
 def test_a_long_row_is_read_once_for_its_maximum_and_its_exponentials():
