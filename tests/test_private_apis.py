@@ -23,8 +23,6 @@ NAMES = {
     "numba.core.dispatcher": ["Dispatcher.get_call_template", "Dispatcher.compile"],
     "numba.core.ir": IR,
     "numba.core.rewrites": REWRITES,
-    "numba.cuda.cgutils": ["pack_array", "true_bit", "unpack_tuple"],
-    "numba.cuda.compiler": ["_compile_pyfunc_with_fixup"],
     "numba.cuda.core.compiler_lock": ["global_compiler_lock"],
     "numba.cuda.core.ir": IR,
     "numba.cuda.core.rewrites": REWRITES,
@@ -40,12 +38,7 @@ ATTRIBUTES = {
     "numba.core.dispatcher:_DispatcherBase": ["overloads"],
     "numba.core.ir:Expr": ["static_rhs", "immutable_fn"],
     "numba.core.ir:FunctionIR": ["_definitions", "func_id"],
-    "numba.cuda.codegen:CUDACodeLibrary": [
-        "_entry_name",
-        "_nvvm_options",
-        "get_asm_str",
-        "llvm_strs",
-    ],
+    "numba.cuda.codegen:CUDACodeLibrary": ["llvm_strs"],
     "numba.cuda.dispatcher:CUDADispatcher": ["overloads"],
     "numba.cuda.core.ir:Expr": ["static_rhs", "immutable_fn"],
     "numba.cuda.core.ir:FunctionIR": ["_definitions", "func_id"],
@@ -75,12 +68,6 @@ def test_attributes(owner):
     source = inspect.getsource(find(*owner.split(":")))
     moved = [name for name in ATTRIBUTES[owner] if not re.search(rf"\b{name}\b", source)]
     assert not moved, f"{owner} no longer has {moved}; mend kernels/compile/"
-
-
-def test_the_gpu_compilers_parameters():
-    function = find("numba.cuda.compiler", "_compile_pyfunc_with_fixup")
-    wanted = {"debug", "device", "cc", "opt", "abi", "launch_bounds"}
-    assert wanted - inspect.signature(function).parameters.keys() == set()
 
 
 def test_only_the_toolchains_import_private_modules():

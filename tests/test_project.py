@@ -78,8 +78,9 @@ def test_every_link_in_the_docs_leads_somewhere():
             assert anchor in ["", *(h.lower().replace(" ", "-") for h in headings)], page.name
 
 
-def test_every_loss_in_the_published_report_is_listed():
-    report = json.loads((ROOT / "docs/cpu.json").read_text("utf-8"))
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_every_loss_in_the_published_report_is_listed(device):
+    report = json.loads((ROOT / f"docs/{device}.json").read_text("utf-8"))
     losses = (ROOT / "docs/performance.md").read_text("utf-8").partition("## Losses")[2]
     worst = {
         row["id"]: min(ratio for peer, ratio in row["speedup"].items() if peer != "formula")

@@ -15,5 +15,3 @@ Node: TypeAlias = Any  # a part of Numba's own IR
 
 # Inside a kernel.
 Jitted: TypeAlias = Any  # a function or intrinsic that it can call
-Pointer: TypeAlias = Any  # a pointer or an array
-Integers: TypeAlias = Any  # a tuple of them, whose length is fixed once compiled

@@ -17,9 +17,7 @@ from numba.cuda.target import CUDATargetContext
 
 from minphi.backends.cuda.install import restore_row_stack
 from minphi.backends.cuda.launch import ENTRY
-from minphi.kernels.compile.aliases import (
-    Capability,
-)
+from minphi.kernels.compile.aliases import Capability
 from minphi.kernels.compile.builder_code import Function
 from minphi.kernels.compile.formula_code import formula_compiler
 from minphi.kernels.compile.settings import toolkits
