@@ -159,7 +159,7 @@ def test_row_kernels_keep_their_values_in_registers(layout):
     shape, axis = ROWS[layout]
     x, weight = (mp.TensorSpec(one, "bfloat16", "gpu") for one in (shape, shape[1:]))
     ptx = assembled(mp.explain("softmax_grad", x, x, axis).code("ptx"))
-    assert re.search(r"ld\.global\.v[24]", ptx) and ".f64" not in ptx
+    assert ("ld.global.v4" if axis == -1 else "ld.global.v2") in ptx and ".f64" not in ptx
     summing = assembled(mp.explain("layer_norm_grad", x, weight, weight, x).code("ptx"))
     assert not re.search(r"\b(atom|red)\.", summing)
     assert ("prefetch" in summing) == (layout != "in pieces")
@@ -231,12 +231,13 @@ def test_the_selection_engine(kind, dtype, capability):
         check(
             "extreme", select.plan_extreme(selection_job(kind, dtype, (99, 99), axis, rank=4), 132)
         )
-    shared = select.plan_shared(selection_job(kind, dtype, (1 << 31,), **fields), 132)[0]
+    job = selection_job(kind, dtype, (1 << 31,), **fields)
+    shared = select.plan_shared(job, 132)[0]
     for variant in shared, shared._replace(is_long=False):
         check("shared", variant)
-        check("block", variant._replace(threads=1024))
+        check("block", select.plan_last(job, variant)._replace(threads=1024))
     if kind is jobs.TOP:
-        check("sort", shared)
+        check("sort", select.plan_last(job, shared))
 
 
 def test_scatter_gather_and_the_benchmarks_delay():

@@ -210,10 +210,13 @@ def test_a_batch_of_scalars_promotes_as_each_does(dtype, scalar, cuda_or_cpu):
     if dtype.is_floating_point:
         check_vmap(mp.rms_norm, (0, 0), x, t, **exact)
         gradient = func.grad(lambda x, t: mp.swiglu(x, t).sum(), (0, 1))
-        summed = {"rtol": 1e-6, "atol": 0}  # the order of a sum depends on the shape
+        # On the GPU, a batch adds up t's gradient in another order.
+        summed = exact if cuda_or_cpu == "cpu" else {"rtol": 1e-6, "atol": 0}
         check_vmap(gradient, (0, 0), x, t, calls=2, **summed)
         whole = func.grad(lambda x, t: torch.vmap(mp.swiglu)(x, t).sum(), (0, 1))(x, t)
-        close(whole, looped(gradient, (0, 0), x, t), **summed)
+        x_grad, t_grad = looped(gradient, (0, 0), x, t)
+        close(whole[0], x_grad, **exact)
+        close(whole[1], t_grad, **summed)
 
 
 def test_a_batch_of_scalars_needs_no_kernel_of_its_own_dtype():

@@ -105,7 +105,8 @@ class Packs:
         return self.run(places, inside)
 
     def prefetch(self, index: Expr) -> None:
-        place = Place(self.f, self.f.swept, index, 1 if self.variant.by_columns else self.width)
+        """The inputs of a sum down columns, at this swept index."""
+        place = Place(self.f, self.f.swept, index, 1)
         for n in self.body.inputs:
             if n not in self._fixed and self._access[n] is VECTOR:
                 prefetch(self._base(n).at(self._offset(n, place)))

@@ -99,8 +99,6 @@ class _Block:
             self.rows.load(self.held, [inputs[n] for n in variant.streams])
         with ExitStack() as later:
             for phase, stage in enumerate(stages_of(self.body, variant.is_held)):
-                # Passes turn round, to begin with what the cache still has.
-                self.is_backward = phase % 2 == 1
                 roots = roots_of(self.body, stage.work)
                 roots += [factor for rider in stage.riders for factor in rider.factors]
                 needed = self.lowering.needs(roots, lambda node: node.level is Level.ROW)
@@ -110,15 +108,15 @@ class _Block:
                     if stage.work is Writing.ROWS:
                         self._write_rows(roots)
                     elif stage.work is Writing.ELEMENTS:
-                        self._write_elements(self._sweep(roots, needed, is_writing=True))
+                        self._write_elements(self._sweep(phase, stage, roots, needed))
                     else:
-                        self._reduce(stage, self._sweep(roots, needed))
+                        self._reduce(stage, self._sweep(phase, stage, roots, needed))
                 later.enter_context(f.when(f.phase > phase if is_split else None))
                 if is_split and isinstance(stage.work, list):
                     self._join_pieces(stage.work, stage.riders)
 
     def _sweep(
-        self, roots: list[Node], needed: list[Node], is_writing: bool = False
+        self, phase: int, stage: Stage, roots: list[Node], needed: list[Node]
     ) -> Iterator[list[Pack]]:
         """Writes the loop over a thread's packs, whose elements then have the roots' values."""
         f, rows, variant = self.f, self.rows, self.variant
@@ -138,6 +136,7 @@ class _Block:
             self._prefetch(needed)
         if variant.is_held:
             packs = self._own_packs(rows) if variant.reloads else self.held
+            is_writing = stage.work is Writing.ELEMENTS
             size = 2 if variant.reloads and is_writing else len(packs)  # the sums take registers
             yield from (computed(packs[i : i + size]) for i in range(0, len(packs), size))
             return
@@ -145,7 +144,8 @@ class _Block:
         last = smaller(first + f.narrow(f.sizes.piece_length), rows.packed)
         final = first + (last - first - 1) // step * step
         with f.range(first, last, step, f.rolled()) as start:
-            start = final - (start - first) if self.is_backward else start
+            # Passes turn round, to begin with what the cache still has.
+            start = final - (start - first) if phase % 2 else start
             yield computed(rows.packs(start, last, self.lane))
         if edges := rows.edges(self.lane, self.piece == 0):
             yield computed(edges)
@@ -227,16 +227,17 @@ class _Block:
             self.shared[j][node] = value
 
     def _write_elements(self, sweep: Iterator[list[Pack]]) -> None:
-        body, variant = self.body, self.variant
+        body = self.body
         for k, pack in enumerate(chain.from_iterable(sweep)):
             with self.f.when(pack.is_inside & self.has_row if body.outputs else None):
                 for n in body.outputs:
                     values = [element[result_of(body, n)] for element in pack.elements]
                     self.rows.store(n, pack.place, values)
             for n in body.sums:
-                self._add_to_sums(n, k, pack, result_of(body, n), variant.span)
+                self._add_to_sums(n, k, pack, result_of(body, n))
 
-    def _add_to_sums(self, n: int, k: int, pack: Pack, term: Node, span: int) -> None:
+    def _add_to_sums(self, n: int, k: int, pack: Pack, term: Node) -> None:
+        span = self.variant.span
         if self.variant.is_held:
             with self.f.when(self.has_row if self.variant.slots > 1 else None):
                 for i, element in enumerate(pack.elements):

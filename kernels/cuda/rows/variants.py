@@ -188,9 +188,11 @@ def _layout(loop: RowLoop, width: int, is_ragged: bool, multiprocessors: int) ->
         is_few = loop.rows * WARP < multiprocessors * _BUSY_THREADS // 2
         lanes = ceil_power_of_two(ceil_div(needed, _held_packs(loop, width, needed, is_few)))
         lanes = min(max(lanes, 2 * width * is_ragged), most_lanes)
-        packs, threads = ceil_div(needed, lanes), _threads_for(loop, width, lanes)
+        packs = ceil_div(needed, lanes)
         if is_few or sums:  # blocks that stay each leave a partial sum, so fewer are better
             threads = _FEWEST_THREADS if is_few or packs > light else _USUAL_THREADS
+        else:
+            threads = _threads_for(loop, width, lanes)
         return _Layout(packs, lanes, max(slots, threads // lanes), True)
     if sums and length:
         most = max(min(min(_MOST_SUMS // sums, _MOST_ITEMS) // width, _MOST_PACKS), 1)

@@ -9,7 +9,8 @@ import itertools
 from minphi.kernels.compile.builder_code import I32, I64, Expr, pairwise, smaller, where
 from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.cuda.instructions_code import wait_for_previous_kernel
-from minphi.kernels.cuda.select.scan_code import Pack, Scanner, in_order
+from minphi.kernels.cuda.select.kernel_code import greatest, in_order
+from minphi.kernels.cuda.select.scan_code import Pack, Scanner
 from minphi.kernels.cuda.select.schedule import GpuVariant
 from minphi.kernels.cuda.team_code import Teams
 from minphi.kernels.plan.networks import comparators
@@ -34,7 +35,7 @@ def build(variant: GpuVariant) -> Source:
 class _Extreme(Scanner):
     def __init__(self, gpu: GpuVariant) -> None:
         super().__init__(gpu)
-        self._greatest = self.constant((1 << self.entry.width - 1) - 1, self.entry)
+        self._greatest = self.constant(greatest(self.entry), self.entry)
         self._kept = [self.variable(self._greatest) for _ in range(gpu.top)]
         self._rank, self._flip = self.narrow(self.sizes.rank), self._greatest.like(0)
         if gpu.job.kind is not TOP:  # a rank near the greatest is near the least once inverted

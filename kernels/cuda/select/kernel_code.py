@@ -1,5 +1,6 @@
 """What the GPU's selection kernels share, and the kernel of their gradients."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 
@@ -7,7 +8,7 @@ from llvmlite import ir
 
 from minphi.backends.cuda.launch import ENTRY
 from minphi.kernels.compile import cuda_toolchain
-from minphi.kernels.compile.builder_code import F64, I16, I32, I64, Expr
+from minphi.kernels.compile.builder_code import F64, I16, I32, I64, Expr, where
 from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.compile.keys_code import infinity_bits, order_key
 from minphi.kernels.cuda.instructions_code import (
@@ -85,6 +86,19 @@ class Kernel(Selector):
         keys = middle + (magnitude & ~is_negative) - (magnitude & is_negative) | is_nan
         keys = keys ^ 0x8000 * both ^ (self.sizes.flip.cast("trunc", I32) if kind is TOP else 0)
         return [half.cast("trunc", I16).cast("sext", I32) for half in (keys, keys >> 16)]
+
+
+def in_order(entries: list[Expr], pairs: Sequence[tuple[int, int]]) -> list[Expr]:
+    """After a sorting network's comparators."""
+    entries = list(entries)
+    for i, j in pairs:
+        a, b = entries[i], entries[j]
+        entries[i], entries[j] = where(is_less := a < b, a, b), where(is_less, b, a)
+    return entries
+
+
+def greatest(kind: ir.IntType) -> int:
+    return int(1 << kind.width - 1) - 1
 
 
 def build_route(variant: tuple[GpuVariant, Route]) -> Source:

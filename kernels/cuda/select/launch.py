@@ -71,12 +71,12 @@ def _block_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
 
 
 def _shared_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
-    variant, splits = schedule.plan_shared(job, cast("CudaBackend", backend).multiprocessors)
-    layout, grid = schedule.plan_layout(job, variant), (job.rows.total, splits)
-    counting = variant._replace(top=0, lane_entries=2, is_sorted=False, is_compact=False)
+    counting, splits = schedule.plan_shared(job, cast("CudaBackend", backend).multiprocessors)
+    last = schedule.plan_last(job, counting)
+    layout, grid = schedule.plan_layout(job, last), (job.rows.total, splits)
     run = _launcher("shared_code:build", counting, grid, job, layout, backend)
     passes = [(run, stage) for stage in range(-1, layout.stages)]  # the first clears the records
-    return passes + _last_steps(job, schedule.plan_last(variant), layout, backend), layout
+    return passes + _last_steps(job, last, layout, backend), layout
 
 
 def _last_steps(job: Job, variant: GpuVariant, layout: Layout[int], backend: Backend) -> Steps:

@@ -4,7 +4,7 @@ from minphi.kernels.compile.builder_code import I32, I64, Expr, smaller, where
 from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.compile.keys_code import key_range
 from minphi.kernels.cuda.instructions_code import barrier, shared_array, wait_for_previous_kernel
-from minphi.kernels.cuda.select.kernel_code import Kernel
+from minphi.kernels.cuda.select.kernel_code import Kernel, in_order
 from minphi.kernels.cuda.select.schedule import GpuVariant
 from minphi.kernels.plan.networks import comparators
 from minphi.kernels.select.jobs import QUANTILE
@@ -52,11 +52,7 @@ def build(variant: GpuVariant) -> Source:
             nans = nans + is_nan.cast("zext", I32)
     if f.is_nan(keys[0]) is not None:
         nans = nans - (size - length)
-    for i, j in comparators(size):
-        keys[i], keys[j] = (
-            where(keys[i] < keys[j], keys[i], keys[j]),
-            where(keys[i] < keys[j], keys[j], keys[i]),
-        )
+    keys = in_order(keys, comparators(size))
 
     def lookup(wide: Expr, _: Expr) -> tuple[Expr, Expr | None]:
         rank, choices, bit = wide.cast("trunc", I32), keys, 1

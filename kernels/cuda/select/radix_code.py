@@ -12,11 +12,10 @@ from llvmlite import ir
 from minphi.kernels.compile.builder_code import I1, I32, I64, Expr, larger, smaller, where
 from minphi.kernels.compile.keys_code import key_range
 from minphi.kernels.cuda.instructions_code import GLOBAL, barrier, exchange, shared_array
+from minphi.kernels.cuda.map.variants import WARP
 from minphi.kernels.cuda.select import schedule
 from minphi.kernels.cuda.select.scan_code import Pack, Scanner, is_between
 from minphi.kernels.cuda.select.schedule import STATE_WORDS, GpuVariant
-
-_WARP = 32
 
 
 class Range(NamedTuple):
@@ -31,8 +30,8 @@ class Range(NamedTuple):
 class Radix(Scanner):
     def __init__(self, gpu: GpuVariant) -> None:
         super().__init__(gpu)
-        self.digit_bits, self.lane = gpu.bins.bit_length() - 1, self.thread & _WARP - 1
-        self._notes = shared_array(self, self.index, _WARP + 3)
+        self.digit_bits, self.lane = gpu.bins.bit_length() - 1, self.thread & WARP - 1
+        self._notes = shared_array(self, self.index, WARP + 3)
 
     def record(self, row: Expr, offset: Expr | int, kind: ir.IntType = I64) -> Expr:
         return (self.records + row * self.layout.record_bytes + offset).pointer_to(kind, GLOBAL)
@@ -116,7 +115,7 @@ class Radix(Scanner):
         counts = [histogram[first + j].cast("zext", self.index) for j in range(share)]
         own = sum(counts[1:], counts[0])
         below, total = self.warp_sums(own)
-        if self.gpu.threads > _WARP:
+        if self.gpu.threads > WARP:
             with self.when(self.lane == 0):
                 notes[warp] = total
             barrier(self)
@@ -131,9 +130,9 @@ class Radix(Scanner):
                     where(below <= whole.rank, *pair) for pair in zip(later, found, strict=True)
                 ]
             for i, value in enumerate(found):
-                notes[_WARP + i] = value
+                notes[WARP + i] = value
         barrier(self)
-        digit, below, inside = (notes[_WARP + i] for i in range(3))
+        digit, below, inside = (notes[WARP + i] for i in range(3))
         barrier(self)
         shift = self.shift(whole.low, whole.high)
         low = whole.low + (digit.cast("zext", self.entry) << shift)

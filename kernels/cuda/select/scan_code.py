@@ -1,6 +1,6 @@
 """How some threads read a row together: as aligned vectors, and then the elements at its edges."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -9,7 +9,7 @@ from minphi.core.dtypes import HALVES
 from minphi.kernels.compile.builder_code import I1, I32, I64, Expr, smaller, where
 from minphi.kernels.cuda import vector_code
 from minphi.kernels.cuda.instructions_code import GLOBAL
-from minphi.kernels.cuda.select.kernel_code import Kernel
+from minphi.kernels.cuda.select.kernel_code import Kernel, greatest
 from minphi.kernels.cuda.select.schedule import GpuVariant
 
 
@@ -42,7 +42,7 @@ class Scanner(Kernel):
 
     def index_of(self, entry: Expr) -> Expr:
         """It is in the row, even if another stream is changing that."""
-        index = self.narrow(entry) & (1 << self.index.width - 1) - 1
+        index = self.narrow(entry) & greatest(self.index)
         return smaller(index, self.length - 1).cast("zext", I64)
 
     def scan(
@@ -115,12 +115,3 @@ class Scanner(Kernel):
 def is_between(entry: Expr, low: Expr, high: Expr) -> Expr:
     b = entry.builder
     return Expr(b, b.icmp_unsigned("<=", (entry - low).value, (high - low).value))
-
-
-def in_order(entries: list[Expr], pairs: Sequence[tuple[int, int]]) -> list[Expr]:
-    """After a sorting network's comparators."""
-    entries = list(entries)
-    for i, j in pairs:
-        a, b = entries[i], entries[j]
-        entries[i], entries[j] = where(is_less := a < b, a, b), where(is_less, b, a)
-    return entries

@@ -22,7 +22,7 @@ _SORTED_BYTES, _FEW_SORTED = 16 << 10, 256  # in shared memory, twice over
 LOOPING_BLOCKS = 1 << 14  # more would take longer to start than to select in a short row
 _MOST_PACKS = 4
 _BUSY_THREADS = 1024  # for each multiprocessor
-_FEWEST_ITEMS, _BLOCK_ITEMS, _EXTREME_ITEMS = 8, 32, 32  # for each thread, if rows are few or many
+_FEWEST_ITEMS, _MOST_ITEMS = 8, 32  # for each thread, if rows are few or many
 _COPIED_BYTES = range(1 << 20, 1 << 30)
 _RESIDENT_BLOCKS = 2  # of a shared row's passes, in a multiprocessor, at 64 registers a thread
 
@@ -127,30 +127,33 @@ def should_copy(x: TensorMeta, axis: Axes) -> bool:
 
 
 def plan_extreme(job: Job, multiprocessors: int) -> GpuVariant:
-    lanes = min(_lanes(job, _EXTREME_ITEMS, multiprocessors), 512)
+    lanes = min(_lanes(job, multiprocessors), 512)
     count = distance_from_an_end(job.rows.length, job.rank + 1, job.variant.kind is TOP)
     variant = _scanning(job, lanes, 2 * MOST_EXTREMES)
-    return variant._replace(threads=max(lanes, 128), top=ceil_power_of_two(count))
+    return variant._replace(
+        threads=max(lanes, 128), top=ceil_power_of_two(count), is_sorted=job.is_sorted
+    )
 
 
 def plan_block(job: Job, multiprocessors: int) -> GpuVariant:
     rows, most = job.rows, 512 if job.rows.total > 2 * multiprocessors else 1024
     sorting = min(ceil_power_of_two(job.rank + 1) // 4, 128) if job.variant.kind is TOP else 0
-    lanes = min(max(_lanes(job, _BLOCK_ITEMS, multiprocessors), sorting, 32), most)
+    lanes = min(max(_lanes(job, multiprocessors), sorting, 32), most)
     is_looping = rows.total > (LOOPING_BLOCKS if rows.length <= 256 else LONGEST_IN_A_BLOCK)
-    return _scanning(job, lanes)._replace(is_looping=is_looping)
+    return _with_sort(job, _scanning(job, lanes))._replace(is_looping=is_looping)
 
 
-def plan_last(variant: GpuVariant) -> GpuVariant:
+def plan_last(job: Job, passes: GpuVariant) -> GpuVariant:
     """Of the block that selects among a shared row's candidates. Only a long top needs it large."""
-    top = variant.top or variant.sorted_tile if variant.job.kind is TOP else 0
+    variant = _with_sort(job, passes)
+    top = (variant.top or variant.sorted_tile) if variant.job.kind is TOP else 0
     return variant._replace(threads=max(top // 2, 256))
 
 
-def _lanes(job: Job, items: int, multiprocessors: int) -> int:
+def _lanes(job: Job, multiprocessors: int) -> int:
     """Few threads spend the least on bookkeeping, if there are rows enough to fill the GPU."""
     length, enough = job.rows.length, ceil_div(multiprocessors * _BUSY_THREADS, 2 * job.rows.total)
-    lanes = max(ceil_div(length, 2 * items) + 1, min(enough, ceil_div(length, _FEWEST_ITEMS)))
+    lanes = max(ceil_div(length, 2 * _MOST_ITEMS) + 1, min(enough, ceil_div(length, _FEWEST_ITEMS)))
     return ceil_power_of_two(lanes)
 
 
@@ -195,11 +198,14 @@ def plan_layout(job: Job, variant: GpuVariant) -> Layout[int]:
 
 
 def _variant(job: Job, threads: int) -> GpuVariant:
-    rows, count = job.rows, job.rank + 1
-    variant = GpuVariant(job.variant, len(rows.space), rows.step == 1, threads)
+    return GpuVariant(job.variant, len(job.rows.space), job.rows.step == 1, threads)
+
+
+def _with_sort(job: Job, variant: GpuVariant) -> GpuVariant:
+    """For a block that collects the top entries."""
     if job.variant.kind is not TOP:
         return variant
-    most = variant._replace(is_long=rows.length > LONGEST_IN_A_BLOCK).sorted_tile
+    rows, count, most = job.rows, job.rank + 1, variant.sorted_tile
     top = max(ceil_power_of_two(count), _FEW_SORTED) if count <= most else 0
     is_small = job.variant.dtype.itemsize <= 2 and rows.length <= min(1 << 16, LONGEST_IN_A_BLOCK)
     return variant._replace(

@@ -9,8 +9,8 @@ from minphi.kernels.cuda.instructions_code import (
     wait_for_previous_kernel,
 )
 from minphi.kernels.cuda.map.variants import WARP
+from minphi.kernels.cuda.select.kernel_code import greatest, in_order
 from minphi.kernels.cuda.select.radix_code import Radix
-from minphi.kernels.cuda.select.scan_code import in_order
 from minphi.kernels.cuda.select.schedule import GpuVariant
 
 _RUN = 8  # entries that a thread merges at a time
@@ -36,10 +36,6 @@ def sort_tile(f: Radix, entries: Expr, room: int, count: Expr) -> Expr:
     return entries.at(offset.get())
 
 
-def _greatest(entries: Expr) -> int:
-    return int(1 << entries.type.pointee.width - 1) - 1
-
-
 def _merged_run(f: Radix, source: Expr, length: Expr, count: Expr, first: Expr) -> list[Expr]:
     """What belongs from `first` on, of the two sorted stretches around it (merge path)."""
     start = first & -2 * length
@@ -54,7 +50,7 @@ def _merged_run(f: Radix, source: Expr, length: Expr, count: Expr, first: Expr) 
         high.set(where(is_less, high, probe))
 
     def head(place: Expr, stop: Expr) -> Expr:
-        return where(place < stop, source[smaller(place, end - 1)], _greatest(source))
+        return where(place < stop, source[smaller(place, end - 1)], greatest(source.type.pointee))
 
     i, j = low.get(), both - low
     a, b, run = head(i, middle), head(j, end), []
@@ -68,11 +64,11 @@ def _merged_run(f: Radix, source: Expr, length: Expr, count: Expr, first: Expr) 
 
 def _sort_chunks(f: Radix, entries: Expr, count: Expr) -> None:
     """A bitonic network whose comparators all point one way, so padding stays at the end."""
-    size = f.gpu.lane_entries
+    size, kind = f.gpu.lane_entries, entries.type.pointee
     halves = [1 << level for level in range((WARP * size).bit_length() - 1)]
     with f.range((f.thread - f.lane) * size, count, f.gpu.threads * size, f.rolled()) as first:
         places = [first + size * f.lane + i for i in range(size)]
-        held = [f.variable(f.constant(_greatest(entries), entries.type.pointee)) for _ in places]
+        held = [f.variable(f.constant(greatest(kind), kind)) for _ in places]
         for place, own in zip(places, held, strict=True):
             with f.when(place < count):
                 own.set(entries[place])
