@@ -2,8 +2,9 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cache
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -11,24 +12,26 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from minphi.backends import dlpack
 from minphi.backends.cuda.install import gpu_backend
-from minphi.core.backend import Buffer, Memory
+from minphi.core.attributes import Attributes
+from minphi.core.backend import Memory
 from minphi.core.dtypes import INT64
 from minphi.core.meta import HOST, dense_meta, gpu_device
-from minphi.core.modes import Mode, current_mode, using
-from minphi.core.op import Array, Arrays, Op
+from minphi.core.modes import Mode, checks_numerics, current_mode, using
+from minphi.core.op import Array, Arrays, Op, Run
 from minphi.dispatch.arguments import Call
-from minphi.dispatch.call import dispatch
-from minphi.dispatch.instruments import range_checker
+from minphi.dispatch.bind import BoundCall
+from minphi.dispatch.call import out_of_memory
+from minphi.dispatch.instruments import instrumented, range_checker
 from minphi.dispatch.libraries import describe
+from minphi.dispatch.observers import profiler
 from minphi.dispatch.prepare import Metas, Plan, prepare
-from minphi.eager import by_name
-from minphi.eager.tensor import Tensor
 from minphi.interop.jax.tracers import TRACERS, varying_with
 
 _held = jax.dtypes.canonicalize_dtype
-_libc = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+_libc = ctypes.PyDLL("ucrtbase" if os.name == "nt" else None)
 _Environment = ctypes.c_int64 * 16  # room for any platform's fenv_t
 _libc.fegetenv(_ORDINARY := _Environment())
+_AS_IT_IS = nullcontext()
 
 
 def operand_metas(call: Call) -> Metas:
@@ -56,66 +59,86 @@ def call_back(call: Call, mode: Mode | None) -> Arrays:
 
 
 class _Step:
-    """It is given a buffer for each result and each passed operand, all in C order."""
+    """It is given a buffer for each result and each passed operand, all in C order.
+
+    Those never overlap and always have one signature, so it keeps a bound call as a program does.
+    """
 
     def __init__(self, call: Call, plan: Plan, mode: Mode | None) -> None:
-        op, self._mode = call.op, mode
+        op, self._mode, self._metas = call.op, mode, plan.inputs
         arrays = {at: one for at, one in enumerate(call.operands) if isinstance(one, jax.Array)}
         numbers = [None if at in arrays else one for at, one in enumerate(call.operands)]
-        self._call = call._replace(operands=(*numbers, *[None] * len(op.outputs)))
+        self._call = call._replace(operands=tuple(numbers))
         # XLA would have to fill a gradient's stand-ins, so what no kernel reads is not passed.
         self._kernels, self._unread = op.kernels, plan.unread if _is_all_ours(op) else ()
-        self.passed = [at for at in arrays if op.inputs[at] not in self._unread]
-        metas = dict(enumerate(plan.inputs + plan.outputs))
-        self._outputs = range(len(op.inputs), len(metas))
-        ours = {at: m for at, m in metas.items() if m and (at in arrays or at in self._outputs)}
-        held = {at: arrays[at].dtype if at in arrays else _held(m.dtype) for at, m in ours.items()}
-        # The dtypes that the op has, where JAX holds a narrower one.
-        self._wider = {at: meta.dtype for at, meta in ours.items() if meta.dtype != held[at]}
-        self._metas_on = cache(
-            lambda device: [(at, dense_meta(m.shape, held[at], device)) for at, m in ours.items()]
-        )
+        self.passed = {at: a.dtype for at, a in arrays.items() if op.inputs[at] not in self._unread}
+        self._first = next(i for i, meta in enumerate(plan.outputs) if meta)
 
     def __call__(self, context: Array, results: Arrays, *buffers: Array) -> None:
-        op = self._call.op
-        if self._unread and op.kernels is not self._kernels and not _is_all_ours(op):
-            raise op.redefined("JAX traced it")
-        given = dict(zip((*self.passed, *self._outputs), buffers + results, strict=True))
-        kind, index = next(filter(None, results)).__dlpack_device__()
-        device = HOST if kind == dlpack.CPU else gpu_device(index)
-        stream = nullcontext() if device == HOST else gpu_backend(device).use_stream(context.stream)
-        operands = list(self._call.operands)
-        for at, meta in self._metas_on(device):
-            operands[at] = Tensor(meta, _memory(given[at], device) if at in given else None)
+        op, _, attributes, _ = self._call
+        kind, index = results[self._first].__dlpack_device__()
+        stream = None if kind == dlpack.CPU else context.stream
+        key: tuple[object, ...] = self, index, stream, profiler.observer
+        calls = op.calls
         # XLA has the processor flush subnormals. A worker thread started here would do so for good.
         _libc.fegetenv(theirs := _Environment())
         _libc.fesetenv(_ORDINARY)
         try:
-            with stream, using(self._mode) if self._mode or current_mode() else nullcontext():
-                self._run(operands)
+            with using(self._mode) if self._mode or current_mode() else _AS_IT_IS:
+                run = calls.get(key) or calls.add(key, self._bind(index, stream))
+                run(buffers + results, attributes)
+        except MemoryError as error:
+            raise out_of_memory(op, error) from None
         finally:
             _libc.fesetenv(theirs)
 
-    def _run(self, operands: list[Array]) -> None:
+    def _bind(self, index: int, handle: int | None) -> Run:
+        """A function of the passed operands' buffers, and then the results'."""
+        device = HOST if handle is None else gpu_device(index)
+        plan, numbers = self._plan(device), self._call.operands
+        run = instrumented(BoundCall(plan).on_buffers(), self._call, plan, plan.inputs)
+        blank, count = [*numbers, *[None] * len(plan.outputs)], len(self.passed)
+        places = [*enumerate(self.passed)]
+        places += [(count + i, len(numbers) + i) for i, meta in enumerate(plan.outputs) if meta]
+
+        def on_host(buffers: Sequence[Array], attributes: Attributes) -> None:
+            operands = blank.copy()
+            for given, at in places:
+                operands[at] = np.asarray(buffers[given])
+            run(operands, attributes)
+
+        if handle is None:
+            return on_host
+        backend = gpu_backend(device)
+        thread, stream = backend.thread, backend.stream(handle)
+        stream.claim()  # once, since XLA keeps its streams for as long as its programs
+
+        def on_gpu(buffers: Sequence[Array], attributes: Attributes) -> None:
+            operands = blank.copy()
+            for given, at in places:
+                operands[at] = Memory(buffers[given].__cuda_array_interface__["data"][0])
+            previous, thread.stream = thread.stream, stream
+            try:
+                run(operands, attributes)
+            finally:
+                thread.stream = previous
+
+        return on_gpu
+
+    def _plan(self, device: str) -> Plan:
+        """Where JAX holds a narrower dtype than the op has, it casts around the kernel."""
         op, _, attributes, options = self._call
-        narrow = {}
-        for at, dtype in self._wider.items():
-            if at in self._outputs:
-                narrow[at - len(op.inputs)], operands[at] = operands[at], None
-            elif at in self.passed:
-                operands[at] = by_name.call("cast", operands[at], dtype)
-            else:
-                operands[at] = Tensor(operands[at]._meta._replace(dtype=dtype), None)
-        outputs = op.outputs_of(dispatch(op, tuple(operands), attributes, options))
-        for at, out in narrow.items():
-            by_name.call("cast", outputs[at], out.dtype, out=out)
+        op.check_callable()
+        if self._unread and op.kernels is not self._kernels and not _is_all_ours(op):
+            raise op.redefined("JAX traced it")
+        metas = [m if not m or m.is_number else m._replace(device=device) for m in self._metas]
+        plan = prepare(op, tuple(metas), attributes, options)
+        held = [m and m._replace(dtype=self.passed.get(at, m.dtype)) for at, m in enumerate(metas)]
+        outputs = [m and dense_meta(m.shape, _held(m.dtype), device) for m in plan.outputs]
+        return replace(
+            plan, inputs=tuple(held), outputs=tuple(outputs), is_checked=checks_numerics()
+        )
 
 
 def _is_all_ours(op: Op) -> bool:
     return all(kernel.is_ours for kernel in op.kernels)
-
-
-def _memory(buffer: Array, device: str) -> Buffer:
-    if device == HOST:
-        return np.asarray(buffer)
-    return Memory(buffer.__cuda_array_interface__["data"][0], buffer)
