@@ -36,7 +36,15 @@ from minphi.static.fixed import ATOMS, Snapshot
 from minphi.static.listing import listing
 from minphi.static.recorder import Recorder, Returned, values_of
 from minphi.static.replay import Action, Libraries, Replay
-from minphi.static.routes import Finish, Replays, Route, fits, foreign_values, reader_for
+from minphi.static.routes import (
+    Finish,
+    Replays,
+    Route,
+    fits,
+    foreign_values,
+    quick_scope,
+    reader_for,
+)
 from minphi.static.schedule import schedule
 from minphi.static.steps import Role
 from minphi.static.writes import Writes
@@ -140,7 +148,7 @@ class Program:
             if route is None or (read := route.read(given)) is None:
                 return self._run_adapted(given)
         if route.leaders:
-            with self._scope(given, route.leaders):
+            with route.quick_scope() or self._scope(given, route.leaders):
                 return route.finish(*self._run(given, *read, route.replays, route.libraries))
         return route.finish(*self._run(given, *read, route.replays, route.libraries))
 
@@ -252,7 +260,8 @@ class Program:
             return nest(outputs if are_outputs else [pick(given, outputs) for pick in pickers])
 
         read, replays = reader_for(self._parameters, given), {} if libraries else self._replays
-        route = Route(read, finish, replays, libraries, leaders)
+        scope = quick_scope([given[at] for at in leaders])
+        route = Route(read, finish, replays, libraries, leaders, scope)
         return self._routes.setdefault(tuple(map(type, given)), route)
 
     def _leaves(self, args: Arrays) -> Sequence[Array]:

@@ -2,16 +2,19 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from minphi.backends.cuda.install import gpu_backend
 from minphi.core.backend import Buffer
+from minphi.core.devices import backend_name
 from minphi.core.meta import HOST
 from minphi.core.op import Array
 from minphi.dispatch.host_arrays import BUFFERS
-from minphi.dispatch.libraries import ArrayLibrary, evaluate, library_of
+from minphi.dispatch.libraries import ArrayLibrary, describe, evaluate, library_of
 from minphi.dispatch.transforms import same_bytes
 from minphi.eager.tensor import Tensor
 from minphi.static.arguments import Parameter
@@ -34,7 +37,8 @@ class Route(NamedTuple):
     finish: Finish
     replays: Replays
     libraries: Libraries  # of the values that stay another library's arrays throughout
-    leaders: Sequence[int]  # the first argument of each type on each device, if streams matter
+    leaders: Sequence[int]  # the first argument of each library on each device, if streams matter
+    quick_scope: Callable[[], AbstractContextManager[object] | None]  # None if streams must meet
 
 
 def reader_for(parameters: Sequence[Parameter], given: Sequence[Array]) -> Callable[..., Array]:
@@ -94,7 +98,7 @@ def foreign_values(
     """A route's `libraries` and `leaders`; None if a result would have to be converted."""
     libraries: dict[Value | None, ArrayLibrary] = {}
     homes: dict[str, ArrayLibrary] = {}
-    leaders: dict[tuple[type, str], int] = {}
+    leaders: dict[tuple[ArrayLibrary, str], int] = {}
     tensors = 0
     for at, (parameter, argument) in enumerate(zip(parameters, given, strict=True)):
         if (value := parameter.value) and (library := library_of(argument)) is not BUFFERS:
@@ -102,7 +106,7 @@ def foreign_values(
                 libraries[value] = library
             tensors |= 1 << at
             homes.setdefault(value.meta.device, library)
-            leaders.setdefault((type(argument), value.meta.device), at)
+            leaders.setdefault((library, value.meta.device), at)
     if not libraries:
         return {}, []
     for result in results:
@@ -117,3 +121,18 @@ def foreign_values(
             if not is_kept:
                 return None
     return libraries, [at for (_, device), at in leaders.items() if device != HOST]
+
+
+def quick_scope(leaders: Sequence[Array]) -> Callable[[], AbstractContextManager[object] | None]:
+    """Where one library has all the arguments and is on our stream, only the allocator changes."""
+    if len(leaders) != 1 or backend_name(device := describe(leaders[0]).device) != "GPU":
+        return lambda: None
+    library, backend = library_of(leaders[0]), gpu_backend(device)
+    current = library.stream(device)
+
+    def scope() -> AbstractContextManager[object] | None:
+        if current and backend.is_current(handle := current()):
+            return backend.using(backend.external_stream(handle, library.scratch))
+        return None
+
+    return scope
