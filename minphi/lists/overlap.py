@@ -33,12 +33,13 @@ class Overlaps:
         self._pick = picker([starts[at] + i % lengths[at] for i, at, *_ in rows])
         table = np.array(rows, np.int64).reshape(-1, 5).T
         self._items, self._operands, self._is_written, self._lows, self._highs = table
-        self._last: tuple[tuple[int, ...], Order] = (), FREE
+        self._columns = picker(sorted({at for _, at, *_ in rows}))
+        self._last: tuple[object, Order] = None, FREE
 
     def order(self, addresses: Sequence[Sequence[Array]]) -> Order:
-        found, (last, order) = self._pick(tuple(chain(*addresses))), self._last
+        found, (last, order) = self._columns(addresses), self._last
         if found != last:
-            self._last = found, (order := self._order(found))
+            self._last = found, (order := self._order(self._pick(tuple(chain(*addresses)))))
         return order
 
     def _order(self, addresses: tuple[int, ...]) -> Order:

@@ -3,9 +3,10 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minphi.backends.cpu import address_of
 from minphi.core.backend import Backend
@@ -14,7 +15,6 @@ from minphi.kernels.compile.cpu import load_kernel
 from minphi.kernels.cpu.map.launch import STRIP_BYTES, row_job, tiled_job
 from minphi.kernels.cpu.map.schedule import TASK_ELEMENTS
 from minphi.kernels.cpu.threads import runner
-from minphi.kernels.plan.lists import operand_rows
 from minphi.kernels.plan.loops import Loop, Positions
 from minphi.kernels.plan.spaces import Word, count
 from minphi.kernels.plan.strips import in_strips
@@ -77,10 +77,22 @@ class _Binder:
         columns = list(zip(self.codes, self.positions, strict=True))
 
         def launch(arguments: Sequence[object], _kept: object = tables) -> None:
-            operands = operand_rows(columns, arguments, total, total)
+            operands = _operand_rows(columns, arguments, total)
             header = Header(
                 address_of(operands), width, address_of(units), address_of(firsts), most_bytes
             )
             run(struct.pack(f"{len(header)}q", *header), 0)
 
         return launch
+
+
+def _operand_rows(
+    columns: Sequence[tuple[str, int]], arguments: Sequence[Any], items: int
+) -> NDArray[np.uint64]:
+    """A column is an operand's struct code, and its place in the arguments."""
+    words = np.empty((items, len(columns)), np.uint64)
+    for n, (code, position) in enumerate(columns):
+        values = given if isinstance(given := arguments[position], tuple | list) else (given,)
+        # Ten times quicker than NumPy's own reading of Python numbers.
+        words[:, n] = np.frombuffer(struct.pack(f"{len(values)}{code}", *values), np.uint64)
+    return words

@@ -57,8 +57,8 @@ class _Tile(Sweep):
         self.start = (block - self._read("first_blocks", item)) * variant.tile
 
         found = {n: self._read("shared", zero + k) for k, n in enumerate(variant.shared)}
-        for k, n in enumerate(own := variant.own):
-            found[n] = self._read("operands", item * len(own) + k)
+        for k, n in enumerate(variant.own):
+            found[n] = self._read("operands", item + k * (last + 1))
         self.addresses = [found[n] for n in sorted(found)]
         count, each = self._table["words"].shape[1], 3 + len(found)
         self.size, *dims = [self._read("words", item * count + k) for k in range(count)]

@@ -7,12 +7,12 @@ memory that would have to outlive it. Each block finds its item by bisection.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minphi.backends.cuda.backend import CudaBackend
-from minphi.backends.cuda.launch import MAX_PARAMETER_BYTES, launcher
+from minphi.backends.cuda.launch import MAX_PARAMETER_BYTES, Launcher, launcher
 from minphi.core.dtypes import DType
 from minphi.core.kernel import ListItem, ListLaunch
 from minphi.kernels.compile.cuda import load_cubin
@@ -25,9 +25,8 @@ from minphi.kernels.cuda.map.variants import (
     is_costly,
     widest_pack,
 )
-from minphi.kernels.plan.lists import operand_rows
 from minphi.kernels.plan.loops import Loop, Positions
-from minphi.kernels.plan.spaces import ceil_div, count, divisor_words
+from minphi.kernels.plan.spaces import count, divisor_words
 
 BUILDER = "minphi.kernels.cuda.map.list_code:build"
 _MOST_STRIDED = 1 << 22  # elements, beyond which a launch of its own costs less than lost vectors
@@ -62,7 +61,7 @@ def table_type(variant: ListVariant) -> DType:
     items = (MAX_PARAMETER_BYTES - 8 * shared) // (8 * own + 4 * words + 4)
     fields = [
         ("shared", np.uint64, (shared,)),
-        ("operands", np.uint64, (items, own)),
+        ("operands", np.uint64, (own, items)),
         ("first_blocks", np.uint32, (items,)),
         ("words", np.uint32, (items, words)),
     ]
@@ -107,29 +106,34 @@ class _Binder:
     backend: CudaBackend
 
     def __call__(self, items: Sequence[ListItem]) -> ListLaunch:
-        variant, kind, total = self.variant, table_type(self.variant), len(items)
-        room, launchers = kind["first_blocks"].shape[0], []
-        template = np.zeros(ceil_div(total, room), kind)
-        template["first_blocks"] = _PAST_THE_END
-        for table, start in zip(template, range(0, total, room), strict=True):
-            words = np.array([item.words for item in items[start : start + room]], np.int64)
-            blocks = -(-words[:, 0] // variant.tile)
-            table["words"][: len(words)] = words
-            table["first_blocks"][: len(words)] = np.cumsum(blocks) - blocks
-            grid, layout = (int(blocks.sum()), 1), f"{kind.itemsize}s"
-            launchers.append(launcher(self.backend, self.cubin, grid, THREADS, layout, b""))
-        codes, blank = variant.loop.body.struct_codes, template.tobytes()
-        own, shared = (
-            [(codes[n], self.positions[n]) for n in operands]
-            for operands in (variant.own, variant.shared)
-        )
+        variant, room = self.variant, table_type(self.variant)["first_blocks"].shape[0]
+        own, shared = ([self.positions[n] for n in ns] for ns in (variant.own, variant.shared))
+        parts = [slice(start, start + room) for start in range(0, len(items), room)]
+        launchers = [(part, len(items[part]), self._launcher(items[part])) for part in parts]
 
-        def launch(arguments: Sequence[object]) -> None:
-            tables = np.frombuffer(data := bytearray(blank), kind)
-            operands = operand_rows(own, arguments, total, len(tables) * room)
-            tables["operands"] = operands.reshape(len(tables), room, -1)
-            tables["shared"] = operand_rows(shared, arguments, 1, 1)
-            for i, run in enumerate(launchers):
-                run((data[i * kind.itemsize : (i + 1) * kind.itemsize],))
+        def launch(arguments: Sequence[Any]) -> None:
+            for part, length, run in launchers:
+                values = [arguments[at] for at in shared]
+                for at in own:
+                    column = arguments[at]
+                    values += (
+                        column[part] if isinstance(column, tuple | list) else [column] * length
+                    )
+                run(values)
 
         return launch
+
+    def _launcher(self, items: Sequence[ListItem]) -> Launcher:
+        """A function of the shared numbers, and then of one operand after another of every item."""
+        variant, kind, length = self.variant, table_type(self.variant), len(items)
+        table, words = np.zeros((), kind), np.array([item.words for item in items], np.int64)
+        blocks = -(-words[:, 0] // variant.tile)
+        table["words"][:length] = words
+        table["first_blocks"] = _PAST_THE_END
+        table["first_blocks"][:length] = np.cumsum(blocks) - blocks
+        codes, unused = variant.loop.body.struct_codes, 8 * (len(table["words"]) - length)
+        layout = [codes[n] for n in variant.shared]
+        layout += [f"{length}{codes[n]}{unused}x" for n in variant.own]
+        constants = table.tobytes()[table["shared"].nbytes + table["operands"].nbytes :]
+        grid = int(blocks.sum()), 1
+        return launcher(self.backend, self.cubin, grid, THREADS, "".join(layout), constants)
