@@ -27,7 +27,7 @@ TILE = 16384  # what a block of the GPU loads at a time
 MANY = 600  # more rows than twice any GPU's multiprocessors
 THRESHOLDS = [
     *((MANY, n) for n in (1, 4, 16, 32, 64, 256, 512, 1024, 2048, 4096)),
-    *((3, n) for n in (32, 4096, 8192, TILE, 2 * TILE)),
+    *((3, n) for n in (32, 4096, 8192, TILE, 2 * TILE, 67_060)),
     *((1, n) for n in (SHARED_ROW_LENGTH - 1, 3 * PIECE, 1 << 19)),
     (70, 3 * TILE),
     (40, 4 * TILE),

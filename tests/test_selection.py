@@ -166,6 +166,39 @@ def test_ties_around_the_last_of_the_top(device, k, dtype):
         check_topk(device, x, k, -1, True, is_sorted)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "int16"])
+@pytest.mark.parametrize("distinct", [2, 7, 100])
+def test_neighbours_on_either_side_of_many_ties(device, shape, dtype, distinct):
+    length = shape[1]
+    levels = np.arange(length) * distinct // length
+    x = np.random.default_rng(0).permuted(np.broadcast_to(levels, shape), axis=1)
+    x = x.astype(DTYPES[dtype])
+    lasts = np.flatnonzero(np.diff(levels))[:4]
+    q = [(last + step) / (length - 1) for last in lasts for step in (-0.5, 0.25, 1.5) if last]
+    check_quantile(device, x, q := [one for one in q or [0.5] if one <= 1])
+    if dtype == "float32":  # the gradient must find the very neighbours that a stable sort has
+        order, ranks = np.argsort(x, 1, kind="stable"), np.array(q) * (length - 1)
+        want = np.zeros(shape)
+        for low, weight in zip(ranks.astype(int), ranks % 1, strict=True):
+            want[np.arange(len(x))[:, None], order[:, low : low + 2]] += 1 - weight, weight
+        got = mp.grad(lambda x: mp.sum(mp.quantile(x, q, 1)))(place(x, device))
+        np.testing.assert_allclose(np.asarray(got), want, atol=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 17, 30, 52, 66, 140])
+@pytest.mark.parametrize("largest_cluster", [0, 8])
+def test_shared_rows_with_clusters_and_without(rows, largest_cluster, monkeypatch):
+    monkeypatch.setattr("minphi.kernels.cuda.select.schedule._LARGEST_CLUSTER", largest_cluster)
+    mp.KernelFactory.invalidate()
+    x = with_nans(random((rows, 70_001), "float32"), 0.01)
+    x[1::3], x[2::3] = x[1::3].round(), 1  # so that rows need different numbers of passes
+    with mp.prefer(topk="shared", nanquantile="shared"):
+        check_topk("gpu", x, 1000)
+        check_quantile("gpu", x, [0.1, 0.5], prefix="nan")
+    mp.KernelFactory.invalidate()
+
+
 def test_more_short_rows_than_blocks(device, monkeypatch):
     monkeypatch.setattr("minphi.kernels.cuda.select.schedule.LOOPING_BLOCKS", 7)
     x = with_nans(random((31, 100), "float16").round(1), 0.01)
@@ -178,6 +211,9 @@ def test_rows_that_are_gathered_first(device):
     for k in 2, 40:
         check_topk(device, x, k, 0)
     check_quantile(device, x, [0.1, 0.5], 0, prefix="nan")
+    gradient = mp.grad(lambda x, axis: mp.sum(mp.nanquantile(x, 0.3, axis)))
+    along, across = gradient(place(x.T.copy(), device), 1), gradient(place(x, device), 0)
+    assert_same(across, np.asarray(along).T)
 
 
 def test_a_long_row_in_one_block_or_task(device):
@@ -323,7 +359,7 @@ def test_a_long_strided_row(device, dtype):
     check_quantile(device, x, [0.9, 0.1, 0.5])
 
 
-def test_a_spec_may_name_the_released_kernel_beside_any_attribute(load):
+def test_a_spec_may_name_the_released_kernel_beside_any_attribute(load, device):
     ops = load("""
         - op : kth
           args : (Tensor x, int64_t k, int axis = -1, bool keepdim = false, bool largest = true)
@@ -331,8 +367,11 @@ def test_a_spec_may_name_the_released_kernel_beside_any_attribute(load):
           infer_meta : {func : KthvalueInferMeta, param : [x, k, axis, keepdim]}
           register :
             - {backend : CPU, dtypes : [float64], impl : "minphi.kernels.cpu.kthvalue:kthvalue"}
+            - {backend : GPU, dtypes : [float64], impl : "minphi.kernels.cuda.kthvalue:kthvalue"}
     """)
-    assert_same(ops.kth(np.array([[3.0, 1, 2, 5], [7, 9, 8, 6]]), 2)[0], np.array([2.0, 7]))
+    x = random((600, 300), "float64")
+    for axis in 0, 1:
+        assert_same(ops.kth(place(x, device), 2, axis)[0], np.sort(x, axis).take(1, axis))
 
 
 def test_the_gradient_takes_out_grad_in_another_dtype(device):

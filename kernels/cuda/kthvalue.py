@@ -14,4 +14,4 @@ def _bind(job: Job, backend: Backend) -> Launch:
     return (shared if is_shared else block).bind(job, backend)
 
 
-kthvalue, kthvalue_grad = KthvalueKernel(_bind), indexed_grad
+kthvalue, kthvalue_grad = KthvalueKernel(_bind, should_copy=schedule.should_copy), indexed_grad

@@ -103,7 +103,14 @@ class SelectionGradKernel(PlannedKernel):
     def _places(self, signature: Signature, values: TensorMeta) -> tuple[TensorMeta, Find]:
         x, given, backend = signature.inputs["x"], signature.attributes, signature.backend
         assert x
-        (rows, stage), axis = staged(x, given["axis"], backend), given["axis"]
+        axis = given["axis"]
+        method = next(
+            one
+            for one in reversed(self.methods)
+            if not one.when or one.when(x, axis)
+            if not one.default_when or one.default_when(x, axis, backend.device_model())
+        )
+        rows, stage = method.staged(x, axis, backend)
         places = dense_meta((*values.shape, PLACE_WORDS), INT64, x.device)
         nbytes, places = (
             places.nbytes,
@@ -111,12 +118,6 @@ class SelectionGradKernel(PlannedKernel):
         )
         planned = plan_rows(axis, rows, None, places, leading=has_several(given))
         job = quantile_job(Job(Variant(PLACES, x.dtype), planned), given, self.skips_nan)
-        method = next(
-            one
-            for one in reversed(self.methods)
-            if not one.when or one.when(x, axis)
-            if not one.default_when or one.default_when(x, axis, backend.device_model())
-        )
         select = method.bind(job, backend).run
 
         def find(x: int) -> tuple[int, object]:

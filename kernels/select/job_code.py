@@ -77,8 +77,10 @@ class Selector(Function):
         self.elements(row.out)[j * sizes.out_step] = bits
         row.indices.pointer_to(I64, self.memory_space)[j * sizes.index_step] = index
 
-    def write_results(self, row: Row, nans: Expr, lookup: Lookup) -> None:
-        """For every job but TOP."""
+    def write_results(
+        self, row: Row, nans: Expr, lookup: Lookup, upper: Lookup | None = None
+    ) -> None:
+        """For every job but TOP. `upper` finds an upper neighbour, just after the lower one."""
         sizes, zero = self.sizes, self.constant(0)
         if self.variant.kind is KTH:
             index = lookup(sizes.rank, zero)[1]
@@ -88,7 +90,8 @@ class Selector(Function):
             return
         with self.range(0, sizes.quantiles, hints=self.scalar_hints()) as j:
             *ranks, weight = self.neighbours(self.quantile(j), nans)
-            (low, first), (high, second) = (lookup(r, 2 * j + i) for i, r in enumerate(ranks))
+            low, first = lookup(ranks[0], 2 * j)
+            high, second = (upper or lookup)(ranks[1], 2 * j + 1)
             with self.writing():
                 if self.variant.kind is PLACES:
                     assert first is not None and second is not None

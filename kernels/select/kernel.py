@@ -14,6 +14,7 @@ from minphi.kernels.plan.rows import in_memory_order, plan_rows, row_step, with_
 from minphi.kernels.select.jobs import KTH, QUANTILE, TOP, Job, Variant
 
 Bind = Callable[[Job, Backend], Launch]
+Staged = tuple[TensorMeta, Callable[[int], tuple[int, object]]]
 
 
 class SelectionKernel(PlannedKernel):
@@ -42,7 +43,7 @@ class SelectionKernel(PlannedKernel):
             fill = copier(number_meta(FLOAT64), out, backend)
             return Launch(lambda _, out: fill(math.nan, out))
         x = x if "k" in given else in_memory_order(x, axis)
-        rows, stage = staged(x, axis, backend, dtype=x.dtype if self.should_copy(x, axis) else None)
+        rows, stage = self.staged(x, axis, backend)
         if "k" in given:
             variant = Variant(TOP if "largest" in given else KTH, x.dtype)
             order = given.get("largest", False), given.get("sorted", False)
@@ -59,6 +60,9 @@ class SelectionKernel(PlannedKernel):
             run(x, out, indices)
 
         return Launch(launch)
+
+    def staged(self, x: TensorMeta, axis: Axes, backend: Backend) -> Staged:
+        return staged(x, axis, backend, dtype=x.dtype if self.should_copy(x, axis) else None)
 
 
 class KthvalueKernel(SelectionKernel):
@@ -93,7 +97,7 @@ def staged(
     backend: Backend,
     is_read: bool = True,
     dtype: DType | None = None,
-) -> tuple[TensorMeta, Callable[[int], tuple[int, object]]]:
+) -> Staged:
     """The tensor, and its address and owner. A copy, for uneven rows or a given `dtype`."""
     if dtype is None and row_step(meta, axis) is not None:
         return meta, lambda address: (address, None)

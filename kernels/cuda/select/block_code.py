@@ -1,7 +1,7 @@
 """Radix select by one block, in a row or among the candidates that `shared_code` has left of it.
 
 The first count serves every rank. Once a range has few entries, they are ranked directly, and a
-neighbouring rank is most often among them too.
+neighbouring rank is most often among them too. If it is not, it is the least entry above them.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from llvmlite import ir
 
-from minphi.kernels.compile.builder_code import I8, I32, I64, Expr, larger, smaller
+from minphi.kernels.compile.builder_code import I8, I32, I64, Expr, larger, smaller, where
 from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.cuda.instructions_code import (
     barrier,
@@ -18,11 +18,13 @@ from minphi.kernels.cuda.instructions_code import (
     wait_for_previous_kernel,
 )
 from minphi.kernels.cuda.select import schedule, sort_code
+from minphi.kernels.cuda.select.kernel_code import greatest
 from minphi.kernels.cuda.select.radix_code import Radix, Range
 from minphi.kernels.cuda.select.scan_code import is_between
 from minphi.kernels.cuda.select.schedule import GpuVariant
+from minphi.kernels.cuda.team_code import Teams
 from minphi.kernels.plan.spaces import ceil_div
-from minphi.kernels.select.jobs import TOP
+from minphi.kernels.select.jobs import QUANTILE, TOP
 
 _IN_FLIGHT = 4  # candidates that a thread loads at a time
 _MOST_RANKED = 128
@@ -58,10 +60,13 @@ class _Block(Radix):
         # The ranks that `_ranked` holds, and the slot whose buffer is read.
         self._known, self._known_count = (self.variable(self.length.like(0)) for _ in range(2))
         self._leader = self.variable(self.constant(0))
+        self._known_high = self.variable(self.constant(0, self.entry))
         if self.variant.kind is TOP:
             self.write_top()
         else:
-            self.write_results(self.row, self.begin(), lambda *at: self.split(self.entry_at(*at)))
+            # A shared row's candidates may end between the neighbours.
+            upper = None if self.gpu.slots else self._upper_neighbour
+            self.write_results(self.row, self.begin(), self._at_rank, upper)
         if self.gpu.is_looping:
             barrier(self)
 
@@ -105,14 +110,42 @@ class _Block(Radix):
             self._counter[0] = 0
         barrier(self)
 
-    def entry_at(self, wide: Expr, slot: Expr) -> Expr:
+    def _at_rank(self, wide: Expr, slot: Expr) -> tuple[Expr, Expr]:
         rank = self.narrow(wide)
+        # A quantile needs no index, so any of its ties will do.
+        takes_any_tie = self.variant.kind is QUANTILE
+
+        def is_enough(left: Range) -> Expr:
+            is_few = left.total <= self._few
+            return is_few | self.has_one_key(left.low, left.high) if takes_any_tie else is_few
+
         with self.when((rank < self._known) | (rank >= self._known + self._known_count)):
-            left = self._search(rank, slot, lambda left: left.total <= self._few)
-            self._rank_directly(left)
+            left = self._search(rank, slot, is_enough)
+            for is_tied in self.branches(left.total > self._few) if takes_any_tie else [False]:
+                self._take_ties(left) if is_tied else self._rank_directly(left)
             self._known.set(rank - left.rank)
-            self._known_count.set(smaller(left.total, self._few))
+            self._known_count.set(left.total)
+            self._known_high.set(left.high)
+        return self.split(self._known_entry(rank))
+
+    def _known_entry(self, rank: Expr) -> Expr:
         return self._ranked[rank - self._known & self._few - 1]
+
+    def _upper_neighbour(self, wide: Expr, slot: Expr) -> tuple[Expr, Expr]:
+        found = self.variable(self._known_entry(rank := self.narrow(wide)))
+        with self.when(rank >= self._known + self._known_count):
+            found.set(self.constant(greatest(self.entry), self.entry))
+            for entry in self._entries():
+                found.set(where(entry > self._known_high, smaller(entry, found.get()), found))
+            teams = Teams(self, self.gpu.threads, is_looping=True)
+            found.set(*teams.reduce([found.get()], [smaller], self.gpu.threads, 1))
+        return self.split(found.get())
+
+    def _take_ties(self, within: Range) -> None:
+        barrier(self)
+        with self.when(self.thread < self._few):
+            self._ranked[self.thread] = within.low
+        barrier(self)
 
     def _search(self, rank: Expr, slot: Expr, is_enough: Callable[[Range], Expr]) -> Range:
         variables = list(map(self.variable, self._start(rank, slot)))

@@ -86,7 +86,7 @@ class Radix(Scanner):
         bits = self.constant(0)
         for i, half in enumerate(halves):
             bits = where(half != 0, 64 * (i + 1) - Expr(b, b.ctlz(half.value, I1(0))), bits)
-        least = where(self._has_one_key(low, high), 0, bits.like(self.index_bits))
+        least = where(self.has_one_key(low, high), 0, bits.like(self.index_bits))
         return larger(bits - self.digit_bits, least).cast("zext", self.entry)
 
     def count_in(self, histogram: Expr, entry: Expr, low: Expr, high: Expr, shift: Expr) -> None:
@@ -138,8 +138,8 @@ class Radix(Scanner):
         low = whole.low + (digit.cast("zext", self.entry) << shift)
         high = smaller(low + ((1 << shift) - 1), whole.high)
         last = low & -1 << self.index_bits | (self.length - 1).cast("zext", self.entry)
-        high = where(self._has_one_key(low, high), smaller(high, last), high)
+        high = where(self.has_one_key(low, high), smaller(high, last), high)
         return Range(low, high, whole.rank - below, inside)
 
-    def _has_one_key(self, low: Expr, high: Expr) -> Expr:
+    def has_one_key(self, low: Expr, high: Expr) -> Expr:
         return (low ^ high) >> self.index_bits == 0
