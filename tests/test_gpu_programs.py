@@ -71,7 +71,7 @@ def test_only_the_step_that_needs_it_leaves_the_graph(form, calls):
         assert_same(second, np.abs(y))
 
 
-def test_a_lone_kernel_takes_no_graph(calls):
+def test_a_lone_fused_kernel_takes_no_graph(calls):
     arrays = [shifted(random((1001,), "int32", n), n) for n in range(3)]
     inputs = [place(x, "gpu") for x in arrays]
     program = mp.build(lambda x: x * x + x, inputs[0])
@@ -80,6 +80,13 @@ def test_a_lone_kernel_takes_no_graph(calls):
     assert calls == ["kernel"] * 3 and "graph" not in repr(program)
     for x, result in zip(arrays, results, strict=True):
         assert_same(result, x * x + x)
+
+
+def test_a_lone_kernel_with_scratch_keeps_its_graph(calls):
+    x = on_gpu(random((2, 1 << 18), "float32"))
+    result = mp.build(mp.softmax, x)(x)
+    assert calls == ["graph"]
+    assert_same(result, mp.softmax(x))
 
 
 def test_a_kernel_that_is_not_as_capturable_as_it_claims():

@@ -114,6 +114,25 @@ def test_gradients_for_one_input_and_then_another():
         close(first(x) + second(x), jax.vjp(reference, x, y)[1](x))
 
 
+def test_a_jitted_call_notices_a_new_shape_rule(load):
+    def give(size):
+        mp.register_infer_meta("Filled")(lambda ctx, x: ((size,), x.dtype))
+
+    give(3)
+    ops = load("""
+        - op : filled
+          args : (Tensor x)
+          output : Tensor(out)
+          infer_meta : {func : Filled, param : [x]}
+    """)
+    mp.register_kernel("filled", dtypes="float32")(lambda ctx, x, out: out.fill(7))
+    jitted, x = jax.jit(ours(ops.filled)), rand(3)
+    close(jitted(x), jnp.full(3, 7.0))
+    give(99)
+    with pytest.raises(Exception, match="redefined after JAX traced it"):
+        jitted(x).block_until_ready()
+
+
 def test_a_pullback_notices_a_new_formula(load):
     ops, x = load(AXPY), rand(3)
     mp.register_formula("axpy")(lambda x, y, alpha: alpha * x + y)

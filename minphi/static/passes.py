@@ -95,13 +95,8 @@ def _gains_if_fixed(step: Step) -> bool:
 
 def segments(steps: Sequence[Step]) -> list[tuple[str | None, list[Step]]]:
     """Runs of steps, each with the GPU whose graph holds it, or None."""
-    if len(steps) == 1 and _is_one_launch(steps[0]):  # which costs the host less than a graph's
+    # A fused step's launch costs less than a graph's, and has no scratch for one to keep.
+    if len(steps) == 1 and steps[0].members:
         return [(None, list(steps))]
     runs = itertools.groupby(steps, lambda step: None if step.outside_graph else step.device)
     return [(device, list(run)) for device, run in runs]
-
-
-def _is_one_launch(step: Step) -> bool:
-    """An elementwise kernel that sums nothing. So it has no scratch for a graph to keep, either."""
-    sums = max(v.meta.size for v in step.operands) > min(v.meta.size for v in step.writes)
-    return step.plan is not None and step.plan.kernel.is_elementwise and not sums

@@ -70,8 +70,9 @@ class _Step:
         numbers = [None if at in arrays else one for at, one in enumerate(call.operands)]
         self._call = call._replace(operands=tuple(numbers))
         # XLA would have to fill a gradient's stand-ins, so what no kernel reads is not passed.
-        self._kernels, self._unread = op.kernels, plan.unread if _is_all_ours(op) else ()
+        self._unread = plan.unread if _is_all_ours(op) else ()
         self.passed = {at: a.dtype for at, a in arrays.items() if op.inputs[at] not in self._unread}
+        self._results = _types(plan.outputs)
         self._first = next(i for i, meta in enumerate(plan.outputs) if meta)
 
     def __call__(self, context: Array, results: Arrays, *buffers: Array) -> None:
@@ -129,15 +130,19 @@ class _Step:
         """Where JAX holds a narrower dtype than the op has, it casts around the kernel."""
         op, _, attributes, options = self._call
         op.check_callable()
-        if self._unread and op.kernels is not self._kernels and not _is_all_ours(op):
-            raise op.redefined("JAX traced it")
         metas = [m if not m or m.is_number else m._replace(device=device) for m in self._metas]
         plan = prepare(op, tuple(metas), attributes, options)
+        if (self._unread and not _is_all_ours(op)) or _types(plan.outputs) != self._results:
+            raise op.redefined("JAX traced it")
         held = [m and m._replace(dtype=self.passed.get(at, m.dtype)) for at, m in enumerate(metas)]
         outputs = [m and dense_meta(m.shape, _held(m.dtype), device) for m in plan.outputs]
         return replace(
             plan, inputs=tuple(held), outputs=tuple(outputs), is_checked=checks_numerics()
         )
+
+
+def _types(metas: Metas) -> list[object]:
+    return [meta and (meta.shape, meta.dtype) for meta in metas]
 
 
 def _is_all_ours(op: Op) -> bool:
