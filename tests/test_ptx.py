@@ -236,8 +236,6 @@ def test_the_selection_engine(kind, dtype, capability):
     for variant in shared, shared._replace(is_long=False):
         check("shared", variant)
         check("block", select.plan_last(job, variant)._replace(threads=1024))
-    if capability >= HOPPER:
-        check("shared", shared._replace(is_long=False, is_clustered=True))
     if kind is jobs.TOP:
         check("sort", select.plan_last(job, shared))
 

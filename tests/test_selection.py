@@ -186,17 +186,13 @@ def test_neighbours_on_either_side_of_many_ties(device, shape, dtype, distinct):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 17, 30, 52, 66, 140])
-@pytest.mark.parametrize("largest_cluster", [0, 8])
-def test_shared_rows_with_clusters_and_without(rows, largest_cluster, monkeypatch):
-    monkeypatch.setattr("minphi.kernels.cuda.select.schedule._LARGEST_CLUSTER", largest_cluster)
-    mp.KernelFactory.invalidate()
+@pytest.mark.parametrize("rows", [17, 140])
+def test_shared_rows_that_need_different_numbers_of_passes(rows):
     x = with_nans(random((rows, 70_001), "float32"), 0.01)
-    x[1::3], x[2::3] = x[1::3].round(), 1  # so that rows need different numbers of passes
+    x[1::3], x[2::3] = x[1::3].round(), 1
     with mp.prefer(topk="shared", nanquantile="shared"):
         check_topk("gpu", x, 1000)
         check_quantile("gpu", x, [0.1, 0.5], prefix="nan")
-    mp.KernelFactory.invalidate()
 
 
 def test_more_short_rows_than_blocks(device, monkeypatch):

@@ -73,11 +73,6 @@ def barrier(f: Function) -> None:
     f.call("llvm.nvvm.barrier0", VOID)
 
 
-def cluster_barrier(f: Function, *halves: str) -> None:
-    """From sm_90. What any thread wrote before "arrive", every thread sees after "wait"."""
-    asm(f.builder, VOID, " ".join(f"barrier.cluster.{half};" for half in halves), "~{memory}")
-
-
 def shared_array(f: Function, kind: IrType, length: int) -> Expr:
     name = f.module.get_unique_name("shared")
     memory = ir.GlobalVariable(f.module, ir.ArrayType(kind, length), name, _SHARED)

@@ -4,7 +4,7 @@ Selecting a kernel imports this module, also where CUDA is not installed, so CUD
 """
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -39,19 +39,16 @@ def _launcher(
     from minphi.backends.cuda.launch import launcher
 
     gpu, rows = cast("CudaBackend", backend), job.rows
-    cubin = _cubin(builder, variant, job, gpu)
+    path, what = f"minphi.kernels.cuda.select.{builder}", job.variant.describe("GPU")
+    cubin = load_cubin(path, variant, gpu.capability, what)
     space = [Dim(n, tuple(map(int.__mul__, steps, rows.itemsizes))) for n, steps in rows.space]
     words, geometry = (*job.sizes, *layout), divisor_words(tuple(space), 64)
     quantiles = (*job.quantiles, *[0.0] * MOST_QUANTILES)[:MOST_QUANTILES]
     codes = f"<{len(words)}q{len(geometry)}Q{MOST_QUANTILES}d"
-    own = variant if isinstance(variant, GpuVariant) else variant[0]
-    constants = struct.pack(codes, *words, *geometry, *quantiles)
-    return launcher(gpu, cubin, grid, own.threads, "QQQQq", constants, own.is_clustered)
-
-
-def _cubin(builder: str, variant: Hashable, job: Job, gpu: "CudaBackend") -> bytes:
-    path, what = f"minphi.kernels.cuda.select.{builder}", job.variant.describe("GPU")
-    return load_cubin(path, variant, gpu.capability, what)
+    threads = (variant if isinstance(variant, GpuVariant) else variant[0]).threads
+    return launcher(
+        gpu, cubin, grid, threads, "QQQQq", struct.pack(codes, *words, *geometry, *quantiles)
+    )
 
 
 def _network_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
@@ -74,26 +71,12 @@ def _block_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
 
 
 def _shared_steps(job: Job, backend: Backend) -> tuple[Steps, Layout[int]]:
-    gpu = cast("CudaBackend", backend)
-    counting, splits = schedule.plan_shared(job, gpu.multiprocessors)
+    counting, splits = schedule.plan_shared(job, cast("CudaBackend", backend).multiprocessors)
     last = schedule.plan_last(job, counting)
-    layout = schedule.plan_layout(job, last)
-    stages = range(-1, layout.stages)  # the first clears the records
-    if gpu.capability >= (9, 0) and (size := _cluster_size(job, counting, splits, gpu)):
-        counting, splits, stages = counting._replace(is_clustered=True), size, stages[:1]
-    run = _launcher("shared_code:build", counting, (job.rows.total, splits), job, layout, gpu)
-    return [(run, stage) for stage in stages] + _last_steps(job, last, layout, gpu), layout
-
-
-def _cluster_size(job: Job, variant: GpuVariant, splits: int, gpu: "CudaBackend") -> int:
-    """The largest at which no row waits for room. 0 for no clusters."""
-    from minphi.backends.cuda.launch import resident_clusters
-
-    if size := schedule.cluster_size(job, variant, splits, gpu.multiprocessors):
-        cubin = _cubin("shared_code:build", variant._replace(is_clustered=True), job, gpu)
-        while size > 1 and resident_clusters(gpu, cubin, size, variant.threads) < job.rows.total:
-            size -= 1
-    return size
+    layout, grid = schedule.plan_layout(job, last), (job.rows.total, splits)
+    run = _launcher("shared_code:build", counting, grid, job, layout, backend)
+    passes = [(run, stage) for stage in range(-1, layout.stages)]  # the first clears the records
+    return passes + _last_steps(job, last, layout, backend), layout
 
 
 def _last_steps(job: Job, variant: GpuVariant, layout: Layout[int], backend: Backend) -> Steps:

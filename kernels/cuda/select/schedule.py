@@ -25,7 +25,6 @@ _BUSY_THREADS = 1024  # for each multiprocessor
 _FEWEST_ITEMS, _MOST_ITEMS = 8, 32  # for each thread, if rows are few or many
 _COPIED_BYTES = range(1 << 20, 1 << 30)
 _RESIDENT_BLOCKS = 2  # of a shared row's passes, in a multiprocessor, at 64 registers a thread
-_LARGEST_CLUSTER, _FEW_TILES = 8, 4
 
 # A shared row's record starts with these words, and then has a count for each slot's buffer.
 NANS, FILTERED_AT, COUNTS = range(3)
@@ -49,7 +48,6 @@ class GpuVariant(NamedTuple):
     is_sorted: bool = False
     is_compact: bool = False  # they are sorted as 16 bits of key and 16 of index
     is_looping: bool = False  # a block takes several rows
-    is_clustered: bool = False  # the blocks of a shared row are a cluster, and have one launch
     is_long: bool = False  # its indices need 64 bits
 
     @property
@@ -181,13 +179,6 @@ def plan_shared(job: Job, multiprocessors: int) -> tuple[GpuVariant, int]:
         1,
     )
     return variant, ceil_div(tiles, ceil_div(tiles, splits))
-
-
-def cluster_size(job: Job, variant: GpuVariant, splits: int, multiprocessors: int) -> int:
-    """The most blocks worth asking for. 0 if a cluster has too few to keep up with memory."""
-    size, tiles = min(splits, _LARGEST_CLUSTER), ceil_div(job.rows.length, variant.tile)
-    fills_the_gpu = size == splits or 8 * size * job.rows.total >= 7 * multiprocessors
-    return size if (fills_the_gpu or tiles <= _FEW_TILES * size) and not variant.is_long else 0
 
 
 def plan_layout(job: Job, variant: GpuVariant) -> Layout[int]:

@@ -1,9 +1,8 @@
-"""The passes of radix select over a row that several blocks share.
+"""The passes of radix select over a row that several blocks share, with a launch for each.
 
-Each block works out for itself, from the last pass's histograms, the range that holds each slot's
-rank. Slots with the same range follow one leader. When every range is small, its entries go to a
-buffer. Only the blocks of a cluster can safely wait for each other. Other blocks take a launch for
-each pass, and those after the last one find nothing to do.
+A block never waits for another. Each works out for itself, from the last launch's histograms, the
+range that holds each slot's rank. Slots with the same range follow one leader. When every range is
+small, its entries go to a buffer, and the remaining launches find nothing to do.
 """
 
 from collections.abc import Iterator
@@ -13,7 +12,6 @@ from minphi.kernels.compile.builder_code import I32, I64, Expr, larger, smaller,
 from minphi.kernels.compile.cuda_toolchain import Source
 from minphi.kernels.cuda.instructions_code import (
     barrier,
-    cluster_barrier,
     register,
     shared_array,
     wait_for_previous_kernel,
@@ -28,7 +26,16 @@ from minphi.kernels.select.jobs import TOP
 def build(variant: GpuVariant) -> Source:
     f = _Pass(variant)
     wait_for_previous_kernel(f.builder)
-    f.every_stage() if variant.is_clustered else f.one_stage()
+    for test, write in (f.stage < 0, f.clear_record), (f.stage == 0, f.count_row):
+        with f.when(test):
+            write()
+            f.leave()
+    with f.when(f.stage > 1):
+        filtered_at = f.header[schedule.FILTERED_AT]
+        with f.when((filtered_at > 0) & (filtered_at < f.stage)):
+            f.leave()
+    for is_last in f.branches((f.narrow_ranges() <= CANDIDATES) | (f.stage == f.layout.stages - 1)):
+        f.filter() if is_last else f.count_ranges()
     return f.source()
 
 
@@ -42,33 +49,6 @@ class _Pass(Radix):
         self._counts = shared_array(self, I32, gpu.slots * gpu.bins)
         self._lows, self._highs = (shared_array(self, self.entry, gpu.slots) for _ in range(2))
         self._leaders = shared_array(self, I64, gpu.slots)
-
-    def one_stage(self) -> None:
-        for test, write in (self.stage < 0, self.clear_record), (self.stage == 0, self.count_row):
-            with self.when(test):
-                write()
-                self.leave()
-        with self.when(self.stage > 1):
-            filtered_at = self.header[schedule.FILTERED_AT]
-            with self.when((filtered_at > 0) & (filtered_at < self.stage)):
-                self.leave()
-        self.count_or_filter()
-
-    def every_stage(self) -> None:
-        self.clear_record()
-        cluster_barrier(self, "arrive")
-        self.stage = self.constant(0)
-        self.count_row()
-        with self.range(1, self.layout.stages, hints=self.rolled()) as self.stage:
-            cluster_barrier(self, "arrive", "wait")
-            self.count_or_filter()
-
-    def count_or_filter(self) -> None:
-        is_last = (self.narrow_ranges() <= CANDIDATES) | (self.stage == self.layout.stages - 1)
-        with self.when(is_last):
-            self.filter()
-            self.leave()
-        self.count_ranges()
 
     def _histogram(self, stage: Expr, slot: Expr) -> Expr:
         first = self.record(self.block, self.layout.histograms, self.index)
@@ -94,8 +74,6 @@ class _Pass(Radix):
         self.clear(self._counts, bins := self.thread.like(self.gpu.bins))
         barrier(self)
         total = self.count_first(self._counts, self._tiles())
-        if self.gpu.is_clustered:  # until the record is clear
-            cluster_barrier(self, "wait")
         with self.when((self.lane == 0) & (total != 0)):
             self.add(self.header.at(schedule.NANS), total.cast("zext", I64))
         self._flush(bins)

@@ -45,12 +45,10 @@ def launcher(
     threads: int,
     varying: str,
     constants: bytes,
-    is_clustered: bool = False,
 ) -> Launcher:
     """A function of the kernel's leading arguments, whose struct codes are `varying`.
 
-    The kernel must call `wait_for_previous_kernel` before it touches memory. If `is_clustered`,
-    which needs sm_90, the blocks along the grid's second axis are a cluster.
+    The kernel must call `wait_for_previous_kernel` before it touches memory.
     """
     function = load_function(backend, cubin)
     layout = struct.Struct(f"<Q{varying}{len(constants)}s")
@@ -61,9 +59,7 @@ def launcher(
     def launch(values: Sequence[object]) -> None:
         stream, (buffer, extra) = thread.stream, _parameters.block
         if (config := configs.get(handle := stream.handle)) is None:
-            config = configs.setdefault(
-                handle, _config(backend, grid, threads, handle, is_clustered)
-            )
+            config = configs.setdefault(handle, _config(backend, grid, threads, handle))
         pack(buffer, 0, size, *values, constants)
         if stream.launch(config, function, 0, extra)[0]:
             # Most likely another context is current. A real fault recurs here, and raises.
@@ -72,17 +68,8 @@ def launcher(
     return launch
 
 
-def resident_clusters(backend: CudaBackend, cubin: bytes, blocks: int, threads: int) -> int:
-    """How many of this size the GPU runs at once."""
-    config, function = (
-        _config(backend, (1, blocks), threads, 0, True),
-        load_function(backend, cubin),
-    )
-    return int(backend.context.call(cu.cuOccupancyMaxActiveClusters, function, config))
-
-
 def _config(
-    backend: CudaBackend, grid: tuple[int, int], threads: int, stream: int, is_clustered: bool
+    backend: CudaBackend, grid: tuple[int, int], threads: int, stream: int
 ) -> "cu.CUlaunchConfig":
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
@@ -90,11 +77,8 @@ def _config(
     config.hStream = cu.CUstream(stream)
     if backend.capability >= (9, 0):
         # Programmatic dependent launch: blocks are set up while the previous kernel drains.
-        overlap, cluster = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
+        overlap = cu.CUlaunchAttribute()
         overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
-        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        shape = cluster.value.clusterDim
-        shape.x, shape.y, shape.z = 1, grid[1], 1
-        config.attrs, config.numAttrs = [overlap, cluster], 1 + is_clustered
+        config.attrs, config.numAttrs = [overlap], 1
     return config
