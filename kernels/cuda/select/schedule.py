@@ -45,6 +45,7 @@ class GpuVariant(NamedTuple):
     slots: int = 0  # of a shared row: the ranks that are sought together
     top: int = 0  # the top entries that a block can sort; 0 if other launches do it
     lane_entries: int = 2  # of those, that a lane sorts in registers
+    merged_run: int = 8  # and that it merges at a time
     is_sorted: bool = False
     is_compact: bool = False  # they are sorted as 16 bits of key and 16 of index
     is_looping: bool = False  # a block takes several rows
@@ -147,7 +148,7 @@ def plan_last(job: Job, passes: GpuVariant) -> GpuVariant:
     """Of the block that selects among a shared row's candidates. Only a long top needs it large."""
     variant = _with_sort(job, passes)
     top = (variant.top or variant.sorted_tile) if variant.job.kind is TOP else 0
-    return variant._replace(threads=max(top // 2, 256))
+    return variant._replace(threads=max(top // 2, 256), merged_run=4)  # its threads are idle
 
 
 def _lanes(job: Job, multiprocessors: int) -> int:

@@ -13,8 +13,6 @@ from minphi.kernels.cuda.select.kernel_code import greatest, in_order
 from minphi.kernels.cuda.select.radix_code import Radix
 from minphi.kernels.cuda.select.schedule import GpuVariant
 
-_RUN = 8  # entries that a thread merges at a time
-
 
 def sort_tile(f: Radix, entries: Expr, room: int, count: Expr) -> Expr:
     """Warps sort chunks, which are then merged to and fro. It gives where the result is.
@@ -25,9 +23,10 @@ def sort_tile(f: Radix, entries: Expr, room: int, count: Expr) -> Expr:
     _sort_chunks(f, entries, count)
     barrier(f)
     length, offset = f.variable(count.like(WARP * f.gpu.lane_entries)), f.variable(count.like(0))
+    run = f.gpu.merged_run
     with f.repeat(lambda: length < count, f.rolled()):
         source, target = entries.at(offset.get()), entries.at(room - offset)
-        with f.range(f.thread * _RUN, count, f.gpu.threads * _RUN, f.rolled()) as first:
+        with f.range(f.thread * run, count, f.gpu.threads * run, f.rolled()) as first:
             for i, entry in enumerate(_merged_run(f, source, length.get(), count, first)):
                 target.at(first)[i] = entry
         barrier(f)
@@ -54,7 +53,7 @@ def _merged_run(f: Radix, source: Expr, length: Expr, count: Expr, first: Expr) 
 
     i, j = low.get(), both - low
     a, b, run = head(i, middle), head(j, end), []
-    for _ in range(_RUN):
+    for _ in range(f.gpu.merged_run):
         run.append(where(is_first := a < b, a, b))
         i, j = where(is_first, i + 1, i), where(is_first, j, j + 1)
         later = head(where(is_first, i, j), where(is_first, middle, end))
