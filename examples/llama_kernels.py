@@ -6,7 +6,7 @@ next_token_loss(model, tokens).backward()
 optimizer.step()
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -68,7 +68,8 @@ class AdamW(torch.optim.Optimizer):
         super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
+        loss = torch.enable_grad()(closure)() if closure else None
         for group in self.param_groups:
             params = [p for p in group["params"] if p.grad is not None]
             states = [self.state[p] for p in params]
@@ -79,3 +80,4 @@ class AdamW(torch.optim.Optimizer):
             kept = ([state[name] for state in states] for name in ("moment1", "moment2", "step"))
             options = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
             mp.foreach(mp.adamw_, params, [p.grad for p in params], *kept, *options)
+        return loss

@@ -284,3 +284,20 @@ def test_a_kernel_runs_on_xlas_stream_between_its_neighbours():
         note = buffer_callback(lambda context, *_: streams.append(context.stream), shape)
         note(identity).block_until_ready()
     assert len(streams) == 4 and len(set(streams)) == 1
+
+
+def test_labels_that_disagree_and_traced_attributes_are_refused():
+    with pytest.raises(TypeError, match=r"topk: k=.*static_argnames"):
+        jax.jit(ours(mp.topk))(rand(3), 2)
+    with pytest.raises(TypeError, match=r"quantile: q=.*tolist"):
+        mp.quantile(np.ones(3), jnp.array([0.2, 0.7]))
+    series = pytest.importorskip("pandas").Series([1.0, 2.0])
+    with pytest.raises(ValueError, match="add: x and y have different labels"):
+        ours(mp.add)(series, series[::-1])
+
+
+def test_a_list_with_a_jax_target_writes_nothing():
+    first = np.ones(2, np.float32)
+    with pytest.raises(ValueError, match=r"item 1.*read-only"):
+        mp.foreach(mp.add_, [first, rand(2)], 1.0)
+    assert first.tolist() == [1, 1]

@@ -61,7 +61,7 @@ def test_the_optimizer_follows_torchs_under_a_schedule(kernels, cuda_or_cpu):
         for step in range(4):
             for i, parameter in enumerate(parameters):  # some miss a step
                 parameter.grad = torch.randn_like(parameter) if (i + step) % 5 else None
-            optimizer.step()
+            assert optimizer.step(torch.is_grad_enabled if step else None) is (step > 0 or None)
             schedule.step()
             optimizer.load_state_dict(optimizer.state_dict())
         trained.append(parameters)

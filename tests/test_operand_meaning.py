@@ -35,6 +35,7 @@ def test_pandas_labels():
     assert type(mp.add(a, a)) is np.ndarray and mp.add(a, a.to_numpy()[::-1]).tolist() == [4] * 3
     assert mp.multiply(table, a).tolist() == [[1, 2, 3]] * 2
     assert mp.sum([a, a], 0).tolist() == [2, 4, 6]
+    np.testing.assert_allclose(mp.cross_entropy(table, classes := pd.Series([0, 2])), np.log(3))
     calls = [
         lambda: mp.add(a, a[::-1]),
         lambda: mp.lerp(a, 0.0, a.reset_index(drop=True)),
@@ -43,6 +44,7 @@ def test_pandas_labels():
         lambda: mp.add(a, a[:1]),
         lambda: mp.sum([a, a[::-1]], 0),
         lambda: mp.multiply_grad(a, a, a[::-1]),
+        lambda: mp.cross_entropy(table, classes[::-1]),
         lambda: mp.grad(lambda w: mp.sum(mp.lerp(a, a[::-1], w)))(0.5),
         lambda: mp.build(lambda: mp.add(a, a[::-1])),
         lambda: mp.vjp(mp.add, a, a[::-1]),

@@ -132,7 +132,8 @@ def _scope(name: str, tree: Tree, earlier: FunctionScope | None = None) -> Funct
     for array in filter(records_ops, given):
         raise TypeError(
             f"{name}: got a {type(array).__name__} whose own library follows its ops; use that "
-            "library's gradients or the backward ops, or pass its .detach() or .compute()"
+            "library's gradients or the backward ops, or pass its .detach(), .compute() or "
+            ".full_tensor()"
         )
     return FunctionScope(given, [f"{name}: an argument"] * len(given), earlier)
 

@@ -36,8 +36,13 @@ class Attribute:
         try:
             return convert(value)
         except TypeError:
+            kind = type(value).__name__
+            if kind.endswith("Tracer"):
+                description += ", and name it in jax.jit's static_argnames"
+            elif hasattr(value, "__dlpack__"):
+                description += ", such as from its .tolist()"
             raise TypeError(
-                f"{op}: {self.name}={value!r} is a {type(value).__name__}; pass {description}"
+                f"{op}: {self.name}={value!r} is a {kind}; pass {description}"
             ) from None
 
 

@@ -21,6 +21,7 @@ from minphi.dispatch.observers import profiler
 from minphi.dispatch.prepare import Metas, deciding_arguments, prepare
 from minphi.dispatch.streams import StreamScope, on_stream_of
 from minphi.infermeta import is_elementwise, is_rowwise
+from minphi.infermeta.rows import CROSS_ENTROPY_RULE
 
 
 def dispatch(op: Op, operands: Arrays, attributes: Attributes, options: Options | None) -> Array:
@@ -69,7 +70,8 @@ def check_operands(call: Call) -> None:
     check_targets(call)
     if not KEYS.keys() >= {*map(type, call.operands)}:
         broadcasts = is_elementwise(op) or is_rowwise(op) or op.infer_meta == "BroadcastInferMeta"
-        check_labels(op.name, zip(op.operand_names, call.operands, strict=False), broadcasts)
+        named = zip(op.operand_names, call.operands, strict=False)
+        check_labels(op.name, named, broadcasts, op.root.infer_meta == CROSS_ENTROPY_RULE)
 
 
 def _bind(call: Call) -> Run:

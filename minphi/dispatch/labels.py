@@ -16,18 +16,24 @@ def _is_labelled_type(kind: type) -> bool:
     return any(str(base.__module__).startswith(("pandas", "xarray")) for base in kind.__mro__)
 
 
-def check_labels(where: str, named: Iterable[tuple[str, Array]], broadcasts: bool) -> None:
-    """Axes are paired from the last. Unless the op `broadcasts`, only equal shapes are compared."""
-    labelled = [(name, value) for name, value in named if is_labelled(value)]
+def check_labels(
+    where: str, named: Iterable[tuple[str, Array]], broadcasts: bool, leading: bool = False
+) -> None:
+    """Axes are paired from the last, or the first if the operands share their `leading` ones.
+
+    If the op neither does that nor `broadcasts`, only equal shapes are compared.
+    """
+    labelled, step = [pair for pair in named if is_labelled(pair[1])], 1 if leading else -1
     for (name, value), (other_name, other) in itertools.combinations(labelled, 2):
-        pairs = zip(_axes(value)[::-1], _axes(other)[::-1], strict=False)
-        for axis, ((dim, index), (other_dim, other_index)) in enumerate(pairs, 1):
-            if not broadcasts and value.shape != other.shape:
-                break
+        if not (broadcasts or leading or value.shape == other.shape):
+            continue
+        axes = itertools.count(min(step, 0), step)
+        pairs = zip(axes, _axes(value)[::step], _axes(other)[::step], strict=False)
+        for axis, (dim, index), (other_dim, other_index) in pairs:
             if None not in (dim, other_dim) and dim != other_dim:
                 problem = f"dimensions {value.dims} and {other.dims}; transpose or broadcast one"
             elif index is not None and other_index is not None and not index.equals(other_index):
-                problem = f"different labels on axis {-axis}; align them"
+                problem = f"different labels on axis {axis}; align them"
             else:
                 continue
             raise ValueError(

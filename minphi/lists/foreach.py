@@ -1,6 +1,6 @@
 """`foreach`: from an op's function and lists of arguments, to a bound list or a plain loop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import cast
 
@@ -36,8 +36,11 @@ def foreach(op: Function | str, /, *args: Array, **attrs: Array) -> Array:
         return _traced_loop(function, args, attrs, lists, _common_length(lists))
     for key, value in given:
         if key not in lists and type(value) not in KEYS and _is_container(value):
-            name = type(value).__name__
-            raise TypeError(f"foreach: {_named(key)} is a {name}; pass list() of it")
+            name, part = (
+                type(value).__name__,
+                "its values()" if isinstance(value, Mapping) else "it",
+            )
+            raise TypeError(f"foreach: {_named(key)} is a {name}; pass list() of {part}")
     length = _common_length(lists)
     check_op_function("foreach", op)
     args = tuple([Each(value) if at in lists else value for at, value in enumerate(args)])

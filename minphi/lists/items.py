@@ -11,7 +11,13 @@ from minphi.core.op import Array
 from minphi.dispatch.arguments import Call, Target
 from minphi.dispatch.bind import Libraries
 from minphi.dispatch.call import attribute_key, bind_arrays, check_operands, direct_metas
-from minphi.dispatch.inplace import check_apart, check_fit, into_targets, writes_directly
+from minphi.dispatch.inplace import (
+    check_apart,
+    check_fit,
+    check_targets,
+    into_targets,
+    writes_directly,
+)
 from minphi.dispatch.instruments import Check, checks_of
 from minphi.dispatch.libraries import (
     ArrayLibrary,
@@ -92,6 +98,7 @@ def check_items(calls: Sequence[Call]) -> None:
             key = item_key(call) if is_plain else None
             if not is_plain:
                 call = call._replace(operands=tuple(map(_imported, call.operands, call.labels)))
+                check_targets(call)  # since only an import shows that an array is read-only
             if key is None or (checks := known.get(key)) is None:
                 plan = prepare(call.op, metas := metas_of(call), call.attributes, call.options)
                 check_fit(call, metas, plan.outputs)

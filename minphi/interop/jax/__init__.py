@@ -5,6 +5,7 @@ from functools import partial, update_wrapper
 
 from minphi.core.op import Array, Function
 from minphi.dispatch.arguments import checked_call
+from minphi.dispatch.call import check_operands
 from minphi.eager import by_name
 from minphi.eager.apply import arguments_of
 from minphi.extension.portable import check_op_function
@@ -17,13 +18,14 @@ def for_jax(op: Function | str) -> Callable[..., Array]:
     from minphi.interop.jax.transforms import apply, as_operand
 
     def for_jax(*args: Array, **kwargs: Array) -> Array:
-        found, operands, attributes, options = checked_call(*arguments_of(function, args, kwargs))
+        call = checked_call(*arguments_of(function, args, kwargs))
+        found, operands, attributes, options = call
         if options.inplace or len(operands) > len(found.inputs):
             raise TypeError(
                 f"{found.name}{'_' * options.inplace}: JAX arrays cannot be written to; "
                 f"use the result of for_jax({found.name}), with no out="
             )
-        found.check_callable()
+        check_operands(call)
         operands = tuple(map(as_operand, operands, found.labels))
         outputs = found.outputs_of(apply(found, operands, attributes, options._replace(order=None)))
         visible = [outputs[i] for i in found.visible]
