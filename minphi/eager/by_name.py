@@ -52,7 +52,7 @@ def bind_arguments(op: Op, inplace: bool, args: Arrays, kwargs: dict[str, Array]
     given = dict(zip(positional, args, strict=False))
     if len(args) > len(positional) or given.keys() & kwargs.keys():
         raise TypeError(f"{name}: got {len(args)} arguments and {sorted(kwargs)}; {usage}")
-    for unknown in kwargs.keys() - op.arguments:
+    for unknown in [key for key in kwargs if key not in op.arguments]:  # as older Dynamos can trace
         raise TypeError(f"{name}: unknown argument {unknown!r}; {suggest(unknown, op.arguments)}")
     defaults = {a.name: a.default for a in op.attributes if a.default is not REQUIRED}
     given = dict.fromkeys(op.optional) | dict(op.defaults) | defaults | given | kwargs
