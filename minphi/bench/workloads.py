@@ -213,16 +213,24 @@ class Workload:
             arrays = dict(zip(self.input_shapes, inputs, strict=True))
             expected = [result for op in self.steps for result in self._reference(op, arrays)]
         tolerance = _TOLERANCES.get(self.dtype, 1e-4)
+        limits = [tolerance**2 * _sum_of_squares(want) for want in expected]
 
-        def is_close(got: HostArray, want: HostArray) -> bool:
-            limit = tolerance**2 * np.sum(want**2)
-            return got.shape == want.shape and np.sum((got.astype(float) - want) ** 2) <= limit
+        def is_close(got: HostArray, want: HostArray, limit: float) -> bool:
+            return got.shape == want.shape and _sum_of_squares(got - want) <= limit
 
-        return lambda outputs, _: all(is_close(*p) for p in zip(outputs, expected, strict=True))
+        return lambda outputs, _: all(
+            is_close(*each) for each in zip(outputs, expected, limits, strict=True)
+        )
 
     def _reference(self, op: str, arrays: dict[str, HostArray]) -> list[HostArray]:
         wide = {name: array.astype(np.float64) for name, array in arrays.items()}
         return list(map(np.asarray, self.evaluate(op, np, wide, sum_to)))
+
+
+def _sum_of_squares(array: HostArray) -> float:
+    """With no temporary, and none of the threads that BLAS would leave spinning."""
+    flat = np.ravel(array, "K")
+    return float(np.einsum("i,i", flat, flat))
 
 
 def load_workloads() -> list[Workload]:
