@@ -42,17 +42,17 @@ def op_named(name: str) -> tuple[Op, bool]:
 
 
 def bind_arguments(op: Op, inplace: bool, args: Arrays, kwargs: dict[str, Array]) -> Arrays:
-    """The arguments of `apply`."""
+    """The arguments of `apply`. Dynamo traces this, so it keeps to what torch 2.8's can."""
     name, kwargs, forward = op.name + "_" * inplace, dict(kwargs), op.forward_op
     forward_rule = None if forward is None else forward.infer_meta
     taken = [] if inplace else keywords(op.arguments, op.outputs, op.infer_meta, forward_rule)
     options = [kwargs.pop(k, None) if k in taken else None for k in ("out", "order", "wanted")]
     positional = [argument for argument in op.arguments if argument not in op.shape_inputs]
     usage = f"call {name}({', '.join(positional)})"
-    given = dict(zip(positional, args, strict=False))
+    given = {argument: args[i] for i, argument in enumerate(positional[: len(args)])}
     if len(args) > len(positional) or given.keys() & kwargs.keys():
         raise TypeError(f"{name}: got {len(args)} arguments and {sorted(kwargs)}; {usage}")
-    for unknown in [key for key in kwargs if key not in op.arguments]:  # as older Dynamos can trace
+    for unknown in [key for key in kwargs if key not in op.arguments]:
         raise TypeError(f"{name}: unknown argument {unknown!r}; {suggest(unknown, op.arguments)}")
     defaults = {a.name: a.default for a in op.attributes if a.default is not REQUIRED}
     given = dict.fromkeys(op.optional) | dict(op.defaults) | defaults | given | kwargs

@@ -12,7 +12,7 @@ _TRACEABLE = (torch.Tensor, np.ndarray, int, float, list, tuple)
 
 
 def trace(op: Op, operands: Arrays, attributes: Array, out: Array, *rest: Array) -> Array:
-    outs = list(out) if isinstance(out, tuple | list) else [out]
+    outs = list(out) if isinstance(out, (tuple, list)) else [out]
     if (
         not any([isinstance(operand, torch.Tensor) for operand in operands])
         or not all([one is None or isinstance(one, _TRACEABLE) for one in operands])

@@ -60,7 +60,7 @@ def _run(call: ListCall) -> Results:
 
 
 def _is_list(key: int | str, value: object) -> bool:
-    return isinstance(value, list | tuple) and key != "wanted"
+    return isinstance(value, (list, tuple)) and key != "wanted"
 
 
 def _is_container(value: object) -> bool:
@@ -70,7 +70,9 @@ def _is_container(value: object) -> bool:
 
 def _is_list_for_each_output(out: object) -> bool:
     """As `foreach` returns them."""
-    is_columns = isinstance(out, tuple) and all([isinstance(one, list | None) for one in out])
+    is_columns = isinstance(out, tuple) and all(
+        [one is None or isinstance(one, list) for one in out]
+    )
     return is_columns and any([one is not None for one in cast(Arrays, out)])
 
 

@@ -84,7 +84,11 @@ def _shard(mesh: Array, operand: Array, placements: Arrays, gradient: Arrays) ->
         # A 0-d tensor, whose gradient the ranks must add up.
         operand = DTensor.from_local(operand, mesh, [Replicate()] * mesh.ndim)
     if operand.placements != placements:
+        was_partial = any(one.is_partial() for one in operand.placements)
         operand = operand.redistribute(mesh, placements)
+        if was_partial and is_recorded:
+            # This adds up a partial gradient, which torch 2.8 would only relabel as replicated.
+            operand = operand.redistribute(mesh, placements)
     if is_recorded:
         return operand.to_local(grad_placements=gradient)
     return DTENSORS.local(operand)
