@@ -175,7 +175,7 @@ def test_neighbours_on_either_side_of_many_ties(device, shape, dtype, distinct):
     x = x.astype(DTYPES[dtype])
     lasts = np.flatnonzero(np.diff(levels))[:4]
     q = [(last + step) / (length - 1) for last in lasts for step in (-0.5, 0.25, 1.5) if last]
-    check_quantile(device, x, q := [one for one in q or [0.5] if one <= 1])
+    check_quantile(device, x, q)
     if dtype == "float32":  # the gradient must find the very neighbours that a stable sort has
         order, ranks = np.argsort(x, 1, kind="stable"), np.array(q) * (length - 1)
         want = np.zeros(shape)
@@ -365,7 +365,9 @@ def test_a_spec_may_name_the_released_kernel_beside_any_attribute(load, device):
             - {backend : CPU, dtypes : [float64], impl : "minphi.kernels.cpu.kthvalue:kthvalue"}
             - {backend : GPU, dtypes : [float64], impl : "minphi.kernels.cuda.kthvalue:kthvalue"}
     """)
-    x = random((600, 300), "float64")
+    x = place(np.array([[3.0, 1, 2, 5], [7, 9, 8, 6]]), device)
+    assert_same(ops.kth(x, 2)[0], np.array([2.0, 7]))
+    x = random((600, 300), "float64")  # large enough for the GPU to gather its columns first
     for axis in 0, 1:
         assert_same(ops.kth(place(x, device), 2, axis)[0], np.sort(x, axis).take(1, axis))
 

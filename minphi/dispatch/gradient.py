@@ -25,9 +25,10 @@ Apply = Callable[[Op, Arrays, Attributes, Options], Array]
 
 
 def picker(places: Sequence[int]) -> Picker:
-    """`itemgetter`, but one that gives a tuple for any number of places."""
+    """`itemgetter` for any number of places. A run of them is one slice, which copies quicker."""
     start = places[0] if places else 0
-    keys = places if len(places) > 1 else [slice(start, start + len(places))]
+    stop = start + len(places)
+    keys = [slice(start, stop)] if [*places] == [*range(start, stop)] else places
     return cast(Picker, itemgetter(*keys))
 
 

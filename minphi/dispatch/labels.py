@@ -23,13 +23,14 @@ def check_labels(
 
     If the op neither does that nor `broadcasts`, only equal shapes are compared.
     """
-    labelled, step = [pair for pair in named if is_labelled(pair[1])], 1 if leading else -1
+    labelled = [(name, value) for name, value in named if is_labelled(value)]
     for (name, value), (other_name, other) in itertools.combinations(labelled, 2):
         if not (broadcasts or leading or value.shape == other.shape):
             continue
-        axes = itertools.count(min(step, 0), step)
-        pairs = zip(axes, _axes(value)[::step], _axes(other)[::step], strict=False)
-        for axis, (dim, index), (other_dim, other_index) in pairs:
+        own, others = _axes(value), _axes(other)
+        count = min(len(own), len(others))
+        for axis in range(count) if leading else reversed(range(-count, 0)):
+            (dim, index), (other_dim, other_index) = own[axis], others[axis]
             if None not in (dim, other_dim) and dim != other_dim:
                 problem = f"dimensions {value.dims} and {other.dims}; transpose or broadcast one"
             elif index is not None and other_index is not None and not index.equals(other_index):

@@ -1,7 +1,6 @@
 """Items that share launches: their results are allocated, and their addresses gathered."""
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import TypeAlias
 
 from minphi.core.devices import backend_name
@@ -28,10 +27,8 @@ def batch_key(plan: ItemPlan) -> tuple[object, ...]:
 
 class Batch:
     def __init__(self, items: Sequence[int], plans: Sequence[ItemPlan]) -> None:
-        """`plans` has one for each of the `items`, which are in ascending order."""
-        self._items, self._plans, first = items, plans, plans[0]
-        is_a_run = items[-1] - items[0] + 1 == len(items)  # which a slice copies much quicker
-        self._pick = itemgetter(slice(items[0], items[-1] + 1)) if is_a_run else picker(items)
+        """`plans` has one for each of the `items`."""
+        self._items, self._plans, self._pick, first = items, plans, picker(items), plans[0]
         assert first.item
         self._numbers, self._first, device = first.item.numbers, first, first.plan.device
         self._space = address_space(device)

@@ -36,10 +36,8 @@ def foreach(op: Function | str, /, *args: Array, **attrs: Array) -> Array:
         return _traced_loop(function, args, attrs, lists, _common_length(lists))
     for key, value in given:
         if key not in lists and type(value) not in KEYS and _is_container(value):
-            name, part = (
-                type(value).__name__,
-                "its values()" if isinstance(value, Mapping) else "it",
-            )
+            name = type(value).__name__
+            part = "its values()" if isinstance(value, Mapping) else "it"
             raise TypeError(f"foreach: {_named(key)} is a {name}; pass list() of {part}")
     length = _common_length(lists)
     check_op_function("foreach", op)
